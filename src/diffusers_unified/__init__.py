@@ -1,0 +1,38 @@
+"""Unified image-and-text models for the Hugging Face stack."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from . import _registration
+
+if TYPE_CHECKING:
+    from .models.sensenova_u1.config import SenseNovaU1Config
+    from .models.sensenova_u1.model import SenseNovaU1Model
+    from .pipelines.output import UnifiedOutput
+    from .pipelines.sensenova_u1.pipeline import SenseNovaU1Pipeline
+    from .pipelines.unified import UnifiedPipeline
+
+__version__ = "0.1.0"
+__all__ = ["SenseNovaU1Config", "SenseNovaU1Model", "SenseNovaU1Pipeline", "UnifiedOutput", "UnifiedPipeline"]
+
+# Imported on first use: torch and diffusers take seconds, and the command line's --help needs neither.
+_MODULES = {
+    "SenseNovaU1Config": ".models.sensenova_u1.config",
+    "SenseNovaU1Model": ".models.sensenova_u1.model",
+    "SenseNovaU1Pipeline": ".pipelines.sensenova_u1.pipeline",
+    "UnifiedOutput": ".pipelines.output",
+    "UnifiedPipeline": ".pipelines.unified",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+_registration.register([name for name in __all__ if name.endswith("Pipeline")])

@@ -1,0 +1,1 @@
+"""Find, verify, read and write folders of safetensors."""

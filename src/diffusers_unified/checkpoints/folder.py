@@ -1,0 +1,77 @@
+"""The tensors of a folder of safetensors files, verified before any is read."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+
+from .header import CheckpointError, StoredTensor, read_header
+from .settings import Settings
+
+Tensors = dict[str, StoredTensor]
+HeaderReader = Callable[[Path], Tensors]
+
+_STEMS = ("model", "diffusion_pytorch_model")  # transformers' and diffusers'
+_HOW_TO_FETCH = "Fetch the files again with `hf download REPOSITORY --local-dir FOLDER`, or `git lfs pull` in a clone."
+_OTHER_FORMATS = {
+    ".gguf": "GGUF",
+    **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt"), "pickle, which can run code when it is opened"),
+}
+
+
+def list_tensors(folder: Path, read: HeaderReader = read_header) -> Tensors:
+    """Every tensor that the folder's index names. All bad files are reported together."""
+    shards = indexed_shards(folder) or {_single_file(folder): []}
+    tensors: Tensors = {}
+    faults = []
+    for file, names in sorted(shards.items()):
+        try:
+            header = read(folder / file)
+        except CheckpointError as error:
+            faults.append(f"{file} {error}")
+            continue
+        if absent := [name for name in names if name not in header]:
+            faults.append(f"{file} lacks {len(absent)} tensor(s) that the index puts in it, such as {absent[0]}")
+        else:
+            tensors.update({name: header[name] for name in names or header})
+    if faults:
+        raise CheckpointError(f"{folder} has {len(faults)} bad file(s): {'; '.join(faults)}. {_HOW_TO_FETCH}")
+    return tensors
+
+
+def indexed_shards(folder: Path) -> dict[str, list[str]]:
+    """The names of the tensors in each file, by the folder's index. Empty if there is none."""
+    indexes = (folder / f"{stem}.safetensors.index.json" for stem in _STEMS)
+    index = next((path for path in indexes if path.exists()), None)
+    shards: dict[str, list[str]] = {}
+    for name, file in Settings.read(index).get("weight_map", dict).items() if index else ():
+        if not isinstance(file, str) or (file not in shards and not _stays_inside(file)):
+            raise CheckpointError(f"{index} names {file!r}, which is not a file inside its folder. {_HOW_TO_FETCH}")
+        shards.setdefault(file, []).append(name)
+    return shards
+
+
+def refuse_other_format(files: list[Path]) -> None:
+    for file in files:
+        if file.suffix in _OTHER_FORMATS:
+            raise ValueError(
+                f"{file} is in a format that is not supported: {_OTHER_FORMATS[file.suffix]}. "
+                "Use the publisher's safetensors files."
+            )
+
+
+def _stays_inside(file: str) -> bool:
+    path = PurePosixPath(file)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and not re.search(r"[\\:\0]", file)
+
+
+def _single_file(folder: Path) -> str:
+    files = sorted(file.name for file in folder.glob("*.safetensors") if not file.name.startswith("."))
+    for stem in _STEMS:
+        if f"{stem}.safetensors" in files:
+            return f"{stem}.safetensors"
+    if not files:
+        refuse_other_format(sorted(folder.glob("*")))
+        raise CheckpointError(f"{folder} has no safetensors file. {_HOW_TO_FETCH}")
+    if len(files) > 1 or re.search(r"\d-of-\d", files[0]):
+        raise CheckpointError(f"{folder} has shards but no model.safetensors.index.json. {_HOW_TO_FETCH}")
+    return files[0]

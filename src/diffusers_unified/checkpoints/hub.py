@@ -1,0 +1,82 @@
+"""Turn a path or a Hub id into a local folder."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from .folder import indexed_shards, refuse_other_format
+
+# Two of the publishers' Python files hold their system prompts. They are parsed, never run.
+_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "utils.py", "system_prompt.py")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder or a Hub repository, with the Hub's usual arguments."""
+
+    name: str | os.PathLike[str]
+    revision: str | None = None
+    token: str | bool | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    local_files_only: bool = False
+    force_download: bool = False
+    subfolder: str | None = None
+
+    @classmethod
+    def take_from(cls, name: str | os.PathLike[str], options: dict[str, Any]) -> "Source":
+        """Removes the Hub's arguments from `options`."""
+        return cls(name, **{field.name: options.pop(field.name) for field in fields(cls)[1:] if field.name in options})
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).expanduser().exists()
+
+    def open(self) -> Path:
+        """The folder. From the Hub, only its small files are fetched, so that they can be checked first."""
+        path = Path(self.name).expanduser()
+        if path.is_file():
+            refuse_other_format([path])
+            raise ValueError(f"{path} is a file. Give the folder that holds config.json or model_index.json.")
+        folder = path.absolute() if path.is_dir() else self.download(_SMALL_FILES)
+        return folder / (self.subfolder or "")
+
+    def fetch_weights(self, root: Path, folders: Iterable[Path]) -> None:
+        """Download the weights that belong in these folders under `root`, and no adapters that lie beside them."""
+        if not self.is_local:
+            files = (folder / file for folder in folders for file in indexed_shards(folder) or ["*model.safetensors"])
+            self.download([file.relative_to(root).as_posix() for file in files], root)
+
+    def download(self, patterns: Iterable[str], opened: Path | None = None) -> Path:
+        """With `opened`, the result of `open`, the files come from that same commit."""
+        subfolder = Path(self.subfolder or "")
+        revision = self.revision if opened is None else opened.parts[-1 - len(subfolder.parts)]
+        options: dict[str, Any] = {"cache_dir": self.cache_dir, "local_files_only": self.local_files_only}
+        return Path(
+            self.ask_hub(
+                snapshot_download,
+                revision=revision,
+                force_download=self.force_download,
+                allow_patterns=[(subfolder / pattern).as_posix() for pattern in patterns],
+                **options,
+            )
+        )
+
+    def ask_hub(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        name = os.fspath(self.name)
+        try:
+            validate_repo_id(name)
+        except HFValidationError:
+            raise FileNotFoundError(f"{name} does not exist, and is not a Hub id of the form owner/name.") from None
+        try:
+            return function(name, *arguments, token=self.token, **options)
+        except (HfHubHTTPError, FileNotFoundError) as error:
+            raise OSError(
+                f"{name} is not a local folder, and the Hub did not serve it: {' '.join(str(error).split())[:300]} "
+                "Check the name and the connection, and run `hf auth login` for a private or gated repository."
+            ) from error

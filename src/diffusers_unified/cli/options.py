@@ -1,0 +1,76 @@
+"""The options that commands share."""
+
+import argparse
+import math
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-m", "--model", help="folder or Hub id (default: the built-in toy, which knows only simple shapes)")
+    add("-i", "--image", action="append", default=[], help="input picture; repeat for several")
+    add("--think", action=argparse.BooleanOptionalAction, help="reason in words first")
+    add("--seed", type=seed, help="default: a new one each time")
+    add("--system-prompt", metavar="TEXT", help="replaces the model's own; '' for none")
+    add("--max-new-tokens", type=positive, metavar="N", help="the most tokens to write")
+    add("--lora", action="append", default=[], type=lora, metavar="FILE[:SCALE]", help="adapter; repeat to stack")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the checkpoint's")
+    add("--device", default="auto", help="such as cpu, cuda:1 or mps (default: auto)")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**63:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2**63 - 1")
+    return int(text)
+
+
+def size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"\s*(\d+)\s*[xX*\u00d7]\s*(\d+)\s*", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not WIDTHxHEIGHT, such as 1024x768")
+    return positive(match[1]), positive(match[2])
+
+
+def lora(text: str) -> tuple[str, float]:
+    """Only a number after the last colon is a scale: Windows paths have a colon too."""
+    path, _, scale = text.rpartition(":")
+    try:
+        return (path, float(scale)) if path and math.isfinite(float(scale)) else (text, 1.0)
+    except ValueError:
+        return text, 1.0
+
+
+def seeded_generator(arguments: argparse.Namespace) -> Any:
+    """Fills in `arguments.seed`. There is no fixed default: editing with a picture's own seed ruins it."""
+    import torch
+
+    if arguments.seed is None:
+        arguments.seed = secrets.randbelow(2**32)
+    return torch.Generator().manual_seed(arguments.seed)
+
+
+def load_pipeline(arguments: argparse.Namespace) -> Any:
+    """Checks the user's other files first, as loading can take minutes."""
+    from ..pipelines.image_input import load_image
+
+    for image in arguments.image:
+        load_image(image)
+    for path, _ in arguments.lora:
+        if path.endswith(".safetensors") and not Path(path).expanduser().exists():
+            raise FileNotFoundError(f"The adapter {path} does not exist.")
+
+    from .. import UnifiedPipeline
+
+    pipeline = UnifiedPipeline.from_pretrained(arguments.model, dtype=arguments.dtype, device_map=arguments.device)
+    for path, _ in arguments.lora:
+        pipeline.load_lora_weights(path)
+    pipeline.set_adapters(pipeline.get_active_adapters(), [scale for _, scale in arguments.lora])
+    return pipeline

@@ -1,0 +1,49 @@
+"""Pictures on disk, with the record of how each was made."""
+
+import json
+import os
+import uuid
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+RECORD_KEY = "diffusers-unified"
+RECORD_VERSION = 1
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+
+
+def choose_output(name: str | None) -> Path:
+    """A path that can be written. Without a name, one that replaces no earlier picture."""
+    free = (Path(f"out-{number}.png" if number > 1 else "out.png") for number in count(1))
+    path = Path(name).expanduser() if name is not None else next(path for path in free if not path.exists())
+    if path.is_dir() or path.suffix.lower() not in _FORMATS:
+        raise ValueError(f"Cannot write a picture to {path}. Give a file name that ends in {', '.join(_FORMATS)}.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise PermissionError(f"Cannot write {path}: {folder} is not a writable folder. Choose another with -o.")
+    return path
+
+
+def save_picture(image: Image.Image, path: Path, record: dict[str, Any]) -> None:
+    """Only a PNG keeps the record."""
+    info = PngInfo()
+    text = json.dumps({"format_version": RECORD_VERSION, **record}, ensure_ascii=False)
+    info.add_itxt(RECORD_KEY, text.encode("utf-8", "backslashreplace").decode())  # a file's name may not be UTF-8
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}")
+    try:
+        image.save(partial, _FORMATS[path.suffix.lower()], pnginfo=info, quality=95)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def recorded_seed(path: str) -> int | None:
+    try:
+        with Image.open(Path(path).expanduser()) as image:
+            return json.loads(image.info[RECORD_KEY])["seed"]
+    except (OSError, KeyError, ValueError, TypeError, Image.DecompressionBombError):
+        return None

@@ -1,0 +1,16 @@
+"""Print a text while the model writes it."""
+
+from typing import Any, TextIO
+
+from transformers import TextStreamer
+
+
+class Printer(TextStreamer):
+    def __init__(self, tokenizer: Any, stream: TextIO, keep_special: bool) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=not keep_special)
+        self.stream = stream
+        self._printed = False
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._printed |= bool(text)
+        print(text, end="\n" if stream_end and self._printed else "", file=self.stream, flush=True)

@@ -1,0 +1,59 @@
+"""The seam between the experts layer and the place where its weights are kept."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+_GROUPED_ALIGNMENT = 16  # bytes a row, as torch's grouped product demands
+
+
+class ExpertStore(Protocol):
+    def fetch(self, experts: nn.ModuleList, indexes: Sequence[int]) -> Iterator[nn.Module]:
+        """Yield these experts in order, each with its weights in place until the next is asked for.
+
+        The whole list comes first so that a store can read ahead.
+        """
+
+    def stacked(self, experts: nn.ModuleList) -> dict[str, Tensor] | None:
+        """For each projection, every expert's weight as one (experts, out, in) tensor, if the store can give that."""
+
+
+class ResidentStore:
+    """The weights are the modules' own parameters."""
+
+    def fetch(self, experts: nn.ModuleList, indexes: Sequence[int]) -> Iterator[nn.Module]:
+        return (experts[index] for index in indexes)
+
+    def stacked(self, experts: nn.ModuleList) -> dict[str, Tensor] | None:
+        if torch.is_grad_enabled():
+            return None
+        stacks = {}
+        for name, _ in experts[0].named_children():
+            projections = [getattr(expert, name) for expert in experts]
+            if not all(map(_is_plain, projections)):
+                return None
+            stacks[name] = _as_stack([projection.weight for projection in projections])
+        return stacks
+
+
+def _is_plain(projection: nn.Module) -> bool:
+    """Adapters replace the module and offloading replaces its `forward`: neither may be bypassed."""
+    return (
+        type(projection) is nn.Linear
+        and "forward" not in vars(projection)
+        and projection.in_features * projection.weight.itemsize % _GROUPED_ALIGNMENT == 0
+        and projection.out_features * projection.weight.itemsize % _GROUPED_ALIGNMENT == 0
+    )
+
+
+def _as_stack(weights: Sequence[Tensor]) -> Tensor:
+    """A view of the weights, which are first moved side by side if need be. No second copy is kept."""
+    first = weights[0]
+    in_one_storage = first.untyped_storage().nbytes() == len(weights) * first.nbytes
+    if not in_one_storage or any(w.data_ptr() != first.data_ptr() + i * first.nbytes for i, w in enumerate(weights)):
+        with torch.inference_mode(False), torch.no_grad():
+            for weight, row in zip(weights, torch.stack(list(weights)), strict=True):
+                weight.data = row
+    return first.detach().as_strided((len(weights), *first.shape), (first.numel(), *first.stride()))

@@ -1,0 +1,75 @@
+"""Routing, and the experts layer that every family uses."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .expert_store import ExpertStore, ResidentStore
+
+
+def route(logits: Tensor, top_k: int, normalize: bool = True) -> tuple[Tensor, Tensor]:
+    """Each token's experts and their float32 weights, both (tokens, top_k)."""
+    weights, chosen = logits.softmax(dim=-1, dtype=torch.float32).topk(top_k, dim=-1)
+    return chosen, weights / weights.sum(dim=-1, keepdim=True) if normalize else weights
+
+
+def has_grouped_product(hidden: Tensor) -> bool:
+    """Whether torch has a real kernel for it here. Its fallback is a loop that only costs more memory than ours."""
+    return hidden.is_cuda and hidden.dtype == torch.bfloat16 and torch.cuda.get_device_capability(hidden.device)[0] >= 9
+
+
+class Experts(nn.ModuleList):
+    """Runs each routed expert once, on all of its tokens.
+
+    The experts are ordinary modules under the checkpoint's names, so peft and accelerate can wrap them. Their
+    weights come through `store`. Results are added in the order of the experts, wherever the weights were.
+    """
+
+    def __init__(self, experts: Iterable[nn.Module]) -> None:
+        super().__init__(experts)
+        self.store: ExpertStore = ResidentStore()
+
+    def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """`hidden` is (tokens, width); `chosen` and `weights` come from `route`."""
+        if len(hidden) == 1:
+            return self._run_one_token(hidden, chosen[0], weights[0])
+        sorted_experts, pairs = chosen.flatten().sort(stable=True)
+        every_expert = torch.arange(len(self), device=chosen.device)
+        ends = torch.searchsorted(sorted_experts, every_expert, right=True, out_int32=True)
+        if has_grouped_product(hidden) and (stacks := self.store.stacked(self)):
+            return self._run_grouped(hidden, pairs, ends, weights, stacks)
+        return self._run_in_turn(hidden, pairs, ends, weights)
+
+    def _run_one_token(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        indexes, order = chosen.sort()
+        outputs = torch.cat([expert(hidden) for expert in self.store.fetch(self, indexes.tolist())])
+        return (outputs * weights[order, None]).sum(dim=0, keepdim=True).to(hidden.dtype)
+
+    def _run_in_turn(self, hidden: Tensor, pairs: Tensor, ends: Tensor, weights: Tensor) -> Tensor:
+        bounds = [0, *ends.tolist()]  # the layer's only read back from the device
+        routed = [index for index in range(len(self)) if bounds[index] < bounds[index + 1]]
+        tokens, pair_weights = pairs // weights.shape[1], weights.flatten()[pairs, None]
+        total = torch.zeros_like(hidden, dtype=torch.float32)
+        for index, expert in zip(routed, self.store.fetch(self, routed), strict=True):
+            own = slice(bounds[index], bounds[index + 1])
+            output = expert(hidden.index_select(0, tokens[own]))
+            total.index_add_(0, tokens[own], output * pair_weights[own])
+        return total.to(hidden.dtype)
+
+    def _run_grouped(
+        self, hidden: Tensor, pairs: Tensor, ends: Tensor, weights: Tensor, stacks: dict[str, Tensor]
+    ) -> Tensor:
+        expert: Any = self[0]
+        projections = {name: partial(_grouped_linear, stack=stack, ends=ends) for name, stack in stacks.items()}
+        outputs = expert.formula(hidden[pairs // weights.shape[1]], **projections)
+        total = torch.zeros_like(hidden, dtype=torch.float32)
+        for rows, weight in zip(pairs.argsort().view_as(weights).T, weights.T, strict=True):
+            total.addcmul_(outputs[rows], weight[:, None])
+        return total.to(hidden.dtype)
+
+
+def _grouped_linear(hidden: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+    return nn.functional.grouped_mm(hidden, stack.transpose(1, 2), offs=ends)

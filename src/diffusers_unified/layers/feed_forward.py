@@ -1,0 +1,27 @@
+"""Gated feed-forward networks, used alone or as experts.
+
+Each states its arithmetic as a `formula` over its projections, so that the experts layer can run the same arithmetic
+with grouped matrix products.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+Projection = Callable[[Tensor], Tensor]
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, width: int, inner_width: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(width, inner_width, bias=False)
+        self.up_proj = nn.Linear(width, inner_width, bias=False)
+        self.down_proj = nn.Linear(inner_width, width, bias=False)
+
+    @staticmethod
+    def formula(hidden: Tensor, gate_proj: Projection, up_proj: Projection, down_proj: Projection) -> Tensor:
+        return down_proj(silu(gate_proj(hidden)).mul_(up_proj(hidden)))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.formula(hidden, self.gate_proj, self.up_proj, self.down_proj)

@@ -1,0 +1,63 @@
+"""Put adapters on a model and take them off again, with peft."""
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from peft.functional import delete_adapter, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from .dialects import LowRankUpdate
+
+
+def adapted_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+
+
+def adaptable_layers(model: nn.Module) -> dict[str, nn.Module]:
+    plain = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)}
+    return {name.removesuffix(".base_layer"): module for name, module in plain.items() if ".lora_" not in name}
+
+
+def add_adapter(model: nn.Module, name: str, updates: Mapping[str, LowRankUpdate], device: torch.device) -> None:
+    """`device` is where the adapter goes for a layer whose own weights are offloaded."""
+    (rank, alpha), _ = Counter((update.rank, update.alpha) for update in updates.values()).most_common(1)[0]
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=alpha,
+        target_modules=list(updates),
+        rank_pattern={f"^{module}": update.rank for module, update in updates.items() if update.rank != rank},
+        alpha_pattern={f"^{module}": update.alpha for module, update in updates.items() if update.alpha != alpha},
+        inference_mode=True,
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Already found a `peft_config`")
+        inject_adapter_in_model(config, model, name, low_cpu_mem_usage=True)
+    for module, update in updates.items():
+        layer: Any = model.get_submodule(module)
+        base = layer.get_base_layer().weight
+        for matrices, weight in ((layer.lora_A, update.down), (layer.lora_B, update.up)):
+            weight = weight.to(device if base.is_meta else base.device, base.dtype, copy=True)
+            matrices[name].weight = nn.Parameter(weight, requires_grad=False)
+
+
+def activate(model: nn.Module, scales: Mapping[str, float]) -> None:
+    for layer in adapted_layers(model).values():
+        layer.set_adapter(list(scales), inference_mode=True)
+        for name, scale in scales.items():
+            layer.set_scale(name, scale)
+
+
+def remove_adapter(model: Any, name: str) -> None:
+    """A layer that is left with no adapter gets its plain form back."""
+    delete_adapter(model, name, prefix="lora_")
+    del model.peft_config[name]
+    for module, layer in adapted_layers(model).items():
+        if not layer.lora_A:
+            model.set_submodule(module, layer.get_base_layer())
+    if not model.peft_config:
+        del model.peft_config

@@ -1,0 +1,64 @@
+"""Find and read an adapter's file."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+
+from ..checkpoints.folder import refuse_other_format
+from ..checkpoints.header import CheckpointError, read_header
+from ..checkpoints.hub import Source
+from ..checkpoints.settings import read_json
+
+_USUAL_NAMES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")  # peft's and diffusers'
+
+
+@dataclass(frozen=True)
+class AdapterFile:
+    tensors: Mapping[str, Tensor]
+    peft_config: dict[str, Any]  # empty if the adapter came without one
+    name: str
+
+
+def read_adapter(source: Source, weight_name: str | None) -> AdapterFile:
+    file = _find_file(source, weight_name)
+    try:
+        tensors = {name: stored.read() for name, stored in read_header(file).items()}
+    except CheckpointError as error:
+        raise CheckpointError(f"{file} {error}. Download the adapter again.") from None
+    name = file.stem
+    if file.name in _USUAL_NAMES:
+        name = file.parent.name if source.is_local else os.fspath(source.name).rpartition("/")[2]
+    return AdapterFile(tensors, _peft_config(file), name)
+
+
+def _find_file(source: Source, weight_name: str | None) -> Path:
+    path = Path(source.name).expanduser().absolute()
+    if not source.is_local:
+        if path.suffix == ".safetensors":
+            raise FileNotFoundError(f"The adapter {source.name} does not exist.")
+        path = source.download([weight_name or "*.safetensors", "adapter_config.json"])
+    if path.is_dir():
+        path /= source.subfolder or ""
+        files = [path / weight_name] if weight_name else sorted(path.glob("[!.]*.safetensors"))
+        files = [file for file in files if file.name in _USUAL_NAMES] or files
+        if len(files) != 1:
+            names = [file.name for file in files]
+            raise ValueError(f"{source.name} has {len(files)} safetensors files {names}. Name one with `weight_name`.")
+        path = files[0]
+    refuse_other_format([path])
+    return path
+
+
+def _peft_config(file: Path) -> dict[str, Any]:
+    beside = file.with_name("adapter_config.json")
+    if file.name == _USUAL_NAMES[0] and beside.exists():
+        return read_json(beside)
+    with safe_open(file, "pt") as stored:
+        embedded = json.loads((stored.metadata() or {}).get("lora_adapter_metadata", "{}"))  # diffusers' way
+    return {key.removeprefix("transformer."): value for key, value in embedded.items()}

@@ -1,0 +1,104 @@
+"""Build a model without weights, and load it from a verified checkpoint."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.initialization import no_init_weights
+
+from ..checkpoints.folder import list_tensors
+from ..checkpoints.hub import Source
+from ..checkpoints.matching import check_match, refuse_repack
+from ..checkpoints.settings import Settings
+from ..memory.placement import place
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# Arguments of the libraries' loaders that ask for what we always do, or that only matter for what we never do.
+_MOOT_OPTIONS = (
+    "disable_mmap",
+    "low_cpu_mem_usage",
+    "offload_folder",
+    "offload_state_dict",
+    "trust_remote_code",
+    "use_safetensors",
+)
+_OPTIONS_IF_UNSET = ("quantization_config", "use_flashpack", "variant")
+
+
+class CheckedLoading:
+    """A `from_pretrained` that checks every file first, and never leaves random weights."""
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: str | os.PathLike[str],
+        *,
+        dtype: torch.dtype | str | None = None,
+        device_map: Any = None,
+        max_memory: Any = None,
+        **options: Any,
+    ) -> Any:
+        """Load one component of a saved pipeline."""
+        source = Source.take_from(pretrained_model_name_or_path, options)
+        dtype = resolve_dtype(dtype, options.pop("torch_dtype", None))
+        refuse_unknown_options(options)
+        folder = source.open()
+        model = empty_from_saved(cls, folder)
+        source.fetch_weights(folder, [folder])
+        tensors = list_tensors(folder)
+        check_match({name: weight.shape for name, weight in model.named_parameters()}, tensors, folder)
+        set_dtype(model, dtype)
+        place({"": model}, {"": tensors}, device_map, max_memory)
+        return model
+
+
+def resolve_dtype(dtype: Any, torch_dtype: Any = None) -> torch.dtype | None:
+    """None stands for the checkpoint's own."""
+    dtype = torch_dtype if dtype is None else dtype
+    resolved: Any = _DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
+    if resolved not in (None, "auto", *_DTYPES.values()):
+        raise ValueError(f"`dtype` is {dtype!r}. Use one of {', '.join(_DTYPES)}, or None for the checkpoint's own.")
+    return None if resolved == "auto" else resolved
+
+
+def refuse_unknown_options(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if name not in _MOOT_OPTIONS and (value or name not in _OPTIONS_IF_UNSET):
+            raise TypeError(
+                f"from_pretrained() does not support the argument {name!r}. Check its spelling, or remove it."
+            )
+
+
+def empty_model(model_class: Any, config: Any) -> Any:
+    """The model on the meta device, in evaluation mode."""
+    with torch.device("meta"), no_init_weights():
+        return (
+            model_class(config) if issubclass(model_class, PreTrainedModel) else model_class.from_config(config)
+        ).eval()
+
+
+def empty_from_saved(model_class: Any, folder: Path) -> Any:
+    settings = Settings.read(folder / "config.json")
+    refuse_repack(settings)
+    if not issubclass(model_class, PreTrainedModel):
+        return empty_model(model_class, settings.values)
+    if settings.values.get("model_type") != model_class.config_class.model_type:
+        raise ValueError(
+            f"{settings.origin} is not the config of a saved {model_class.__name__}. "
+            "Open a publisher's checkpoint with UnifiedPipeline.from_pretrained."
+        )
+    return empty_model(model_class, model_class.config_class.from_dict(settings.values))
+
+
+def set_dtype(model: nn.Module, dtype: torch.dtype | None) -> None:
+    """Give an empty model the dtype asked for, or else its config's, except in modules that it keeps in float32."""
+    own: Any = model.config
+    dtype = dtype or resolve_dtype(getattr(own, "dtype", None)) or torch.float32
+    kept = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.to(torch.float32 if kept.intersection(name.split(".")) else dtype)
+    if isinstance(model, PreTrainedModel):
+        own.dtype = dtype

@@ -1,0 +1,1 @@
+"""The SenseNova-U1 network."""

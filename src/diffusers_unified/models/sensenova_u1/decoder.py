@@ -1,0 +1,89 @@
+"""The transformer layers. Each holds two sets of weights: one for text and input images, one for denoising."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from ...layers.attention import Attention
+from ...layers.experts import Experts, route
+from ...layers.feed_forward import SwiGLU
+from ...layers.rotary import Rotary
+from .config import SenseNovaU1Config
+
+# A pathway is the suffix of its modules' names.
+UNDERSTANDING, GENERATION = "", "_mot_gen"
+
+
+class Twinned(nn.Module):
+    """A module whose children each exist once for each pathway."""
+
+    def add_twins(self, name: str, build: Callable[[], nn.Module]) -> None:
+        for pathway in (UNDERSTANDING, GENERATION):
+            self.add_module(name + pathway, build())
+
+    def run(self, name: str, pathway: str, hidden: Tensor) -> Tensor:
+        return getattr(self, name + pathway)(hidden)
+
+
+class SelfAttention(Twinned):
+    def __init__(self, config: SenseNovaU1Config, layer_index: int) -> None:
+        super().__init__()
+        self.layer_index, self.head_dim = layer_index, config.head_dim
+        width, query_width = config.hidden_size, config.num_attention_heads * config.head_dim
+        self.add_twins("q_proj", lambda: nn.Linear(width, query_width, bias=False))
+        for name in ("k_proj", "v_proj"):
+            self.add_twins(name, lambda: nn.Linear(width, config.num_key_value_heads * config.head_dim, bias=False))
+        self.add_twins("o_proj", lambda: nn.Linear(query_width, width, bias=False))
+        for name in ("q_norm", "q_norm_hw", "k_norm", "k_norm_hw"):
+            self.add_twins(name, lambda: nn.RMSNorm(config.head_dim // 2, config.rms_norm_eps))
+
+    def forward(self, hidden: Tensor, rotary: Rotary, attention: Attention, pathway: str) -> Tensor:
+        queries, keys, values = (
+            self.run(name, pathway, hidden).unflatten(-1, (-1, self.head_dim))
+            for name in ("q_proj", "k_proj", "v_proj")
+        )
+        queries = rotary(self._norm_halves("q_norm", pathway, queries))
+        keys = rotary(self._norm_halves("k_norm", pathway, keys))
+        return self.run("o_proj", pathway, attention(self.layer_index, queries, keys, values).flatten(1))
+
+    def _norm_halves(self, name: str, pathway: str, heads: Tensor) -> Tensor:
+        time, space = heads.chunk(2, dim=-1)
+        return torch.cat([self.run(name, pathway, time), self.run(f"{name}_hw", pathway, space)], dim=-1)
+
+
+class SparseMLP(nn.Module):
+    def __init__(self, config: SenseNovaU1Config, experts: int, top_k: int, inner_width: int) -> None:
+        super().__init__()
+        self.top_k, self.normalize = top_k, config.norm_topk_prob
+        self.gate = nn.Linear(config.hidden_size, experts, bias=False)
+        self.experts = Experts(SwiGLU(config.hidden_size, inner_width) for _ in range(experts))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.experts(hidden, *route(self.gate(hidden), self.top_k, self.normalize))
+
+
+class SenseNovaU1Layer(Twinned):
+    def __init__(self, config: SenseNovaU1Config, layer_index: int) -> None:
+        super().__init__()
+        self.add_twins("input_layernorm", lambda: nn.RMSNorm(config.hidden_size, config.rms_norm_eps))
+        self.self_attn = SelfAttention(config, layer_index)
+        self.add_twins("post_attention_layernorm", lambda: nn.RMSNorm(config.hidden_size, config.rms_norm_eps))
+        self.mlp = (
+            SparseMLP(config, config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size)
+            if config.num_experts and layer_index not in config.dense_layers
+            else SwiGLU(config.hidden_size, config.intermediate_size)
+        )
+        self.mlp_mot_gen = (
+            SparseMLP(config, config.gen_num_experts, config.gen_num_experts_per_tok, config.gen_moe_intermediate_size)
+            if config.gen_num_experts
+            else SwiGLU(config.hidden_size, config.intermediate_size)
+        )
+
+    def forward(
+        self, hidden: Tensor, rotary: Rotary, attention: Attention, pathway: str, rows: Tensor | None = None
+    ) -> Tensor:
+        hidden = hidden + self.self_attn(self.run("input_layernorm", pathway, hidden), rotary, attention, pathway)
+        if rows is not None:
+            hidden = hidden[rows.to(hidden.device)]
+        return hidden + self.run("mlp", pathway, self.run("post_attention_layernorm", pathway, hidden))

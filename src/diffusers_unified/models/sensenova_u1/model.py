@@ -1,0 +1,116 @@
+"""SenseNova-U1: a Qwen3 language model with a second set of weights that denoises pixels."""
+
+import math
+from typing import Any
+
+import torch
+from diffusers.utils.accelerate_utils import apply_forward_hook
+from torch import Tensor, nn
+
+from ...layers.attention import Attention
+from ...layers.rotary import Rotary, rotary_angles
+from ...layers.timestep import TimestepEmbedder
+from ..unified import UnifiedModel
+from .config import SenseNovaU1Config
+from .decoder import GENERATION, UNDERSTANDING, SenseNovaU1Layer
+from .pixels import ConvolutionalHead, MLPHead, PixelEmbedder
+
+
+class SenseNovaU1Model(UnifiedModel):
+    """Modules have the publisher's names, so its checkpoints and adapters load as they are.
+
+    A position is (t, row, column). A text token takes the next t; all tokens of a picture share one.
+    """
+
+    config_class = SenseNovaU1Config
+    _no_split_modules = ["SenseNovaU1Layer", "PixelEmbedder", "MLPHead", "ConvolutionalHead"]
+
+    def __init__(self, config: SenseNovaU1Config) -> None:
+        super().__init__(config)
+        width = config.hidden_size
+        decoder = _group(
+            embed_tokens=nn.Embedding(config.vocab_size, width),
+            layers=nn.ModuleList(SenseNovaU1Layer(config, index) for index in range(config.num_hidden_layers)),
+            norm=nn.RMSNorm(width, config.rms_norm_eps),
+            norm_mot_gen=nn.RMSNorm(width, config.rms_norm_eps),
+        )
+        self.vision_model = _group(embeddings=PixelEmbedder(config))
+        self.language_model = _group(model=decoder, lm_head=nn.Linear(width, config.vocab_size, bias=False))
+        self.fm_modules = _group(
+            vision_model_mot_gen=_group(embeddings=PixelEmbedder(config)),
+            timestep_embedder=TimestepEmbedder(width, nn.SiLU()),
+            fm_head=ConvolutionalHead(config) if config.use_pixel_head else MLPHead(config),
+        )
+        if config.add_noise_scale_embedding:
+            self.fm_modules.noise_scale_embedder = TimestepEmbedder(width, nn.SiLU())
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.language_model.model.embed_tokens
+
+    def position(self, index: int, offset: int) -> tuple[int, ...]:
+        return index, 0, 0
+
+    def grid_offsets(self, rows: int, columns: int) -> Tensor:
+        return torch.cartesian_prod(*(torch.arange(n, device="cpu") for n in (1, rows, columns)))
+
+    def noise_scale(self, tokens: int) -> float:
+        """The deviation of the starting noise. It grows with the picture, to hide the same coarse detail."""
+        config = self.config
+        scale: float = config.noise_scale
+        if config.noise_scale_mode in ("resolution", "dynamic", "dynamic_sqrt"):
+            scale *= math.sqrt(tokens / config.noise_scale_base_image_seq_len)
+        if config.noise_scale_mode == "dynamic_sqrt":
+            scale = math.sqrt(scale)
+        return min(scale, config.noise_scale_max_value)
+
+    @apply_forward_hook
+    def embed_image(self, pixels: Tensor) -> Tensor:
+        """Input pictures (n, 3, height, width) in [0, 1] -> (n, rows, columns, hidden size)"""
+        imagenet_mean = pixels.new_tensor([0.485, 0.456, 0.406])[:, None, None]
+        imagenet_deviation = pixels.new_tensor([0.229, 0.224, 0.225])[:, None, None]
+        return self.vision_model.embeddings((pixels - imagenet_mean) / imagenet_deviation)
+
+    @apply_forward_hook
+    def embed_noisy_image(self, pixels: Tensor, time: Tensor) -> Tensor:
+        """`time` is (1,) or (n,), from 0 for noise to 1 for the picture. Returns (n, rows, columns, hidden size)."""
+        grid = self.fm_modules.vision_model_mot_gen.embeddings(pixels)
+        condition = self.fm_modules.timestep_embedder(time).to(grid.device)
+        if self.config.add_noise_scale_embedding:
+            level = self.noise_scale(grid.shape[1] * grid.shape[2]) / self.config.noise_scale_max_value
+            condition = condition + self.fm_modules.noise_scale_embedder(time.new_full((1,), level)).to(grid.device)
+        return grid + condition[:, None, None]
+
+    def forward(
+        self,
+        hidden: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        denoising: bool = False,
+        rows: Tensor | None = None,
+    ) -> Tensor:
+        config, layers = self.config, self.language_model.model.layers
+        time = rotary_angles(positions[:, 0], config.head_dim // 2, config.rope_theta_text)
+        space = rotary_angles(positions[:, 1:], config.head_dim // 4, config.rope_theta_hw)
+        rotary = Rotary.from_angles([time, space[:, 0], space[:, 1]])
+        pathway = GENERATION if denoising else UNDERSTANDING
+        for index, layer in enumerate(layers, start=1):
+            hidden = layer(hidden, rotary, attention, pathway, rows if index == len(layers) else None)
+        return hidden
+
+    @apply_forward_hook
+    def predict_text(self, hidden: Tensor) -> Tensor:
+        return self.language_model.lm_head(self.language_model.model.norm(hidden))
+
+    @apply_forward_hook
+    def predict_image(self, grid: Tensor) -> Tensor:
+        """(n, rows, columns, hidden size) -> the clean picture (n, 3, height, width), nominally in [-1, 1]"""
+        return self.fm_modules.fm_head(self.language_model.model.norm_mot_gen(grid))
+
+
+def _group(**children: nn.Module) -> Any:
+    """A module that only gives its children the checkpoint's name prefix."""
+    group = nn.Module()
+    for name, child in children.items():
+        group.add_module(name, child)
+    return group

@@ -1,0 +1,1 @@
+"""The loops that every family shares: prefill, decode, denoise."""

@@ -1,0 +1,48 @@
+"""Checks of plain argument values."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+Generators = torch.Generator | Sequence[torch.Generator] | None
+
+
+def warn(message: str) -> None:
+    # Attributed to this line, so that Python's default filter shows each message once, whoever calls.
+    warnings.warn(message, stacklevel=1)
+
+
+def whole_number(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"`{name}` is {value!r}. Give a whole number of at least {least}.")
+    return int(value)
+
+
+def optional_count(value: Any, name: str, default: int) -> int:
+    return default if value is None else whole_number(value, name)
+
+
+def real_number(value: Any, name: str, least: float = -math.inf, most: float = math.inf) -> float:
+    if not isinstance(value, Real) or not math.isfinite(value) or not least <= float(value) <= most:
+        bounds = f" from {least:g} to {most:g}" if most < math.inf else f" of at least {least:g}"
+        raise ValueError(f"`{name}` is {value!r}. Give a finite number{bounds if least > -math.inf else ''}.")
+    return float(value)
+
+
+def one_of(value: Any, name: str, allowed: Sequence[Any]) -> None:
+    if value not in allowed:
+        raise ValueError(f"`{name}` is {value!r}, but this model takes only {', '.join(map(repr, allowed))}.")
+
+
+def generator_for_each(generator: Generators, count: int) -> list[torch.Generator | None]:
+    """A single generator serves the items in turn."""
+    generators: list[Any] = list(generator) if isinstance(generator, Sequence) else [generator]
+    if not all(entry is None or isinstance(entry, torch.Generator) for entry in generators):
+        raise TypeError(f"`generator` is {generator!r}. Give torch.Generator().manual_seed(seed), or a list of them.")
+    if len(generators) not in (1, count):
+        raise ValueError(f"There are {len(generators)} generators for {count} results. Give one, or one for each.")
+    return generators * (count // len(generators))

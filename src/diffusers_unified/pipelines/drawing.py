@@ -1,0 +1,68 @@
+"""From a thought to a picture: choose the size, prefill each branch, denoise."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .canvas import Canvas
+from .conversation import Conversation
+from .denoising import Denoiser
+from .layout import Layout, Size
+from .noise import Noise
+from .prefix import Prefix, Runner
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One picture to draw."""
+
+    conversation: Conversation
+    thought: Sequence[int]
+    generator: torch.Generator | None
+
+
+def choose_sizes(
+    runner: Runner, layout: Layout, subjects: Sequence[Subject], reuse: Sequence[Prefix]
+) -> tuple[list[Size], list[Prefix]]:
+    """The size that the model likes best for each subject, and the prefixes that it took to ask."""
+    questions = [layout.size_question(subject.conversation, subject.thought) for subject in subjects]
+    prefixes = runner.prefill([items for items, _ in questions], reuse)
+    sizes = []
+    for (_, choices), logits in zip(questions, runner.next_logits(prefixes), strict=True):
+        tokens = list(choices)
+        sizes.append(choices[tokens[int(logits[tokens].argmax())]])
+    return sizes, prefixes
+
+
+def draw(
+    runner: Runner,
+    layout: Layout,
+    denoiser: Denoiser,
+    noise: Noise,
+    canvas_for: Callable[[Size], Canvas],
+    subjects: Sequence[tuple[Subject, Size]],
+    reuse: list[Prefix],
+) -> list[Tensor]:
+    """The pixels of each subject. Empties `reuse`, so that caches which no branch continues are freed."""
+    sequences = {
+        (branch, index): layout.drawing(subject.conversation, subject.thought, size, branch)
+        for branch in denoiser.branches
+        for index, (subject, size) in enumerate(subjects)
+    }
+    prefixes = dict(zip(sequences, runner.prefill(list(sequences.values()), reuse), strict=True))
+    reuse.clear()
+
+    noises = [noise.take(size, subject.generator).to(runner.device) for subject, size in subjects]
+    pictures: dict[int, Tensor] = {}
+    for size in dict.fromkeys(size for _, size in subjects):
+        batch = [index for index, (_, own_size) in enumerate(subjects) if own_size == size]
+        pixels = denoiser.run(
+            canvas_for(size),
+            torch.stack([noises[index] for index in batch]),
+            {branch: [prefixes[branch, index] for index in batch] for branch in denoiser.branches},
+            [subjects[index][0].generator for index in batch],
+        )
+        pictures.update(zip(batch, pixels, strict=True))
+    return [pictures[index] for index in range(len(subjects))]

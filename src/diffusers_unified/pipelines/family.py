@@ -1,0 +1,92 @@
+"""What a family's pipeline supplies to the shared recipes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ..checkpoints.settings import Settings
+from .canvas import Canvas
+from .guidance import Guidance
+from .layout import Layout, Size, Think
+from .prefix import Runner
+from .request import Request, Task
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The constants of a family."""
+
+    name: str
+    published_model_type: str
+    published_prefixes: Mapping[str, str]  # where each component's tensors are in the publisher's checkpoint
+    unused_prefixes: tuple[str, ...]
+    think_modes: tuple[Think, ...]
+    thinking_tokens: int
+    answer_tokens: int
+    thinks_greedily: bool
+    max_images: int
+    composites_transparency: bool
+    licence_metadata: Mapping[str, str]  # for the model card
+    licence_notice: str
+
+
+@dataclass(frozen=True)
+class GuidanceArguments:
+    """As the caller gave them."""
+
+    scale: float | None
+    image_scale: float | None
+    norm: str | None
+    interval: Sequence[float] | None
+
+    def resolve(self, default_scale: float, image_scale: float | None, cell: int) -> Guidance:
+        scale = default_scale if self.scale is None else self.scale
+        norm = "none" if self.norm is None else self.norm
+        return Guidance(scale, image_scale, norm, (0.0, 1.0) if self.interval is None else self.interval, cell)
+
+
+class Family:
+    """Each method is overridden by the family's pipeline.
+
+    Its config must also have `num_inference_steps`, `guidance_scale`, `image_size`, `think`, `text_sampling`,
+    `base_model` and `format_version`.
+    """
+
+    _traits: ClassVar[Traits]
+
+    @classmethod
+    def _from_published(cls, folder: Path, config: Settings) -> dict[str, Any]:
+        """The arguments of `__init__` for a publisher's checkpoint, with the models on the meta device."""
+        raise NotImplementedError
+
+    @property
+    def _cell_size(self) -> int:
+        """The pixels a side that one token covers."""
+        raise NotImplementedError
+
+    @property
+    def _latent_format(self) -> tuple[int, int]:
+        """The channels of the latents, and the pixels a side that one of their positions covers."""
+        raise NotImplementedError
+
+    def _default_size(self, request: Request) -> Size | None:
+        """None leaves the choice to the model."""
+        raise NotImplementedError
+
+    def _default_system_prompt(self, task: Task, think: Think) -> str:
+        raise NotImplementedError
+
+    def _check_request(self, request: Request) -> None:
+        """Refuse, or warn of, what this checkpoint cannot do."""
+        raise NotImplementedError
+
+    def _guidance(self, request: Request, arguments: GuidanceArguments) -> Guidance:
+        raise NotImplementedError
+
+    def _layout(self, runner: Runner, request: Request) -> Layout:
+        """Embeds each input picture, once."""
+        raise NotImplementedError
+
+    def _canvas(self, runner: Runner, size: Size, arguments: GuidanceArguments) -> Canvas:
+        raise NotImplementedError

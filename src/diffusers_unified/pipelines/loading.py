@@ -1,0 +1,164 @@
+"""Open a publisher's checkpoint or a saved folder as a pipeline."""
+
+import inspect
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import transformers
+from torch import nn
+
+from .._registration import LIBRARY
+from ..checkpoints.folder import HeaderReader, Tensors, list_tensors, refuse_other_format
+from ..checkpoints.header import read_header
+from ..checkpoints.hub import Source
+from ..checkpoints.matching import check_match, refuse_repack
+from ..checkpoints.settings import Settings
+from ..memory.placement import place
+from ..models.loading import empty_from_saved, refuse_unknown_options, resolve_dtype, set_dtype
+
+FORMAT_VERSION = 1
+BUILTIN_MODEL = Path(__file__).parents[1] / "builtin_model"
+INDEX_FILE = "model_index.json"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A pipeline whose models are on the meta device, from the small files of a folder."""
+
+    pipeline: Any
+    folder: Path
+    models: dict[str, nn.Module]  # those that still need weights
+    published: bool
+
+    @property
+    def weight_folders(self) -> list[Path]:
+        return [self.folder] if self.published else [self.folder / name for name in self.models]
+
+    def list_tensors(self, read: HeaderReader = read_header) -> dict[str, Tensors]:
+        """Each model's tensors under its own names, after a check of every file, name and shape."""
+        shapes = {name: {n: p.shape for n, p in model.named_parameters()} for name, model in self.models.items()}
+        if not self.published:
+            tensors = {name: list_tensors(self.folder / name, read) for name in self.models}
+            for name in self.models:
+                check_match(shapes[name], tensors[name], self.folder / name)
+            return tensors
+        traits = self.pipeline._traits
+        prefixes = traits.published_prefixes
+        stored = {
+            name: tensor
+            for name, tensor in list_tensors(self.folder, read).items()
+            if not name.startswith(traits.unused_prefixes) and _owner(name, prefixes) in shapes
+        }
+        check_match({prefixes[c] + name: s for c in shapes for name, s in shapes[c].items()}, stored, self.folder)
+        return {
+            component: {name: stored[prefixes[component] + name] for name in shapes[component]} for component in shapes
+        }
+
+
+def _owner(tensor_name: str, prefixes: dict[str, str]) -> str:
+    return max((c for c, prefix in prefixes.items() if tensor_name.startswith(prefix)), key=lambda c: len(prefixes[c]))
+
+
+def load_pipeline(
+    base: type,
+    name: str | os.PathLike[str] | None,
+    dtype: Any,
+    device_map: Any,
+    max_memory: Any,
+    options: dict[str, Any],
+) -> Any:
+    source = Source.take_from(BUILTIN_MODEL if name is None else name, options)
+    dtype = options.pop("torch_dtype", None) if dtype is None else dtype
+    blueprint = read_blueprint(source, options, base)
+    for component, model in blueprint.models.items():
+        own = dtype.get(component, dtype.get("default")) if isinstance(dtype, dict) else dtype
+        set_dtype(model, resolve_dtype(own))
+    source.fetch_weights(blueprint.folder, blueprint.weight_folders)
+    place(blueprint.models, blueprint.list_tensors(), device_map, max_memory)
+    return blueprint.pipeline
+
+
+def read_blueprint(source: Source, replacements: dict[str, Any] | None = None, base: type = object) -> Blueprint:
+    """The family comes from the config, never from the name."""
+    folder, replacements = source.open(), replacements or {}
+    published = not (folder / INDEX_FILE).exists()
+    if published and not (folder / "config.json").exists():
+        refuse_other_format(sorted(folder.glob("*")))
+        raise FileNotFoundError(f"{source.name} has neither config.json nor {INDEX_FILE}. Give a checkpoint's folder.")
+    settings = Settings.read(folder / ("config.json" if published else INDEX_FILE))
+    family = _find_family(settings, published)
+    if not issubclass(family, base):
+        raise ValueError(f"{source.name} is a {family._traits.name} checkpoint. Load it with UnifiedPipeline.")
+
+    accepted = set(inspect.signature(family).parameters)
+    refuse_unknown_options({name: value for name, value in replacements.items() if name not in accepted})
+    if published:
+        refuse_repack(settings)
+        arguments = family._from_published(folder, settings)
+        arguments["base_model"] = None if source.is_local else os.fspath(source.name)
+    else:
+        check_format_version(settings.get("format_version", int))
+        arguments = {
+            name: _saved_component(folder / name, value) if isinstance(value, list) else value
+            for name, value in settings.values.items()
+            if name in accepted and name not in replacements
+        }
+    models = {
+        name: part for name, part in arguments.items() if isinstance(part, nn.Module) and name not in replacements
+    }
+    pipeline = family(**{**arguments, **{name: value for name, value in replacements.items() if name in accepted}})
+    pipeline.register_to_config(_name_or_path=os.fspath(source.name))
+    return Blueprint(pipeline, folder, models, published)
+
+
+def check_format_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This pipeline was saved in format {version}, but this diffusers-unified reads up to {FORMAT_VERSION}. "
+            "Upgrade diffusers-unified."
+        )
+
+
+def load_tokenizer(tokenizer_class: Any, folder: Path) -> Any:
+    """transformers would make an empty tokenizer from a folder that lacks the files."""
+    has_pair = all((folder / name).exists() for name in ("vocab.json", "merges.txt"))
+    if not (folder / "tokenizer.json").exists() and not has_pair:
+        raise FileNotFoundError(f"{folder} has neither tokenizer.json nor vocab.json and merges.txt. Download them.")
+    try:
+        return tokenizer_class.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise ValueError(f"The tokenizer files in {folder} cannot be read ({error}). Download them again.") from error
+
+
+def _find_family(settings: Settings, published: bool) -> Any:
+    package = sys.modules[LIBRARY]
+    pipelines = [getattr(package, name) for name in package.__all__ if name.endswith("Pipeline")]
+    families = [pipeline for pipeline in pipelines if hasattr(pipeline, "_traits")]
+    by_name = {family._traits.published_model_type if published else family.__name__: family for family in families}
+    key = "model_type" if published else "_class_name"
+    found = settings.get(key, str)
+    if found not in by_name:
+        raise ValueError(
+            f"{settings.origin} has the {key} {found!r}. Supported are {', '.join(map(repr, by_name))}. "
+            "Give the top folder of such a checkpoint."
+        )
+    return by_name[found]
+
+
+def _saved_component(folder: Path, entry: list[Any]) -> Any:
+    # Only these libraries: a folder must not choose what gets imported.
+    libraries = {LIBRARY: sys.modules[LIBRARY], "diffusers": diffusers, "transformers": transformers}
+    library, class_name = map(str, entry) if len(entry) == 2 else ("", "")
+    component: Any = getattr(libraries[library], class_name, None) if library in libraries else None
+    is_class = isinstance(component, type)
+    if is_class and issubclass(component, diffusers.ModelMixin | transformers.PreTrainedModel):
+        return empty_from_saved(component, folder)
+    if is_class and issubclass(component, transformers.PreTrainedTokenizerBase):
+        return load_tokenizer(component, folder)
+    if is_class and issubclass(component, diffusers.SchedulerMixin):
+        return component.from_config(Settings.read(folder / component.config_name).values)
+    raise ValueError(f"{folder.parent / INDEX_FILE} names {entry} for {folder.name}, which is not a known component.")
