@@ -6,17 +6,35 @@ from typing import TYPE_CHECKING, Any
 from . import _registration
 
 if TYPE_CHECKING:
+    from .models.hunyuan_image_3.config import HunyuanImage3Config
+    from .models.hunyuan_image_3.model import HunyuanImage3Model
+    from .models.hunyuan_image_3.vae import AutoencoderKLHunyuanImage3
     from .models.sensenova_u1.config import SenseNovaU1Config
     from .models.sensenova_u1.model import SenseNovaU1Model
+    from .pipelines.hunyuan_image_3.pipeline import HunyuanImage3Pipeline
     from .pipelines.output import UnifiedOutput
     from .pipelines.sensenova_u1.pipeline import SenseNovaU1Pipeline
     from .pipelines.unified import UnifiedPipeline
 
 __version__ = "0.1.0"
-__all__ = ["SenseNovaU1Config", "SenseNovaU1Model", "SenseNovaU1Pipeline", "UnifiedOutput", "UnifiedPipeline"]
+__all__ = [
+    "AutoencoderKLHunyuanImage3",
+    "HunyuanImage3Config",
+    "HunyuanImage3Model",
+    "HunyuanImage3Pipeline",
+    "SenseNovaU1Config",
+    "SenseNovaU1Model",
+    "SenseNovaU1Pipeline",
+    "UnifiedOutput",
+    "UnifiedPipeline",
+]
 
 # Imported on first use: torch and diffusers take seconds, and the command line's --help needs neither.
 _MODULES = {
+    "AutoencoderKLHunyuanImage3": ".models.hunyuan_image_3.vae",
+    "HunyuanImage3Config": ".models.hunyuan_image_3.config",
+    "HunyuanImage3Model": ".models.hunyuan_image_3.model",
+    "HunyuanImage3Pipeline": ".pipelines.hunyuan_image_3.pipeline",
     "SenseNovaU1Config": ".models.sensenova_u1.config",
     "SenseNovaU1Model": ".models.sensenova_u1.model",
     "SenseNovaU1Pipeline": ".pipelines.sensenova_u1.pipeline",

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
                 system_prompt=arguments.system_prompt,
                 max_new_tokens=arguments.max_new_tokens,
                 generator=generator,
-                streamer=Printer(pipeline.tokenizer, sys.stdout, keep_special=False),
+                streamer=Printer(pipeline.tokenizer, sys.stdout, keep_special=bool(arguments.think)),
             ).texts[0]
         except ValueError as error:
             if arguments.question is not None or not sys.stdin.isatty():

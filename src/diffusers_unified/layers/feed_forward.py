@@ -25,3 +25,20 @@ class SwiGLU(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.formula(hidden, self.gate_proj, self.up_proj, self.down_proj)
+
+
+class FusedSwiGLU(nn.Module):
+    """One matrix gives both halves. Despite its name, the gate is the second."""
+
+    def __init__(self, width: int, inner_width: int) -> None:
+        super().__init__()
+        self.gate_and_up_proj = nn.Linear(width, 2 * inner_width, bias=False)
+        self.down_proj = nn.Linear(inner_width, width, bias=False)
+
+    @staticmethod
+    def formula(hidden: Tensor, gate_and_up_proj: Projection, down_proj: Projection) -> Tensor:
+        up, gate = gate_and_up_proj(hidden).chunk(2, dim=-1)
+        return down_proj(silu(gate).mul_(up))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.formula(hidden, self.gate_and_up_proj, self.down_proj)

@@ -42,6 +42,6 @@ class UnifiedModel(CheckedLoading, PreTrainedModel):
         """
         raise NotImplementedError
 
-    def predict_text(self, hidden: Tensor) -> Tensor:
-        """The last layer's output -> logits."""
+    def predict_text(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:
+        """The last layer's output -> the logits of `tokens`, or of the whole vocabulary."""
         raise NotImplementedError

@@ -29,11 +29,8 @@ def choose_sizes(
     """The size that the model likes best for each subject, and the prefixes that it took to ask."""
     questions = [layout.size_question(subject.conversation, subject.thought) for subject in subjects]
     prefixes = runner.prefill([items for items, _ in questions], reuse)
-    sizes = []
-    for (_, choices), logits in zip(questions, runner.next_logits(prefixes), strict=True):
-        tokens = list(choices)
-        sizes.append(choices[tokens[int(logits[tokens].argmax())]])
-    return sizes, prefixes
+    tokens, sizes = zip(*questions[0][1].items(), strict=True)
+    return [sizes[best] for best in runner.next_logits(prefixes, list(tokens)).argmax(dim=-1).tolist()], prefixes
 
 
 def draw(

@@ -56,8 +56,13 @@ class Family:
     _traits: ClassVar[Traits]
 
     @classmethod
-    def _from_published(cls, folder: Path, config: Settings) -> dict[str, Any]:
-        """The arguments of `__init__` for a publisher's checkpoint, with the models on the meta device."""
+    def _published_models(cls, config: Settings) -> dict[str, Any]:
+        """The models that a publisher's config.json describes, on the meta device."""
+        raise NotImplementedError
+
+    @classmethod
+    def _published_settings(cls, folder: Path, config: Settings) -> dict[str, Any]:
+        """The other arguments of `__init__` for a publisher's checkpoint."""
         raise NotImplementedError
 
     @property

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from .arguments import warn
+
 MAX_ASPECT_RATIO = 200
 _MAX_DOWNLOAD_BYTES = 256 * 2**20
 
@@ -75,6 +77,8 @@ def _to_rgb(image: Image.Image, composite: bool) -> Image.Image:
             white_sheet = Image.new("RGB", image.size, "white")
             white_sheet.paste(image, mask=image)
             return white_sheet
+        if image.getchannel("A").getextrema()[0] != 255:
+            warn("This model ignores transparency, and sees the colours under it. Put the image on a background first.")
     return image.convert("RGB")
 
 

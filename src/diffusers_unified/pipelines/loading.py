@@ -98,7 +98,7 @@ def read_blueprint(source: Source, replacements: dict[str, Any] | None = None, b
     refuse_unknown_options({name: value for name, value in replacements.items() if name not in accepted})
     if published:
         refuse_repack(settings)
-        arguments = family._from_published(folder, settings)
+        arguments = family._published_models(settings) | family._published_settings(folder, settings)
         arguments["base_model"] = None if source.is_local else os.fspath(source.name)
     else:
         check_format_version(settings.get("format_version", int))
@@ -159,6 +159,8 @@ def _saved_component(folder: Path, entry: list[Any]) -> Any:
         return empty_from_saved(component, folder)
     if is_class and issubclass(component, transformers.PreTrainedTokenizerBase):
         return load_tokenizer(component, folder)
+    if is_class and issubclass(component, transformers.ImageProcessingMixin):
+        return component.from_pretrained(folder)
     if is_class and issubclass(component, diffusers.SchedulerMixin):
         return component.from_config(Settings.read(folder / component.config_name).values)
     raise ValueError(f"{folder.parent / INDEX_FILE} names {entry} for {folder.name}, which is not a known component.")

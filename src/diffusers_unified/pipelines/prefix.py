@@ -136,8 +136,8 @@ class Runner:
             work.append(prefix, [token])
         work.run()
 
-    def next_logits(self, prefixes: Sequence[Prefix]) -> Tensor:
-        return self.model.predict_text(torch.stack([prefix.last_hidden for prefix in prefixes])).float()
+    def next_logits(self, prefixes: Sequence[Prefix], tokens: list[int] | None = None) -> Tensor:
+        return self.model.predict_text(torch.stack([prefix.last_hidden for prefix in prefixes]), tokens).float()
 
     def denoise(self, prefixes: Sequence[Prefix], hidden: Tensor, offsets: Tensor, runs: tuple[Run, ...]) -> Tensor:
         """Run (prefixes, tokens, hidden size), each row after its prefix. The prefixes stay as they are."""

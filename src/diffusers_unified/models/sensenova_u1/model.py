@@ -1,14 +1,15 @@
 """SenseNova-U1: a Qwen3 language model with a second set of weights that denoises pixels."""
 
 import math
-from typing import Any
 
 import torch
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
 
 from ...layers.attention import Attention
+from ...layers.group import group
 from ...layers.rotary import Rotary, rotary_angles
+from ...layers.text_head import TextHead, logits_of
 from ...layers.timestep import TimestepEmbedder
 from ..unified import UnifiedModel
 from .config import SenseNovaU1Config
@@ -28,16 +29,16 @@ class SenseNovaU1Model(UnifiedModel):
     def __init__(self, config: SenseNovaU1Config) -> None:
         super().__init__(config)
         width = config.hidden_size
-        decoder = _group(
+        decoder = group(
             embed_tokens=nn.Embedding(config.vocab_size, width),
             layers=nn.ModuleList(SenseNovaU1Layer(config, index) for index in range(config.num_hidden_layers)),
             norm=nn.RMSNorm(width, config.rms_norm_eps),
             norm_mot_gen=nn.RMSNorm(width, config.rms_norm_eps),
         )
-        self.vision_model = _group(embeddings=PixelEmbedder(config))
-        self.language_model = _group(model=decoder, lm_head=nn.Linear(width, config.vocab_size, bias=False))
-        self.fm_modules = _group(
-            vision_model_mot_gen=_group(embeddings=PixelEmbedder(config)),
+        self.vision_model = group(embeddings=PixelEmbedder(config))
+        self.language_model = group(model=decoder, lm_head=TextHead(width, config.vocab_size))
+        self.fm_modules = group(
+            vision_model_mot_gen=group(embeddings=PixelEmbedder(config)),
             timestep_embedder=TimestepEmbedder(width, nn.SiLU()),
             fm_head=ConvolutionalHead(config) if config.use_pixel_head else MLPHead(config),
         )
@@ -99,18 +100,10 @@ class SenseNovaU1Model(UnifiedModel):
         return hidden
 
     @apply_forward_hook
-    def predict_text(self, hidden: Tensor) -> Tensor:
-        return self.language_model.lm_head(self.language_model.model.norm(hidden))
+    def predict_text(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:
+        return logits_of(self.language_model.lm_head, self.language_model.model.norm(hidden), tokens)
 
     @apply_forward_hook
     def predict_image(self, grid: Tensor) -> Tensor:
         """(n, rows, columns, hidden size) -> the clean picture (n, 3, height, width), nominally in [-1, 1]"""
         return self.fm_modules.fm_head(self.language_model.model.norm_mot_gen(grid))
-
-
-def _group(**children: nn.Module) -> Any:
-    """A module that only gives its children the checkpoint's name prefix."""
-    group = nn.Module()
-    for name, child in children.items():
-        group.add_module(name, child)
-    return group

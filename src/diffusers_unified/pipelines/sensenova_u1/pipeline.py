@@ -159,9 +159,12 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
             return UnifiedOutput(images, [answer.text for answer in answers], [answer.tokens for answer in answers])
 
     @classmethod
-    def _from_published(cls, folder: Path, config: Settings) -> dict[str, Any]:
+    def _published_models(cls, config: Settings) -> dict[str, Any]:
+        return {"transformer": empty_model(SenseNovaU1Model, SenseNovaU1Config.from_published(config))}
+
+    @classmethod
+    def _published_settings(cls, folder: Path, config: Settings) -> dict[str, Any]:
         return {
-            "transformer": empty_model(SenseNovaU1Model, SenseNovaU1Config.from_published(config)),
             "tokenizer": load_tokenizer(Qwen2Tokenizer, folder),
             "scheduler": FlowMatchEulerDiscreteScheduler(shift=3.0),  # the publisher's scripts', not the config's
             "system_prompt": system_prompts.read_official(folder),

@@ -1,0 +1,18 @@
+"""The layer that gives logits."""
+
+from torch import Tensor, nn
+
+
+class TextHead(nn.Linear):
+    def __init__(self, width: int, vocab_size: int) -> None:
+        super().__init__(width, vocab_size, bias=False)
+
+    def forward(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:
+        return nn.functional.linear(hidden, self.weight if tokens is None else self.weight[tokens])
+
+
+def logits_of(head: nn.Module, hidden: Tensor, tokens: list[int] | None) -> Tensor:
+    """With `tokens`, only theirs. A head wrapped by an adapter has to compute them all."""
+    if tokens is None:
+        return head(hidden)
+    return head(hidden, tokens) if isinstance(head, TextHead) else head(hidden)[..., tokens]

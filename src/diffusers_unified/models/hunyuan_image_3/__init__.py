@@ -1,0 +1,1 @@
+"""The HunyuanImage-3.0 transformer and its VAE."""

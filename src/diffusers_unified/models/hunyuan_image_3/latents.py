@@ -1,0 +1,50 @@
+"""From latents to tokens, and from tokens to velocities. Grids are (n, channels, rows, columns)."""
+
+from torch import Tensor, nn
+
+from .config import HunyuanImage3Config
+
+
+def _norm(channels: int) -> nn.GroupNorm:
+    return nn.GroupNorm(32, channels, eps=1e-5)
+
+
+def _convolution(inputs: int, outputs: int) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, padding=1)
+
+
+class TimedResidualBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, time_width: int) -> None:
+        super().__init__()
+        self.in_layers = nn.Sequential(_norm(inputs), nn.SiLU(), _convolution(inputs, outputs))
+        self.emb_layers = nn.Sequential(nn.SiLU(), nn.Linear(time_width, 2 * outputs))
+        self.out_layers = nn.ModuleDict({"0": _norm(outputs), "3": _convolution(outputs, outputs)})
+        self.skip_connection = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, grid: Tensor, time: Tensor) -> Tensor:
+        scale, shift = self.emb_layers(time)[:, :, None, None].chunk(2, dim=1)
+        modulated = self.out_layers["0"](self.in_layers(grid)) * (1 + scale) + shift
+        return self.skip_connection(grid) + self.out_layers["3"](nn.functional.silu(modulated))
+
+
+class LatentEmbedder(nn.Module):
+    def __init__(self, config: HunyuanImage3Config) -> None:
+        super().__init__()
+        width, inner = config.hidden_size, config.patch_embed_hidden_dim
+        self.model = nn.ModuleList(
+            [_convolution(config.latent_channels, inner), TimedResidualBlock(inner, width, width)]
+        )
+
+    def forward(self, latents: Tensor, time: Tensor) -> Tensor:
+        return self.model[1](self.model[0](latents.to(time.dtype)), time)
+
+
+class VelocityHead(nn.Module):
+    def __init__(self, config: HunyuanImage3Config) -> None:
+        super().__init__()
+        width, inner = config.hidden_size, config.patch_embed_hidden_dim
+        output = nn.Sequential(_norm(inner), nn.SiLU(), _convolution(inner, config.latent_channels))
+        self.model = nn.ModuleList([TimedResidualBlock(width, inner, width), output])
+
+    def forward(self, grid: Tensor, time: Tensor) -> Tensor:
+        return self.model[1](self.model[0](grid, time))

@@ -1,0 +1,108 @@
+"""HunyuanImage-3.0: one mixture-of-experts transformer that writes text and predicts the flow of VAE latents."""
+
+import torch
+from diffusers.utils.accelerate_utils import apply_forward_hook
+from torch import Tensor, nn
+
+from ...layers.attention import Attention
+from ...layers.group import group
+from ...layers.rotary import Rotary, rotary_angles
+from ...layers.text_head import TextHead, logits_of
+from ...layers.timestep import TimestepEmbedder
+from ..unified import UnifiedModel
+from .config import HunyuanImage3Config
+from .decoder import HunyuanImage3Layer
+from .latents import LatentEmbedder, VelocityHead
+
+_TIME_SCALE = 1000
+
+
+class HunyuanImage3Model(UnifiedModel):
+    """Modules have the publisher's names, so its checkpoints and adapters load as they are.
+
+    A position is (y, x). The token at index i has (i, i), unless it is in a grid. `sigma` is (1,) or (n,), from 1 for
+    noise to 0 for the picture.
+    """
+
+    config_class = HunyuanImage3Config
+    _no_split_modules = ["HunyuanImage3Layer", "LatentEmbedder", "VelocityHead"]
+    _keep_in_fp32_modules_strict = ["wg"]
+
+    def __init__(self, config: HunyuanImage3Config) -> None:
+        super().__init__(config)
+        width = config.hidden_size
+        self.model = group(
+            wte=nn.Embedding(config.vocab_size, width),
+            layers=nn.ModuleList(HunyuanImage3Layer(config, index) for index in range(config.num_hidden_layers)),
+            ln_f=nn.RMSNorm(width, config.rms_norm_eps),
+        )
+        self.lm_head = TextHead(width, config.vocab_size)
+        self.patch_embed = LatentEmbedder(config)
+        self.final_layer = VelocityHead(config)
+        aligner = nn.Sequential(nn.Linear(config.vision_hidden_size, width), nn.GELU(), nn.Linear(width, width))
+        self.vision_aligner = group(layers=aligner)
+        embedders = ["timestep_emb", "time_embed", "time_embed_2"]
+        embedders += ["guidance_emb"] * config.cfg_distilled + ["timestep_r_emb"] * config.use_meanflow
+        for name in embedders:
+            self.add_module(name, TimestepEmbedder(width, nn.GELU()))
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.model.wte
+
+    def position(self, index: int, offset: int) -> tuple[int, ...]:
+        return offset, offset
+
+    def grid_offsets(self, rows: int, columns: int) -> Tensor:
+        """The grid is centred on the stretch of the diagonal that its tokens would take as text."""
+        axes = (torch.arange(side, device="cpu") + (rows * columns - side) // 2 for side in (rows, columns))
+        return torch.cartesian_prod(*axes)
+
+    @apply_forward_hook
+    def embed_latents(self, latents: Tensor, sigma: Tensor) -> Tensor:
+        """(n, channels, rows, columns) -> (n, rows * columns, hidden size)"""
+        return self.patch_embed(latents, self.time_embed(sigma * _TIME_SCALE)).flatten(2).transpose(1, 2)
+
+    @apply_forward_hook
+    def embed_time(self, sigma: Tensor) -> Tensor:
+        """The token before a picture's latents."""
+        return self.timestep_emb(sigma * _TIME_SCALE)
+
+    @apply_forward_hook
+    def embed_step(self, sigma: Tensor, next_sigma: Tensor, guidance_scale: float) -> Tensor:
+        """(n, 1 to 3, hidden size): the tokens before the latents being denoised."""
+        tokens = [self.embed_time(sigma)]
+        if self.config.cfg_distilled:
+            # The publisher rounds to bfloat16, and 2496 is embedded very differently from 2500.
+            tokens.append(self.guidance_emb(torch.full_like(sigma, guidance_scale * _TIME_SCALE, dtype=torch.bfloat16)))
+        if self.config.use_meanflow:
+            tokens.append(self.timestep_r_emb(next_sigma * _TIME_SCALE))
+        return torch.stack([token.to(sigma.device) for token in tokens], dim=1)
+
+    @apply_forward_hook
+    def embed_vision(self, features: Tensor) -> Tensor:
+        """The vision tower's output -> tokens."""
+        return self.vision_aligner.layers(features.to(next(self.vision_aligner.parameters()).dtype))
+
+    def forward(
+        self,
+        hidden: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        denoising: bool = False,
+        rows: Tensor | None = None,
+    ) -> Tensor:
+        by_y, by_x = rotary_angles(positions, self.config.head_dim, self.config.rope_theta_2d).unbind(1)
+        rotary = Rotary.from_angles([torch.stack([by_y[:, 0::2], by_x[:, 1::2]], dim=-1).flatten(1)])
+        for index, layer in enumerate(self.model.layers, start=1):
+            hidden = layer(hidden, rotary, attention, rows if index == len(self.model.layers) else None)
+        return hidden
+
+    @apply_forward_hook
+    def predict_text(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:
+        return logits_of(self.lm_head, self.model.ln_f(hidden), tokens)
+
+    @apply_forward_hook
+    def predict_velocity(self, grid: Tensor, sigma: Tensor) -> Tensor:
+        """The last layer's output (n, rows, columns, hidden size), not normed -> (n, channels, rows, columns)"""
+        return self.final_layer(grid.permute(0, 3, 1, 2), self.time_embed_2(sigma * _TIME_SCALE))

@@ -1,0 +1,114 @@
+"""HunyuanImage-3.0's VAE: a video autoencoder, used on single pictures."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import torch
+from diffusers import ConfigMixin, ModelMixin
+from diffusers.configuration_utils import register_to_config
+from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
+from diffusers.models.modeling_outputs import AutoencoderKLOutput
+from diffusers.utils.accelerate_utils import apply_forward_hook
+from torch import Tensor
+
+from ...checkpoints.settings import Settings
+from ..loading import CheckedLoading
+from .vae_layers import Decoder, Encoder
+
+_TILE_OVERLAP = 1 / 8
+_LIVE_ACTIVATIONS = 6  # of the largest size, at the decoder's peak
+
+
+class AutoencoderKLHunyuanImage3(CheckedLoading, ModelMixin, ConfigMixin):
+    """Pictures are (n, 3, height, width) in [-1, 1]. As in diffusers, the caller applies `scaling_factor`."""
+
+    _no_split_modules = ["ResidualBlock", "AttentionBlock"]
+
+    @register_to_config
+    def __init__(
+        self,
+        block_out_channels: Sequence[int] = (128, 256, 512, 1024, 1024),
+        layers_per_block: int = 2,
+        latent_channels: int = 32,
+        ffactor_spatial: int = 16,
+        ffactor_temporal: int = 4,
+        sample_size: int = 384,
+        scaling_factor: float = 0.562679178327931,
+        shift_factor: float = 0.0,
+    ) -> None:
+        super().__init__()
+        halvings, in_time = ffactor_spatial.bit_length() - 1, ffactor_temporal.bit_length() - 1
+        if not in_time <= halvings < len(block_out_channels):
+            raise ValueError(f"{len(block_out_channels)} levels cannot shrink a picture by {ffactor_spatial}.")
+        frame_steps = [1] * (halvings - in_time) + [2] * in_time
+        self.encoder = Encoder(block_out_channels, layers_per_block, 2 * latent_channels, frame_steps)
+        self.decoder = Decoder(block_out_channels[::-1], layers_per_block + 1, latent_channels, frame_steps[::-1])
+        self.use_tiling = False
+
+    @staticmethod
+    def config_from_published(settings: Settings) -> dict[str, Any]:
+        for key in ("downsample_match_channel", "upsample_match_channel"):
+            settings.require(key, True)
+        sizes = ("latent_channels", "ffactor_spatial", "ffactor_temporal", "sample_size")
+        return {
+            **{key: settings.size(key) for key in sizes},
+            "block_out_channels": settings.get("block_out_channels", list),
+            "layers_per_block": settings.get("layers_per_block", int),
+            "scaling_factor": settings.get("scaling_factor", float, 1.0),
+            "shift_factor": settings.get("shift_factor", float, 0.0),
+        }
+
+    def enable_tiling(self) -> None:
+        """Decode in tiles of `sample_size` pixels. The norms then see a tile at a time, so the picture changes."""
+        self.use_tiling = True
+
+    def disable_tiling(self) -> None:
+        self.use_tiling = False
+
+    def decoding_bytes(self, height: int, width: int) -> int:
+        """The activations that decoding one picture whole needs."""
+        values = self.config.block_out_channels[0] * self.config.ffactor_temporal * height * width
+        return _LIVE_ACTIVATIONS * values * self.dtype.itemsize
+
+    @apply_forward_hook
+    def encode(self, pictures: Tensor, return_dict: bool = True) -> Any:
+        video = pictures.to(self.dtype)[:, :, None].expand(-1, -1, self.config.ffactor_temporal, -1, -1)
+        posterior = DiagonalGaussianDistribution(self.encoder(video)[:, :, 0])
+        return AutoencoderKLOutput(latent_dist=posterior) if return_dict else (posterior,)
+
+    @apply_forward_hook
+    def decode(self, latents: Tensor, return_dict: bool = True, *, tiled: bool | None = None) -> Any:
+        decode = self._decode_tiles if (self.use_tiling if tiled is None else tiled) else self._decode_whole
+        pictures = torch.cat([decode(one) for one in latents.to(self.dtype).split(1)])
+        return DecoderOutput(sample=pictures) if return_dict else (pictures,)
+
+    def forward(self, pictures: Tensor, return_dict: bool = True) -> Any:
+        return self.decode(self.encode(pictures).latent_dist.mode(), return_dict)
+
+    def _decode_whole(self, latents: Tensor) -> Tensor:
+        return self.decoder(latents[:, :, None])[:, :, 0]
+
+    def _decode_tiles(self, latents: Tensor) -> Tensor:
+        factor = self.config.ffactor_spatial
+        tile = max(2, self.config.sample_size // factor)
+        overlap = max(1, int(tile * _TILE_OVERLAP))
+        size = [side * factor for side in latents.shape[2:]]
+        total, weights = (
+            latents.new_zeros(1, 3, *size, dtype=torch.float32),
+            latents.new_zeros(size, dtype=torch.float32),
+        )
+        starts = ([*range(0, side - tile, tile - overlap), max(0, side - tile)] for side in latents.shape[2:])
+        for top, left in product(*starts):
+            pixels = self._decode_whole(latents[:, :, top : top + tile, left : left + tile]).to(latents.device)
+            fade = torch.outer(*(_fade(side, overlap * factor, latents.device) for side in pixels.shape[2:]))
+            rows, columns = (slice(start * factor, (start + tile) * factor) for start in (top, left))
+            total[:, :, rows, columns] += pixels * fade
+            weights[rows, columns] += fade
+        return (total / weights).to(latents.dtype)
+
+
+def _fade(length: int, margin: int, device: torch.device) -> Tensor:
+    """Weights that fall in a line towards both ends."""
+    distance = torch.arange(length, device=device) + 0.5
+    return (torch.minimum(distance, length - distance) / margin).clamp(max=1)
