@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from .products import Linear
+
 _GROUPED_ALIGNMENT = 16  # bytes a row, as torch's grouped product demands
 
 
@@ -41,7 +43,7 @@ class ResidentStore:
 def _is_plain(projection: nn.Module) -> bool:
     """Adapters replace the module and offloading replaces its `forward`: neither may be bypassed."""
     return (
-        type(projection) is nn.Linear
+        type(projection) is Linear
         and "forward" not in vars(projection)
         and projection.in_features * projection.weight.itemsize % _GROUPED_ALIGNMENT == 0
         and projection.out_features * projection.weight.itemsize % _GROUPED_ALIGNMENT == 0

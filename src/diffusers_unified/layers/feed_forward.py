@@ -9,15 +9,17 @@ from collections.abc import Callable
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from .products import Linear
+
 Projection = Callable[[Tensor], Tensor]
 
 
 class SwiGLU(nn.Module):
     def __init__(self, width: int, inner_width: int) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(width, inner_width, bias=False)
-        self.up_proj = nn.Linear(width, inner_width, bias=False)
-        self.down_proj = nn.Linear(inner_width, width, bias=False)
+        self.gate_proj = Linear(width, inner_width, bias=False)
+        self.up_proj = Linear(width, inner_width, bias=False)
+        self.down_proj = Linear(inner_width, width, bias=False)
 
     @staticmethod
     def formula(hidden: Tensor, gate_proj: Projection, up_proj: Projection, down_proj: Projection) -> Tensor:
@@ -32,8 +34,8 @@ class FusedSwiGLU(nn.Module):
 
     def __init__(self, width: int, inner_width: int) -> None:
         super().__init__()
-        self.gate_and_up_proj = nn.Linear(width, 2 * inner_width, bias=False)
-        self.down_proj = nn.Linear(inner_width, width, bias=False)
+        self.gate_and_up_proj = Linear(width, 2 * inner_width, bias=False)
+        self.down_proj = Linear(inner_width, width, bias=False)
 
     @staticmethod
     def formula(hidden: Tensor, gate_and_up_proj: Projection, down_proj: Projection) -> Tensor:

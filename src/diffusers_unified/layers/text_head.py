@@ -2,13 +2,15 @@
 
 from torch import Tensor, nn
 
+from .products import linear
+
 
 class TextHead(nn.Linear):
     def __init__(self, width: int, vocab_size: int) -> None:
         super().__init__(width, vocab_size, bias=False)
 
     def forward(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:
-        return nn.functional.linear(hidden, self.weight if tokens is None else self.weight[tokens])
+        return linear(hidden, self.weight if tokens is None else self.weight[tokens])
 
 
 def logits_of(head: nn.Module, hidden: Tensor, tokens: list[int] | None) -> Tensor:

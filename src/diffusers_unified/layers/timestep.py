@@ -5,13 +5,15 @@ import math
 import torch
 from torch import Tensor, nn
 
+from .products import Linear
+
 _FREQUENCIES = 128
 
 
 class TimestepEmbedder(nn.Module):
     def __init__(self, width: int, activation: nn.Module) -> None:
         super().__init__()
-        self.mlp = nn.Sequential(nn.Linear(2 * _FREQUENCIES, width), activation, nn.Linear(width, width))
+        self.mlp = nn.Sequential(Linear(2 * _FREQUENCIES, width), activation, Linear(width, width))
 
     def forward(self, values: Tensor) -> Tensor:
         """(n,) -> (n, width)"""

@@ -51,12 +51,22 @@ def _upright(source: Any) -> Image.Image:
     if isinstance(source, np.ndarray | torch.Tensor):
         return _from_array(source)
     if isinstance(source, Image.Image):
-        return ImageOps.exif_transpose(source)
+        return _first_frame(source)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"An image is a path, a URL, a PIL image, an array or a tensor, not a {type(source).__name__}.")
     is_url = isinstance(source, str) and source.startswith(("http://", "https://", "data:"))
     with Image.open(_download(str(source)) if is_url else Path(source).expanduser()) as image:
         return ImageOps.exif_transpose(image)
+
+
+def _first_frame(image: Image.Image) -> Image.Image:
+    if (frame := image.tell()) == 0:
+        return ImageOps.exif_transpose(image)
+    try:
+        image.seek(0)
+        return ImageOps.exif_transpose(image)
+    finally:
+        image.seek(frame)
 
 
 def _download(url: str) -> io.BytesIO:

@@ -40,7 +40,7 @@ def save_pipeline(
             "The pipeline has LoRA adapters, which this folder cannot hold. Call unload_lora_weights() first."
         )
     target = _check_target(folder)
-    models = _models(pipeline)
+    models = models_of(pipeline)
     _write_folder(pipeline, target, lambda component, name: _weight(models[component], name), shard_size)
     if push:
         token = hub.get("token")
@@ -71,7 +71,7 @@ def _check_target(folder: str | os.PathLike[str]) -> Path:
     return target
 
 
-def _models(pipeline: Any) -> dict[str, nn.Module]:
+def models_of(pipeline: Any) -> dict[str, nn.Module]:
     return {name: unwrap_module(part) for name, part in pipeline.components.items() if isinstance(part, nn.Module)}
 
 
@@ -85,7 +85,7 @@ def _weight(model: nn.Module, name: str) -> Tensor:
 
 
 def _write_folder(pipeline: Any, target: Path, read: WeightReader, shard_size: int | str | None) -> None:
-    models = _models(pipeline)
+    models = models_of(pipeline)
     total = sum(weight.nbytes for model in models.values() for weight in model.parameters())
     with staged_folder(target, marker=INDEX_FILE) as staging, _counted(read, total, staging) as counted_read:
         for name, component in pipeline.components.items():

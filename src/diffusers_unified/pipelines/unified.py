@@ -75,6 +75,15 @@ class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
                 values[name] = (LIBRARY, value[1])
         super().register_to_config(**values)
 
+    def enable_sequential_cpu_offload(self, gpu_id: int | None = None, device: Any = None) -> None:
+        super().enable_sequential_cpu_offload(gpu_id, device)
+        # diffusers turns "cpu" into "cpu:0", on which accelerate's hooks fail.
+        for model in saving.models_of(self).values():
+            for hook in (module._hf_hook for module in model.modules() if hasattr(module, "_hf_hook")):
+                for part in getattr(hook, "hooks", [hook]):
+                    if part.execution_device == torch.device("cpu:0"):
+                        part.execution_device = torch.device("cpu")
+
     @property
     def interrupt(self) -> bool:
         """As in diffusers, a step callback that sets `pipe._interrupt = True` ends the denoising early."""

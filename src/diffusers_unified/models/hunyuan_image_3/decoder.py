@@ -7,6 +7,7 @@ from ...layers.attention import Attention
 from ...layers.experts import Experts, route
 from ...layers.feed_forward import FusedSwiGLU
 from ...layers.group import group
+from ...layers.products import Linear
 from ...layers.rotary import Rotary
 from .config import HunyuanImage3Config
 
@@ -16,8 +17,8 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.layer_index, self.kv_heads, self.head_dim = layer_index, config.num_key_value_heads, config.head_dim
         heads = config.num_attention_heads
-        self.qkv_proj = nn.Linear(config.hidden_size, (heads + 2 * self.kv_heads) * self.head_dim, bias=False)
-        self.o_proj = nn.Linear(heads * self.head_dim, config.hidden_size, bias=False)
+        self.qkv_proj = Linear(config.hidden_size, (heads + 2 * self.kv_heads) * self.head_dim, bias=False)
+        self.o_proj = Linear(heads * self.head_dim, config.hidden_size, bias=False)
         self.query_layernorm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
         self.key_layernorm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
 
@@ -34,7 +35,7 @@ class SparseMLP(nn.Module):
         super().__init__()
         width, inner_width = config.hidden_size, config.of_layer("moe_intermediate_size", layer)
         experts, self.top_k = config.of_layer("num_experts", layer), config.of_layer("moe_topk", layer)
-        self.gate = group(wg=nn.Linear(width, experts, bias=False, dtype=torch.float32))
+        self.gate = group(wg=Linear(width, experts, bias=False, dtype=torch.float32))
         self.shared_mlp = FusedSwiGLU(width, inner_width * config.of_layer("num_shared_expert", layer))
         self.experts = Experts(FusedSwiGLU(width, inner_width) for _ in range(experts))
 

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from ...layers.products import Conv2d, Linear
 from .config import HunyuanImage3Config
 
 
@@ -9,17 +10,17 @@ def _norm(channels: int) -> nn.GroupNorm:
     return nn.GroupNorm(32, channels, eps=1e-5)
 
 
-def _convolution(inputs: int, outputs: int) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, padding=1)
+def _convolution(inputs: int, outputs: int) -> Conv2d:
+    return Conv2d(inputs, outputs, 3, padding=1)
 
 
 class TimedResidualBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, time_width: int) -> None:
         super().__init__()
         self.in_layers = nn.Sequential(_norm(inputs), nn.SiLU(), _convolution(inputs, outputs))
-        self.emb_layers = nn.Sequential(nn.SiLU(), nn.Linear(time_width, 2 * outputs))
+        self.emb_layers = nn.Sequential(nn.SiLU(), Linear(time_width, 2 * outputs))
         self.out_layers = nn.ModuleDict({"0": _norm(outputs), "3": _convolution(outputs, outputs)})
-        self.skip_connection = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+        self.skip_connection = nn.Identity() if inputs == outputs else Conv2d(inputs, outputs, 1)
 
     def forward(self, grid: Tensor, time: Tensor) -> Tensor:
         scale, shift = self.emb_layers(time)[:, :, None, None].chunk(2, dim=1)

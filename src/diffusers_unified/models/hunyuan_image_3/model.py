@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ...layers.attention import Attention
 from ...layers.group import group
+from ...layers.products import Linear
 from ...layers.rotary import Rotary, rotary_angles
 from ...layers.text_head import TextHead, logits_of
 from ...layers.timestep import TimestepEmbedder
@@ -39,7 +40,7 @@ class HunyuanImage3Model(UnifiedModel):
         self.lm_head = TextHead(width, config.vocab_size)
         self.patch_embed = LatentEmbedder(config)
         self.final_layer = VelocityHead(config)
-        aligner = nn.Sequential(nn.Linear(config.vision_hidden_size, width), nn.GELU(), nn.Linear(width, width))
+        aligner = nn.Sequential(Linear(config.vision_hidden_size, width), nn.GELU(), Linear(width, width))
         self.vision_aligner = group(layers=aligner)
         embedders = ["timestep_emb", "time_embed", "time_embed_2"]
         embedders += ["guidance_emb"] * config.cfg_distilled + ["timestep_r_emb"] * config.use_meanflow

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, scaled_dot_product_attention, silu
+from torch.nn.functional import scaled_dot_product_attention, silu
+
+from ...layers.products import conv2d, linear
 
 
 def _norm(channels: int) -> nn.GroupNorm:
@@ -28,6 +30,16 @@ class FrameConvolution(nn.Conv3d):
         return conv2d(video[:, :, start:stop].flatten(1, 2), kernel.flatten(1, 2), self.bias, padding=1)
 
 
+class PointwiseConvolution(nn.Conv3d):
+    """1 x 1 x 1, on (..., channels)."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, width, 1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return linear(tokens, self.weight.flatten(1), self.bias)
+
+
 class ResidualBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -44,12 +56,12 @@ class AttentionBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = _norm(width)
-        self.q, self.k, self.v, self.proj_out = (nn.Conv3d(width, width, 1) for _ in range(4))
+        self.q, self.k, self.v, self.proj_out = (PointwiseConvolution(width) for _ in range(4))
 
     def forward(self, video: Tensor) -> Tensor:
-        normed = self.norm(video)
-        queries, keys, values = (part(normed).flatten(2).mT.contiguous()[:, None] for part in (self.q, self.k, self.v))
-        return video + self.proj_out(scaled_dot_product_attention(queries, keys, values).mT.reshape(video.shape))
+        tokens = self.norm(video).flatten(2).mT.contiguous()[:, None]
+        attended = scaled_dot_product_attention(self.q(tokens), self.k(tokens), self.v(tokens))
+        return video + self.proj_out(attended).mT.reshape(video.shape)
 
 
 class Middle(nn.Sequential):

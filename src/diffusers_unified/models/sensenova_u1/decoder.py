@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ...layers.attention import Attention
 from ...layers.experts import Experts, route
 from ...layers.feed_forward import SwiGLU
+from ...layers.products import Linear
 from ...layers.rotary import Rotary
 from .config import SenseNovaU1Config
 
@@ -31,10 +32,10 @@ class SelfAttention(Twinned):
         super().__init__()
         self.layer_index, self.head_dim = layer_index, config.head_dim
         width, query_width = config.hidden_size, config.num_attention_heads * config.head_dim
-        self.add_twins("q_proj", lambda: nn.Linear(width, query_width, bias=False))
+        self.add_twins("q_proj", lambda: Linear(width, query_width, bias=False))
         for name in ("k_proj", "v_proj"):
-            self.add_twins(name, lambda: nn.Linear(width, config.num_key_value_heads * config.head_dim, bias=False))
-        self.add_twins("o_proj", lambda: nn.Linear(query_width, width, bias=False))
+            self.add_twins(name, lambda: Linear(width, config.num_key_value_heads * config.head_dim, bias=False))
+        self.add_twins("o_proj", lambda: Linear(query_width, width, bias=False))
         for name in ("q_norm", "q_norm_hw", "k_norm", "k_norm_hw"):
             self.add_twins(name, lambda: nn.RMSNorm(config.head_dim // 2, config.rms_norm_eps))
 
@@ -56,7 +57,7 @@ class SparseMLP(nn.Module):
     def __init__(self, config: SenseNovaU1Config, experts: int, top_k: int, inner_width: int) -> None:
         super().__init__()
         self.top_k, self.normalize = top_k, config.norm_topk_prob
-        self.gate = nn.Linear(config.hidden_size, experts, bias=False)
+        self.gate = Linear(config.hidden_size, experts, bias=False)
         self.experts = Experts(SwiGLU(config.hidden_size, inner_width) for _ in range(experts))
 
     def forward(self, hidden: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, pixel_shuffle
 
+from ...layers.products import Conv2d, Linear
 from ...layers.rotary import rotary_angles
 from .config import SenseNovaU1Config
 
@@ -13,8 +14,8 @@ class PixelEmbedder(nn.Module):
         super().__init__()
         self.theta = config.rope_theta_vision
         width, patch, merge = config.vision_hidden_size, config.patch_size, config.merge_size
-        self.patch_embedding = nn.Conv2d(3, width, patch, stride=patch)
-        self.dense_embedding = nn.Conv2d(width, config.hidden_size, merge, stride=merge)
+        self.patch_embedding = Conv2d(3, width, patch, stride=patch)
+        self.dense_embedding = Conv2d(width, config.hidden_size, merge, stride=merge)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """(n, 3, height, width) -> (n, rows, columns, hidden size)"""
@@ -35,9 +36,9 @@ class PixelEmbedder(nn.Module):
 class MLPHead(nn.Sequential):
     def __init__(self, config: SenseNovaU1Config) -> None:
         super().__init__(
-            nn.Linear(config.hidden_size, config.head_hidden_size),
+            Linear(config.hidden_size, config.head_hidden_size),
             nn.GELU(),
-            nn.Linear(config.head_hidden_size, 3 * config.cell_size**2),
+            Linear(config.head_hidden_size, 3 * config.cell_size**2),
         )
         self.cell_size = config.cell_size
 
@@ -51,8 +52,8 @@ class ConvolutionalHead(nn.Module):
     def __init__(self, config: SenseNovaU1Config) -> None:
         super().__init__()
         self.last_shuffle = config.cell_size // 4
-        self.conv1 = nn.Conv2d(config.hidden_size // 4, config.head_hidden_size, 3, padding=1)
-        self.conv2 = nn.Conv2d(config.head_hidden_size // 4, 3 * self.last_shuffle**2, 3, padding=1)
+        self.conv1 = Conv2d(config.hidden_size // 4, config.head_hidden_size, 3, padding=1)
+        self.conv2 = Conv2d(config.head_hidden_size // 4, 3 * self.last_shuffle**2, 3, padding=1)
 
     def forward(self, grid: Tensor) -> Tensor:
         """(n, rows, columns, hidden size) -> (n, 3, height, width)"""

@@ -1,0 +1,98 @@
+"""Mid-size checkpoints with random weights, in the publishers' layouts.
+
+Each keeps its real model's proportions: widths, experts and heads. The tokenizers are those of the tests.
+"""
+
+import json
+import math
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+
+from diffusers_unified.checkpoints.hub import Source
+from diffusers_unified.checkpoints.writing import staged_folder, write_shards
+from diffusers_unified.pipelines.loading import read_blueprint
+
+TEMPLATES = Path(__file__).parents[1] / "tests" / "data" / "checkpoints"
+DEFAULT_FOLDER = Path(tempfile.gettempdir()) / "diffusers-unified-benchmarks"
+_PLAIN_TOKENS = 256  # the single bytes, which come first in both tokenizers
+
+
+def _sensenova(**sizes: int) -> dict:
+    text = {"hidden_size": 1024, "num_hidden_layers": 4, "head_dim": 128, "num_key_value_heads": 2, **sizes}
+    vision = {"hidden_size": 256, "llm_hidden_size": 1024, "patch_size": 16}
+    return {"patch_size": 16, "llm_config": text, "vision_config": vision}
+
+
+_EXPERTS = {"num_experts_per_tok": 8, "moe_intermediate_size": 384}
+MID_SIZE = {
+    "sensenova-u1-dense": _sensenova(intermediate_size=3072, num_attention_heads=8, vocab_size=4096),
+    "sensenova-u1-moe": _sensenova(
+        num_attention_heads=16,
+        vocab_size=6144,
+        num_experts=128,
+        gen_num_experts=32,
+        **_EXPERTS,
+        **{f"gen_{name}": size for name, size in _EXPERTS.items()},
+    ),
+    "hunyuan-image-3-instruct": {
+        "hidden_size": 1024,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 8,
+        "attention_head_dim": 128,
+        "head_dim": 128,
+        "vocab_size": 4096,
+        "num_experts": 64,
+        "intermediate_size": 768,
+        "moe_intermediate_size": [768] * 4,
+        "moe_topk": [8] * 4,
+        "num_shared_expert": [1] * 4,
+        "patch_embed_hidden_dim": 64,
+        "vae": {"layers_per_block": 0},
+        "vit": {"hidden_size": 288, "intermediate_size": 1076, "num_attention_heads": 4},
+        "vit_processor": {"max_num_patches": 64},
+        "vit_aligner": {"input_dim": 288, "n_embed": 1024},
+    },
+}
+
+
+def mid_size(name: str, parent: Path) -> Path:
+    """Written once, in bfloat16."""
+    folder = parent / name
+    if not folder.exists():
+        with staged_folder(folder, "config.json") as staging:
+            copy_small_files(name, staging, MID_SIZE[name])
+            shapes = published_shapes(staging)
+            torch.manual_seed(0)
+            write_shards(staging, "model", shapes, lambda name: random_weight(name, shapes[name].shape), "1GB")
+    return folder
+
+
+def copy_small_files(template: str, folder: Path, config_changes: dict) -> None:
+    shutil.copytree(TEMPLATES / template, folder, ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    for key, value in config_changes.items():
+        config[key] = {**config[key], **value} if isinstance(value, dict) else value
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+
+
+def published_shapes(folder: Path) -> dict[str, torch.Tensor]:
+    blueprint = read_blueprint(Source(folder))
+    prefixes = blueprint.pipeline._traits.published_prefixes
+    return {
+        prefixes[component] + name: weight.data if component == "vae" else weight.data.bfloat16()
+        for component, model in blueprint.models.items()
+        for name, weight in model.named_parameters()
+    }
+
+
+def random_weight(name: str, shape: torch.Size) -> torch.Tensor:
+    if len(shape) == 1:
+        return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+    is_table = name.endswith(("wte.weight", "embed_tokens.weight"))
+    weight = torch.randn(shape) / (1 if is_table else math.sqrt(shape[1:].numel()))
+    if name.endswith("lm_head.weight"):
+        weight[_PLAIN_TOKENS:] = 0  # so that no text ends early
+    return weight

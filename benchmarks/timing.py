@@ -1,0 +1,49 @@
+"""Time things in turns, and find out what a piece of work spends on matrix products."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_PRODUCTS = ("mm", "addmm", "bmm", "convolution", "_grouped_mm")
+
+
+def seconds(function: Callable[[], object]) -> float:
+    synchronize = torch.accelerator.synchronize if torch.accelerator.is_available() else lambda: None
+    synchronize()
+    started = time.perf_counter()
+    function()
+    synchronize()
+    return time.perf_counter() - started
+
+
+def in_turns(timers: list[Callable[[], float]], repeats: int) -> list[float]:
+    """The median of each timer, after a round to warm up. Taking turns spreads a busy machine's noise evenly."""
+    rounds = [[timer() for timer in timers] for _ in range(repeats + 1)]
+    return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
+
+
+class Products(TorchDispatchMode):
+    """Records the matrix products, convolutions and attention calls made under it, to run them again alone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple] = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        name = operation.overloadpacket.__name__
+        if name in _PRODUCTS or "scaled_dot_product" in name:
+            self.calls.append((operation, arguments, options or {}))
+        return operation(*arguments, **options or {})
+
+    @torch.no_grad()
+    def replay(self) -> None:
+        for operation, arguments, options in self.calls:
+            operation(*arguments, **options)
+
+
+def describe_machine() -> str:
+    cpu = torch.cpu.get_capabilities().get("cpu_name", "CPU")
+    return f"{cpu} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads, torch {torch.__version__}"

@@ -1,0 +1,163 @@
+"""Train the built-in model on procedural scenes, on a CPU.
+
+cd scripts && python -m builtin_model.train ../src/diffusers_unified/builtin_model
+"""
+
+import argparse
+import random
+import time
+from pathlib import Path
+
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from diffusers_unified import SenseNovaU1Config, SenseNovaU1Model, SenseNovaU1Pipeline
+from diffusers_unified.pipelines.request import split_words
+from diffusers_unified.pipelines.text_codec import TextCodec
+
+from .examples import corpus, random_script, train_tokenizer
+from .muon import Muon
+from .objective import losses
+from .probes import Probes
+from .scenes import SIDE
+
+LOSS_WEIGHTS = {"image": 4.0, "text": 1.0, "seen": 0.3, "drawn": 0.3, "balance": 0.01}
+
+
+def build_model(vocab_size: int) -> SenseNovaU1Model:
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    config = SenseNovaU1Config(
+        vocab_size=vocab_size,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=32,
+        rope_theta_text=1000.0,
+        rope_theta_hw=20.0,
+        max_position_embeddings=16384,
+        **experts,
+        **{f"gen_{name}": value for name, value in experts.items()},
+        patch_size=4,
+        vision_hidden_size=64,
+        rope_theta_vision=30.0,
+        head_hidden_size=384,
+        noise_scale=4.0,
+        noise_scale_mode="fixed",
+    )
+    model = SenseNovaU1Model(config)
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Conv2d | nn.Embedding):
+            module.reset_parameters()
+    nn.init.normal_(model.get_input_embeddings().weight, std=0.3)
+    # The embedders turn their features by position, so a large bias tells each token where it is. Small weights keep
+    # the noise from hiding that at the start.
+    for embedder, gain in ((model.vision_model, 1.0), (model.fm_modules.vision_model_mot_gen, 0.05)):
+        embedder.embeddings.patch_embedding.weight.data *= gain
+        nn.init.normal_(embedder.embeddings.patch_embedding.bias, mean=0.7, std=0.5)
+    return model
+
+
+def build_optimizers(model: SenseNovaU1Model, probes: Probes) -> list[torch.optim.Optimizer]:
+    named = dict(model.named_parameters())
+    matrices = [name for name in named if name.endswith(("proj.weight", "proj_mot_gen.weight", "fm_head.0.weight"))]
+    rest = [parameter for name, parameter in named.items() if name not in matrices]
+    return [
+        Muon([named[name] for name in matrices], lr=0.01, weight_decay=0.03),
+        torch.optim.AdamW([*rest, *probes.parameters()], lr=3e-3, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
+    ]
+
+
+def watch_routers(model: SenseNovaU1Model) -> list[Tensor]:
+    """A list that each router adds its imbalance to."""
+    imbalances = []
+
+    def record(_: nn.Module, __: object, logits: Tensor) -> None:
+        if len(logits):
+            imbalances.append(logits.softmax(dim=-1).mean(dim=0).square().sum() * logits.shape[1] - 1)
+
+    for name, module in model.named_modules():
+        if name.endswith(".gate"):
+            module.register_forward_hook(record)
+    return imbalances
+
+
+def train(model: SenseNovaU1Model, codec: TextCodec, args: argparse.Namespace) -> None:
+    rng = random.Random(args.seed)
+    probes, imbalances = Probes(model), watch_routers(model)
+    optimizers = build_optimizers(model, probes)
+
+    def rate(step: int) -> float:
+        return min((step + 1) / 50, 1.0, (args.steps - step) / (0.6 * args.steps))
+
+    schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, rate) for optimizer in optimizers]
+    started, recent = time.monotonic(), []
+    for step in range(1, args.steps + 1):
+        parts = losses(model, probes, codec, [random_script(rng) for _ in range(args.batch_size)], rng)
+        parts["balance"] = torch.stack(imbalances).sum()
+        imbalances.clear()
+        sum(LOSS_WEIGHTS[name] * loss for name, loss in parts.items()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
+        for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        recent.append([loss.item() for loss in parts.values()])
+        if step % args.log_every == 0 or step == args.steps:
+            means = zip(parts, torch.tensor(recent).mean(dim=0).tolist(), strict=True)
+            report = "  ".join(f"{name} {mean:.4f}" for name, mean in means)
+            print(f"step {step}  {report}  {time.monotonic() - started:.0f} s", flush=True)
+            recent.clear()
+            if args.weights:
+                save_file(model.state_dict(), args.weights)
+
+
+def export(model: SenseNovaU1Model, codec: TextCodec, prompts: list[str], folder: Path) -> None:
+    """Stores the weights in float16, for half the size, and asks for float32, which every CPU is quick at."""
+    words = sorted({word for prompt in prompts for word in split_words(prompt)})
+    pixel_bounds = ("min_question_pixels", "min_edit_pixels", "max_input_pixels")
+    SenseNovaU1Pipeline(
+        model.half(),
+        codec.tokenizer,
+        FlowMatchEulerDiscreteScheduler(shift=3.0),
+        num_inference_steps=16,
+        guidance_scale=2.0,
+        image_size=SIDE,
+        interleaved_height=SIDE,
+        interleaved_width=SIDE,
+        system_prompt="",
+        vocabulary=" ".join(words),
+        **dict.fromkeys(pixel_bounds, SIDE**2),
+    ).save_pretrained(folder)
+    config = SenseNovaU1Config.from_pretrained(folder / "transformer")
+    config.dtype = torch.float32
+    config.save_pretrained(folder / "transformer")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("output", type=Path, help="folder for the saved pipeline")
+    parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument("--batch-size", type=int, default=24)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--log-every", type=int, default=100)
+    parser.add_argument("--weights", type=Path, help="file for the weights so far; if it exists, start from them")
+    args = parser.parse_args()
+
+    torch.manual_seed(args.seed)
+    torch.set_flush_denormal(True)
+    prompts, other_texts = corpus(random.Random(0))
+    codec = TextCodec(train_tokenizer(prompts + other_texts))
+    model = build_model(len(codec.tokenizer))
+    if args.weights and args.weights.exists():
+        model.load_state_dict(load_file(args.weights))
+    print(f"{model.num_parameters():,} parameters, {len(codec.tokenizer)} tokens")
+    train(model, codec, args)
+    export(model, codec, prompts, args.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+import io
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from builtin_model.checker import read_scene
+from builtin_model.scenes import Scene, Shape, picture
+from diffusers_unified import UnifiedPipeline
+from diffusers_unified.cli import options
+from diffusers_unified.cli.main import main
+from tests import cases, tiny
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Returns (exit status, stdout, stderr)."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def record(path):
+    return json.loads(Image.open(path).info["diffusers-unified"])
+
+
+def test_a_red_circle_in_a_fresh_process(tmp_path):
+    assert tiny.run_python("-m", "diffusers_unified", "generate", "a red circle", cwd=tmp_path) == "out.png\n"
+    (shape,) = read_scene(Image.open(tmp_path / "out.png")).shapes
+    assert (shape.colour, shape.form) == ("red", "circle")
+
+
+def test_a_second_run_has_a_new_seed_and_keeps_the_first_picture(run):
+    assert [run("generate", "a red circle", "--steps", 1)[1] for _ in range(2)] == ["out.png\n", "out-2.png\n"]
+    assert record("out.png")["seed"] != record("out-2.png")["seed"]
+
+
+def test_the_record_makes_the_picture_again(run, name):
+    prompt, model = '月亮 🦊 {"a"}\nsecond line', tiny.CHECKPOINTS / name
+    flags = ["--size", "64x32", "--steps", 2, "--seed", 0, "--think", "--max-new-tokens", 3, "--dtype", "float32"]
+    assert run("generate", prompt, "-m", model, "-o", "new/图.png", *flags)[:2] == (0, "new/图.png\n")
+    made = record("new/图.png")
+    assert (made["prompt"], made["format_version"]) == (prompt, 1)
+    setup = {key: made.pop(key) for key in ("format_version", "version", "model", "dtype", "lora", "seed")}
+    pipe = UnifiedPipeline.from_pretrained(setup["model"], dtype=setup["dtype"])
+    np.testing.assert_array_equal(
+        pipe(**made, generator=tiny.seeded(setup["seed"])).images[0], Image.open("new/图.png")
+    )
+
+
+@pytest.mark.filterwarnings("always")
+def test_editing_with_the_pictures_own_seed_gets_a_warning(run):
+    run("generate", "a red circle", "--seed", 0, "--steps", 1, "-o", "a.png")
+    warned = [run("generate", "make it blue", "-i", "a.png", "--seed", seed, "--steps", 1)[2] for seed in (0, 1)]
+    assert ["warning: a.png was made with this seed" in text for text in warned] == [True, False]
+
+
+def test_adapters_stack_with_their_scales(run):
+    common = ["a fox", "-m", tiny.CHECKPOINTS / "sensenova-u1-dense", "--size", "32x32", "--steps", 2, "--seed", 1]
+    file = cases.CASES / "sensenova-u1-dense-lora" / "lora.safetensors"
+    variants = [[], ["--lora", f"{file}:0"], ["--lora", file], ["--lora", f"{file}:0.5"] * 2]
+    paths = [run("generate", *common, "--dtype", "float32", *flags)[1].strip() for flags in variants]
+    plain, zero, whole, halves = (np.array(Image.open(path), dtype=int) for path in paths)
+    assert np.abs(zero - plain).max() == 0
+    assert np.abs(whole - halves).max() <= 1 < np.abs(whole - plain).max()
+
+
+@pytest.mark.parametrize(
+    ("text", "parsed"), [("a.safetensors:0", ("a.safetensors", 0)), (r"C:\a.safetensors", (r"C:\a.safetensors", 1))]
+)
+def test_the_scale_after_an_adapters_name(text, parsed):
+    assert options.lora(text) == parsed
+
+
+def test_chat(run, monkeypatch):
+    picture(Scene((Shape("red", "square", "large", "left"),), "black")).save("a.png")
+    assert run("chat", "-i", "a.png", "what is this?")[:2] == (
+        0,
+        "a large red square on the left on a black background\n",
+    )
+    monkeypatch.setattr("sys.stdin", io.StringIO("what colour is it?\n\nwhere is it?\n"))
+    assert run("chat", "-i", "a.png")[:2] == (0, "red\non the left\n")
+
+
+def test_chat_with_each_family(run, name):
+    flags = ["--dtype", "float32", "--max-new-tokens", 6, "--system-prompt", "Answer."]
+    pipe = tiny.load(name)
+    expected = pipe.tokenizer.decode(tiny.ask(pipe).token_ids[0], skip_special_tokens=True)
+    assert run("chat", "name a red dog", "-m", tiny.CHECKPOINTS / name, *flags)[:2] == (0, f"{expected}\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--size", "big"], "WIDTHxHEIGHT"),
+        (["--size", "0x64"], "positive"),
+        (["--steps", "0"], "positive"),
+        (["--seed", "-1"], "--seed"),
+        (["--guidance", "nan"], "guidance"),
+        (["--colour"], "unrecognized"),
+        (["-i", "none.png"], "none.png"),
+        (["-m", "./none"], "none"),
+        (["-m", "nobody/nothing"], "nobody/nothing"),
+        (["-o", "a.txt"], ".png"),
+        (["--lora", "none.safetensors:0.5"], "none.safetensors"),
+        (["--device", "tpu9"], "tpu9"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(run, tmp_path, arguments, message):
+    status, output, error = run("generate", "a red circle", *arguments)
+    assert (status, output, error.count("\n")) == (2, "", 1)
+    assert message in error
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,53 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from tests.mock_hub import MockHub
+
+# Before any library reads them: no test may reach the real Hub, or the user's cache or token.
+HUB = MockHub()
+os.environ.update(HF_ENDPOINT=HUB.url, HF_HOME=tempfile.mkdtemp(), HF_HUB_DISABLE_XET="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ["no_proxy"] = "127.0.0.1"
+for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"):
+    os.environ.pop(name, None)
+
+from tests import tiny  # noqa: E402
+
+
+def pytest_unconfigure():
+    shutil.rmtree(os.environ["HF_HOME"], ignore_errors=True)
+
+
+@pytest.fixture
+def hub():
+    HUB.reset()
+    return HUB
+
+
+@pytest.fixture(params=tiny.FAMILIES)
+def name(request):
+    """One checkpoint of each family."""
+    return request.param
+
+
+@pytest.fixture
+def pipe(name):
+    return tiny.load(name)
+
+
+@pytest.fixture
+def folder(name, tmp_path):
+    """A copy of the checkpoint that a test may damage."""
+    return tiny.copy(name, tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def sensenova():
+    return tiny.load(tiny.SENSENOVA)
+
+
+@pytest.fixture
+def hunyuan():
+    return tiny.load(tiny.HUNYUAN)

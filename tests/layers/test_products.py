@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+from diffusers_unified.layers import products
+
+
+@pytest.mark.parametrize("shape", [(1,), (9,), (2, 5)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_way_through_float32_gives_the_rounded_product(dtype, shape, monkeypatch):
+    monkeypatch.setattr(products, "_lacks_instructions", lambda _: True)
+    monkeypatch.setattr(products, "_BLOCK_VALUES", 7 * 16)
+    torch.manual_seed(0)
+    inputs, weight, bias = (torch.randn(size).to(dtype) for size in ((*shape, 16), (30, 16), 30))
+    expected = inputs.float() @ weight.float().T + bias.float()
+    torch.testing.assert_close(products.linear(inputs, weight, bias), expected.to(dtype), atol=0.04, rtol=0.01)
+    grid = inputs.view(1, -1, 1, 16).transpose(1, 3)
+    convolved = products.conv2d(grid, weight[:, :, None, None], bias)
+    torch.testing.assert_close(convolved.transpose(1, 3).reshape(expected.shape), expected.to(dtype))

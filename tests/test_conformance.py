@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from diffusers_unified import UnifiedPipeline
+from tests import cases, tiny
+
+
+def load_for(case, **options):
+    return UnifiedPipeline.from_pretrained(tiny.CHECKPOINTS / cases.read(case)[0]["checkpoint"], **options)
+
+
+@pytest.mark.parametrize("case", cases.NAMES)
+def test_publishers_layout(case):
+    cases.check(case, load_for(case, dtype=torch.float32))
+
+
+FRESH_PROCESS = """
+import sys, torch
+import diffusers_unified
+from diffusers import DiffusionPipeline
+from tests import cases
+
+for case in cases.NAMES:
+    folder = f"{sys.argv[1]}/{cases.read(case)[0]['checkpoint']}"
+    cases.check(case, DiffusionPipeline.from_pretrained(folder, dtype=torch.float32))
+    print(case)
+"""
+
+
+def test_saved_folders_through_the_standard_loader_in_a_fresh_process(tmp_path):
+    for name in tiny.ALL:
+        UnifiedPipeline.from_pretrained(tiny.CHECKPOINTS / name, dtype=torch.float32).save_pretrained(tmp_path / name)
+    assert tiny.run_python("-c", FRESH_PROCESS, tmp_path).split() == cases.NAMES
+
+
+@pytest.mark.parametrize("case", ["hunyuan-image-3-instruct-edit-two", "hunyuan-image-3-instruct-think-auto-size"])
+def test_the_model_chooses_the_publishers_size(case):
+    """Without the case's noise, whose shape would give the size away."""
+    output = cases.run(case, load_for(case, dtype=torch.float32), latents=None, num_inference_steps=1)
+    assert output.images.shape == cases.read(case)[1]["images"].shape
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("case", cases.NAMES)
+def test_on_a_gpu(case):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        cases.check(case, load_for(case, dtype=torch.float32, device_map="cuda"))
