@@ -46,4 +46,5 @@ class Products(TorchDispatchMode):
 
 def describe_machine() -> str:
     cpu = torch.cpu.get_capabilities().get("cpu_name", "CPU")
-    return f"{cpu} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads, torch {torch.__version__}"
+    cpu += f" ({torch.backends.cpu.get_cpu_capability()})"
+    return f"{cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}"

@@ -6,9 +6,13 @@ from typing import TYPE_CHECKING, Any
 from . import _registration
 
 if TYPE_CHECKING:
+    from .memory.stats import StreamingStats
+    from .memory.streaming import streaming_stats
+    from .models.causal_lm import load_streamed
     from .models.hunyuan_image_3.config import HunyuanImage3Config
     from .models.hunyuan_image_3.model import HunyuanImage3Model
     from .models.hunyuan_image_3.vae import AutoencoderKLHunyuanImage3
+    from .models.hunyuan_image_3.vision import HunyuanImage3VisionModel
     from .models.sensenova_u1.config import SenseNovaU1Config
     from .models.sensenova_u1.model import SenseNovaU1Model
     from .pipelines.hunyuan_image_3.pipeline import HunyuanImage3Pipeline
@@ -22,15 +26,23 @@ __all__ = [
     "HunyuanImage3Config",
     "HunyuanImage3Model",
     "HunyuanImage3Pipeline",
+    "HunyuanImage3VisionModel",
     "SenseNovaU1Config",
     "SenseNovaU1Model",
     "SenseNovaU1Pipeline",
+    "StreamingStats",
     "UnifiedOutput",
     "UnifiedPipeline",
+    "load_streamed",
+    "streaming_stats",
 ]
 
 # Imported on first use: torch and diffusers take seconds, and the command line's --help needs neither.
 _MODULES = {
+    "HunyuanImage3VisionModel": ".models.hunyuan_image_3.vision",
+    "StreamingStats": ".memory.stats",
+    "load_streamed": ".models.causal_lm",
+    "streaming_stats": ".memory.streaming",
     "AutoencoderKLHunyuanImage3": ".models.hunyuan_image_3.vae",
     "HunyuanImage3Config": ".models.hunyuan_image_3.config",
     "HunyuanImage3Model": ".models.hunyuan_image_3.model",

@@ -50,6 +50,12 @@ def indexed_shards(folder: Path) -> dict[str, list[str]]:
     return shards
 
 
+def usual_file(folder: Path) -> str:
+    """The name of the weights in a folder that has no index."""
+    from_diffusers = "_diffusers_version" in Settings.read(folder / "config.json", optional=True)
+    return f"{_STEMS[from_diffusers]}.safetensors"
+
+
 def refuse_other_format(files: list[Path]) -> None:
     for file in files:
         if file.suffix in _OTHER_FORMATS:
@@ -71,7 +77,7 @@ def _single_file(folder: Path) -> str:
             return f"{stem}.safetensors"
     if not files:
         refuse_other_format(sorted(folder.glob("*")))
-        raise CheckpointError(f"{folder} has no safetensors file. {_HOW_TO_FETCH}")
+        return usual_file(folder)  # not downloaded yet, or missing
     if len(files) > 1 or re.search(r"\d-of-\d", files[0]):
         raise CheckpointError(f"{folder} has shards but no model.safetensors.index.json. {_HOW_TO_FETCH}")
     return files[0]

@@ -6,11 +6,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import parse_safetensors_file_metadata, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from .folder import indexed_shards, refuse_other_format
+from .folder import HeaderReader, Tensors, indexed_shards, refuse_other_format, usual_file
+from .header import DTYPES, StoredTensor, read_header
 
 # Two of the publishers' Python files hold their system prompts. They are parsed, never run.
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "utils.py", "system_prompt.py")
@@ -49,13 +50,34 @@ class Source:
     def fetch_weights(self, root: Path, folders: Iterable[Path]) -> None:
         """Download the weights that belong in these folders under `root`, and no adapters that lie beside them."""
         if not self.is_local:
-            files = (folder / file for folder in folders for file in indexed_shards(folder) or ["*model.safetensors"])
+            files = (folder / file for folder in folders for file in indexed_shards(folder) or [usual_file(folder)])
             self.download([file.relative_to(root).as_posix() for file in files], root)
+
+    def header_reader(self, root: Path) -> HeaderReader:
+        """For the files under `root`, the result of `open`. From the Hub, it fetches nothing but their headers."""
+        if self.is_local:
+            return read_header
+        subfolder = Path(self.subfolder or "")
+
+        def read(file: Path) -> Tensors:
+            if file.exists():
+                return read_header(file)
+            name, commit = (subfolder / file.relative_to(root)).as_posix(), self._commit(root)
+            tensors = self.ask_hub(parse_safetensors_file_metadata, name, revision=commit).tensors
+            return {
+                key: StoredTensor(file, t.data_offsets[0], DTYPES[t.dtype], tuple(t.shape))
+                for key, t in tensors.items()
+            }
+
+        return read
+
+    def _commit(self, root: Path) -> str:
+        return root.parts[-1 - len(Path(self.subfolder or "").parts)]
 
     def download(self, patterns: Iterable[str], opened: Path | None = None) -> Path:
         """With `opened`, the result of `open`, the files come from that same commit."""
         subfolder = Path(self.subfolder or "")
-        revision = self.revision if opened is None else opened.parts[-1 - len(subfolder.parts)]
+        revision = self.revision if opened is None else self._commit(opened)
         options: dict[str, Any] = {"cache_dir": self.cache_dir, "local_files_only": self.local_files_only}
         return Path(
             self.ask_hub(

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import chat, generate
+from . import chat, generate, plan
 
-_COMMANDS = (generate, chat)
+_COMMANDS = (generate, chat, plan)
 _PROGRAM = "diffusers-unified"
 
 

@@ -17,8 +17,32 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--system-prompt", metavar="TEXT", help="replaces the model's own; '' for none")
     add("--max-new-tokens", type=positive, metavar="N", help="the most tokens to write")
     add("--lora", action="append", default=[], type=lora, metavar="FILE[:SCALE]", help="adapter; repeat to stack")
+    add("--device", default="auto", help="such as cpu, cuda:1 or mps (default: auto, which streams what does not fit)")
+    add_memory_options(parser)
+
+
+def add_memory_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the checkpoint's")
-    add("--device", default="auto", help="such as cpu, cuda:1 or mps (default: auto)")
+    add(
+        "--max-memory",
+        metavar="SIZE",
+        help="for weights: 24GiB, or by device as 0=20GiB,cpu=48GiB (default: what is free)",
+    )
+
+
+def max_memory(arguments: argparse.Namespace) -> dict[Any, Any] | None:
+    """A bare size is for the device that computes. The host then keeps the budget that its free memory allows."""
+    if arguments.max_memory is None:
+        return None
+    from ..memory.budget import Budget, parse_bytes, parse_device
+
+    if "=" in arguments.max_memory:
+        entries = (entry.partition("=") for entry in arguments.max_memory.split(","))
+        return {parse_device(device.strip()): parse_bytes(size) for device, _, size in entries}
+    device = getattr(arguments, "device", "auto")
+    free = Budget.free(0, None if device == "auto" else parse_device(device))
+    return {free.main: parse_bytes(arguments.max_memory)} | ({"cpu": free.host} if free.host else {})
 
 
 def positive(text: str) -> int:
@@ -69,7 +93,9 @@ def load_pipeline(arguments: argparse.Namespace) -> Any:
 
     from .. import UnifiedPipeline
 
-    pipeline = UnifiedPipeline.from_pretrained(arguments.model, dtype=arguments.dtype, device_map=arguments.device)
+    pipeline = UnifiedPipeline.from_pretrained(
+        arguments.model, dtype=arguments.dtype, device_map=arguments.device, max_memory=max_memory(arguments)
+    )
     for path, _ in arguments.lora:
         pipeline.load_lora_weights(path)
     pipeline.set_adapters(pipeline.get_active_adapters(), [scale for _, scale in arguments.lora])

@@ -39,12 +39,16 @@ def conv2d(inputs: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1,
 
 
 class Linear(nn.Linear):
+    output_axis = -1  # lets the weight be streamed in pieces
+
     def forward(self, inputs: Tensor) -> Tensor:
         return linear(inputs, self.weight, self.bias)
 
 
 class Conv2d(nn.Conv2d):
     """With the same stride and padding on both axes."""
+
+    output_axis = 1
 
     def forward(self, inputs: Tensor) -> Tensor:
         return conv2d(inputs, self.weight, self.bias, self.stride[0], int(self.padding[0]))

@@ -6,6 +6,8 @@ from .products import linear
 
 
 class TextHead(nn.Linear):
+    output_axis = -1
+
     def __init__(self, width: int, vocab_size: int) -> None:
         super().__init__(width, vocab_size, bias=False)
 
@@ -14,7 +16,7 @@ class TextHead(nn.Linear):
 
 
 def logits_of(head: nn.Module, hidden: Tensor, tokens: list[int] | None) -> Tensor:
-    """With `tokens`, only theirs. A head wrapped by an adapter has to compute them all."""
+    """With `tokens`, only theirs. A head that is streamed, or wrapped by an adapter, has to compute them all."""
     if tokens is None:
         return head(hidden)
-    return head(hidden, tokens) if isinstance(head, TextHead) else head(hidden)[..., tokens]
+    return head(hidden, tokens) if isinstance(head, TextHead) and not head.weight.is_meta else head(hidden)[..., tokens]

@@ -1,1 +1,1 @@
-"""Where weights live."""
+"""Where weights live: plan the memory, and stream what does not fit. Nothing here knows a model family."""

@@ -1,35 +1,87 @@
-"""Give models built on the meta device their weights."""
+"""Give models built on the meta device their weights: plan, read what is resident, and stream the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
+from tqdm.auto import tqdm
 
-from ..checkpoints.folder import Tensors
+from ..checkpoints.header import StoredTensor
+from .available import free_bytes
+from .budget import CPU, Budget, check_usable, format_bytes, parse_device
+from .device_map import DISK, as_device_map, plan_from_map
+from .plan import Plan, plan_from_budget, total_bytes
+from .reading import Layout, Reader
+from .streaming import stream
+from .units import Unit
+
+AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
+_LOADING_STRETCH = 8 * 2**20
 
 
-def place(models: Mapping[str, nn.Module], tensors: Mapping[str, Tensors], device_map: Any, max_memory: Any) -> None:
-    """Read each tensor straight to its device, in the dtype of the parameter that it replaces."""
+def plan_placement(units: Sequence[Unit], device_map: Any, max_memory: Any, activations: int) -> Plan:
+    """`activations` is the room to leave where no `max_memory` is given."""
     if isinstance(device_map, Mapping) and list(device_map) == [""]:
         device_map = device_map[""]
-    if max_memory is not None or isinstance(device_map, Mapping) or device_map == "disk":
-        raise ValueError("A model cannot be split over devices yet. Give `device_map` one device, or 'auto'.")
-    if device_map in ("auto", "balanced"):
-        device_map = torch.accelerator.current_accelerator(check_available=True)
-    device = usable_device("cpu" if device_map is None else device_map)
-    for component, model in models.items():
-        for name, empty in list(model.named_parameters()):
-            owner, _, leaf = name.rpartition(".")
-            weight = tensors[component][name].read().to(device, empty.dtype)
-            setattr(model.get_submodule(owner), leaf, nn.Parameter(weight))
-
-
-def usable_device(name: Any) -> torch.device:
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        reason = str(error).splitlines()[0][:100]
+    if isinstance(device_map, Mapping) or device_map == DISK:
+        return plan_from_map(units, {"": DISK} if device_map == DISK else device_map, max_memory)
+    device = None if device_map is None or device_map in AUTOMATIC else parse_device(device_map)
+    if max_memory is not None:
+        return plan_from_budget(units, Budget.given(max_memory, device))
+    if device_map in AUTOMATIC:
+        return plan_from_budget(units, Budget.free(activations))
+    device, needed = device or CPU, total_bytes(units)
+    check_usable(device)
+    if needed > (free := free_bytes(device)):
         raise ValueError(
-            f"The device {name!r} cannot be used here ({reason}). Use 'auto', or one such as 'cpu'."
-        ) from None
+            f"The weights need {format_bytes(needed)}, but {device} has {format_bytes(free)} free. "
+            "Pass device_map='auto' to stream them from disk."
+        )
+    return plan_from_budget(units, Budget({device: needed}))
+
+
+def place(models: Mapping[str, nn.Module], units: Sequence[Unit], plan: Plan) -> None:
+    """A model's key is the prefix of its units' names."""
+    devices = {plan.device, *plan.resident.values()}
+    for device in devices:
+        check_usable(device)
+    root = models.get("") or nn.ModuleDict(models)
+    _read_resident(root, plan)
+    for name in _modules_elsewhere(plan):
+        module = root.get_submodule(name)
+        add_hook_to_module(module, AlignDevicesHook(next(module.parameters()).device, io_same_device=True))
+    if plan.streamed:
+        stream(root, models, plan, units)
+    for prefix, model in models.items():
+        model.hf_device_map = as_device_map(plan, prefix)  # type: ignore[assignment]
+
+
+def _read_resident(root: nn.Module, plan: Plan) -> None:
+    """Straight into each parameter, so that no weight is ever held twice."""
+    weights = [(weight, device) for unit, device in plan.resident.items() for weight in unit.weights]
+    stretch = plan.buffers.staging if plan.streamed else _LOADING_STRETCH
+    reader = Reader((weight.stored.file for weight, _ in weights), Layout(direct=False), stretch)
+    read: dict[tuple[StoredTensor, torch.device], nn.Parameter] = {}
+    with tqdm(total=total_bytes(plan.resident), desc="Loading weights", unit="B", unit_scale=True, delay=2) as progress:
+        for weight, device in weights:
+            owner, _, leaf = weight.name.rpartition(".")
+            module = root.get_submodule(owner)
+            if (weight.stored, device) in read:  # tied
+                setattr(module, leaf, read[weight.stored, device])
+                continue
+            if (parameter := getattr(module, leaf)).is_meta:
+                setattr(module, leaf, parameter := nn.Parameter(torch.empty_like(parameter, device=device)))
+            reader.copy(weight.stored, parameter.data[weight.index])
+            read[weight.stored, device] = parameter
+            progress.update(weight.nbytes)
+
+
+def _modules_elsewhere(plan: Plan) -> list[str]:
+    """The largest modules that lie wholly on a GPU other than the first. Their inputs go to them and come back."""
+    elsewhere = {unit: device for unit, device in plan.resident.items() if device != plan.device}
+    layers: dict[str, set[torch.device | None]] = {}
+    for unit in [*plan.resident, *plan.streamed] if elsewhere else []:
+        layers.setdefault(unit.layer, set()).add(elsewhere.get(unit))
+    return list(dict.fromkeys(u.layer if u.layer and len(layers[u.layer]) == 1 else u.owner for u in elsewhere))

@@ -1,6 +1,8 @@
 """Build a model without weights, and load it from a verified checkpoint."""
 
 import os
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,19 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 
+from .._registration import LIBRARY
 from ..checkpoints.folder import list_tensors
 from ..checkpoints.hub import Source
 from ..checkpoints.matching import check_match, refuse_repack
 from ..checkpoints.settings import Settings
-from ..memory.placement import place
+from ..memory.budget import Budget, parse_device
+from ..memory.forecast import Workload, activation_bytes
+from ..memory.placement import AUTOMATIC, place, plan_placement
+from ..memory.plan import plan_from_budget
+from ..memory.units import Unit, list_units
+from .sharing import share_of
 
+INDEX_FILE = "model_index.json"
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # Arguments of the libraries' loaders that ask for what we always do, or that only matter for what we never do.
 _MOOT_OPTIONS = (
@@ -48,11 +57,34 @@ class CheckedLoading:
         folder = source.open()
         model = empty_from_saved(cls, folder)
         source.fetch_weights(folder, [folder])
-        tensors = list_tensors(folder)
-        check_match({name: weight.shape for name, weight in model.named_parameters()}, tensors, folder)
-        set_dtype(model, dtype)
-        place({"": model}, {"": tensors}, device_map, max_memory)
+        units = _checked_units(model, folder, dtype)
+        if max_memory is not None and not isinstance(device_map, Mapping) and (others := _siblings(folder, dtype)):
+            device = None if device_map in (None, *AUTOMATIC) else parse_device(device_map)
+            budget = share_of(folder.name, {**others, folder.name: units}, Budget.given(max_memory, device))
+            plan = plan_from_budget(units, budget)
+        else:
+            activations = activation_bytes(model.config, model.dtype.itemsize, Workload(4096, branches=2))
+            plan = plan_placement(units, device_map, max_memory, activations)
+        place({"": model}, units, plan)
         return model
+
+
+def _checked_units(model: nn.Module, folder: Path, dtype: torch.dtype | None) -> list[Unit]:
+    tensors = list_tensors(folder)
+    check_match({name: weight.shape for name, weight in model.named_parameters()}, tensors, folder)
+    set_dtype(model, dtype)
+    return list_units(model, tensors)
+
+
+def _siblings(folder: Path, dtype: torch.dtype | None) -> dict[str, list[Unit]]:
+    """The other models of the saved pipeline that `folder` is part of."""
+    index = Settings.read(folder.parent / INDEX_FILE, optional=True).values
+    siblings = {}
+    for name, entry in index.items() if folder.name in index else ():
+        if name != folder.name and isinstance(entry, list) and entry[:1] == [LIBRARY]:
+            model = empty_from_saved(getattr(sys.modules[LIBRARY], entry[1]), folder.parent / name)
+            siblings[name] = _checked_units(model, folder.parent / name, dtype)
+    return siblings
 
 
 def resolve_dtype(dtype: Any, torch_dtype: Any = None) -> torch.dtype | None:
@@ -98,6 +130,8 @@ def set_dtype(model: nn.Module, dtype: torch.dtype | None) -> None:
     own: Any = model.config
     dtype = dtype or resolve_dtype(getattr(own, "dtype", None)) or torch.float32
     kept = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == torch.float16:
+        kept.update(getattr(model, "_keep_in_fp32_modules", None) or ())
     for name, parameter in model.named_parameters():
         parameter.data = parameter.data.to(torch.float32 if kept.intersection(name.split(".")) else dtype)
     if isinstance(model, PreTrainedModel):

@@ -15,6 +15,12 @@ class UnifiedModel(CheckedLoading, PreTrainedModel):
     """
 
     _supports_sdpa = True
+    # No module reads another's weights, so each can be streamed alone. They are read ahead in the order of definition.
+    calls_its_leaves = True
+
+    def stage_of(self, module: str) -> str | None:
+        """The only stage of a call, TEXT or DENOISING, that uses this module; None if both do."""
+        raise NotImplementedError
 
     def position(self, index: int, offset: int) -> tuple[int, ...]:
         """The position of a sequence's item number `index`, which has `offset` tokens before it."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ..checkpoints.settings import Settings
+from ..memory.forecast import Workload
 from .canvas import Canvas
 from .guidance import Guidance
 from .layout import Layout, Size, Think
@@ -73,6 +74,10 @@ class Family:
     @property
     def _latent_format(self) -> tuple[int, int]:
         """The channels of the latents, and the pixels a side that one of their positions covers."""
+        raise NotImplementedError
+
+    def _workload(self, size: Size) -> Workload:
+        """A typical call that draws one picture, for the planner."""
         raise NotImplementedError
 
     def _default_size(self, request: Request) -> Size | None:

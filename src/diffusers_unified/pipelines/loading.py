@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,15 @@ from ..checkpoints.header import read_header
 from ..checkpoints.hub import Source
 from ..checkpoints.matching import check_match, refuse_repack
 from ..checkpoints.settings import Settings
-from ..memory.placement import place
-from ..models.loading import empty_from_saved, refuse_unknown_options, resolve_dtype, set_dtype
+from ..memory.device_map import DISK, as_device_map
+from ..memory.forecast import activation_bytes
+from ..memory.placement import place, plan_placement
+from ..memory.units import Unit, list_units
+from ..models.loading import INDEX_FILE, empty_from_saved, refuse_unknown_options, resolve_dtype, set_dtype
+from .layout import Size
 
 FORMAT_VERSION = 1
 BUILTIN_MODEL = Path(__file__).parents[1] / "builtin_model"
-INDEX_FILE = "model_index.json"
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,16 @@ class Blueprint:
     @property
     def weight_folders(self) -> list[Path]:
         return [self.folder] if self.published else [self.folder / name for name in self.models]
+
+    def set_dtype(self, dtype: Any) -> None:
+        """As in diffusers, a dict has a dtype for each component, and a "default"."""
+        for component, model in self.models.items():
+            own = dtype.get(component, dtype.get("default")) if isinstance(dtype, dict) else dtype
+            set_dtype(model, resolve_dtype(own))
+
+    def list_units(self, read: HeaderReader = read_header) -> list[Unit]:
+        tensors = self.list_tensors(read)
+        return [unit for name, model in self.models.items() for unit in list_units(model, tensors[name], name)]
 
     def list_tensors(self, read: HeaderReader = read_header) -> dict[str, Tensors]:
         """Each model's tensors under its own names, after a check of every file, name and shape."""
@@ -74,12 +88,47 @@ def load_pipeline(
     source = Source.take_from(BUILTIN_MODEL if name is None else name, options)
     dtype = options.pop("torch_dtype", None) if dtype is None else dtype
     blueprint = read_blueprint(source, options, base)
-    for component, model in blueprint.models.items():
-        own = dtype.get(component, dtype.get("default")) if isinstance(dtype, dict) else dtype
-        set_dtype(model, resolve_dtype(own))
+    blueprint.set_dtype(dtype)
     source.fetch_weights(blueprint.folder, blueprint.weight_folders)
-    place(blueprint.models, blueprint.list_tensors(), device_map, max_memory)
-    return blueprint.pipeline
+    pipeline, units = blueprint.pipeline, blueprint.list_units()
+    transformer, workload = pipeline.transformer, pipeline._workload(Size(*[pipeline.config.image_size] * 2))
+    # Twice a typical call's, for edits and batches.
+    activations = (
+        2 * activation_bytes(transformer.config, transformer.dtype.itemsize, workload) + workload.decoding_bytes
+    )
+    plan = plan_placement(units, _with_component_names(device_map, blueprint.models), max_memory, activations)
+    place(blueprint.models, units, plan)
+    if device_map is not None or max_memory is not None:
+        pipeline.hf_device_map = as_device_map(plan)
+    return pipeline
+
+
+def _with_component_names(device_map: Any, models: dict[str, nn.Module]) -> Any:
+    """A map may name the transformer's modules alone. Other components then go to the first device in it."""
+    if not isinstance(device_map, Mapping):
+        return device_map
+    if any(name.partition(".")[0] in models for name in device_map) or "" in device_map:
+        named = {}
+    else:
+        first = next((device for device in device_map.values() if device != DISK), DISK)
+        named = {component: first for component in models if component != "transformer"}
+    for name, device in device_map.items():
+        named[name if not name or name.partition(".")[0] in models else f"transformer.{name}"] = device
+    return named
+
+
+def is_pipeline(folder: Path) -> bool:
+    """Whether the folder is ours to open, rather than a language model of transformers'."""
+    if (folder / INDEX_FILE).exists() or not (folder / "config.json").exists():
+        return True
+    model_type = Settings.read(folder / "config.json").get("model_type", str)
+    return any(family._traits.published_model_type == model_type for family in _families())
+
+
+def _families() -> list[Any]:
+    package = sys.modules[LIBRARY]
+    pipelines = [getattr(package, name) for name in package.__all__ if name.endswith("Pipeline")]
+    return [pipeline for pipeline in pipelines if hasattr(pipeline, "_traits")]
 
 
 def read_blueprint(source: Source, replacements: dict[str, Any] | None = None, base: type = object) -> Blueprint:
@@ -135,10 +184,7 @@ def load_tokenizer(tokenizer_class: Any, folder: Path) -> Any:
 
 
 def _find_family(settings: Settings, published: bool) -> Any:
-    package = sys.modules[LIBRARY]
-    pipelines = [getattr(package, name) for name in package.__all__ if name.endswith("Pipeline")]
-    families = [pipeline for pipeline in pipelines if hasattr(pipeline, "_traits")]
-    by_name = {family._traits.published_model_type if published else family.__name__: family for family in families}
+    by_name = {family._traits.published_model_type if published else family.__name__: family for family in _families()}
     key = "model_type" if published else "_class_name"
     found = settings.get(key, str)
     if found not in by_name:

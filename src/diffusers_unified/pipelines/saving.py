@@ -20,8 +20,9 @@ from transformers import PreTrainedModel
 from ..checkpoints.folder import Tensors
 from ..checkpoints.hub import Source
 from ..checkpoints.writing import staged_folder, write_shards
-from ..models.loading import resolve_dtype, set_dtype
-from .loading import INDEX_FILE, read_blueprint
+from ..memory.streaming import ANCHOR, exclusive, read_streamed, stores_of
+from ..models.loading import INDEX_FILE
+from .loading import read_blueprint
 from .model_card import model_card
 
 _SHARD_SIZE = "5GB"
@@ -40,8 +41,16 @@ def save_pipeline(
             "The pipeline has LoRA adapters, which this folder cannot hold. Call unload_lora_weights() first."
         )
     target = _check_target(folder)
-    models = models_of(pipeline)
-    _write_folder(pipeline, target, lambda component, name: _weight(models[component], name), shard_size)
+    models, stores = models_of(pipeline), stores_of(pipeline)
+    files = {weight.stored.file for store in stores for unit in store.plan.streamed for weight in unit.weights}
+    if any(file.parent.resolve().is_relative_to(target.resolve()) for file in files):
+        raise ValueError(
+            f"The pipeline streams its weights from {target}, so it cannot be saved there. Choose another folder."
+        )
+    with exclusive(pipeline):
+        for store in stores:
+            store.reset()  # an interrupted call may have left a piece of a weight in its module
+        _write_folder(pipeline, target, lambda component, name: _weight(models[component], name), shard_size)
     if push:
         token = hub.get("token")
         repo = create_repo(hub.get("repo_id", target.name), token=token, private=hub.get("private"), exist_ok=True)
@@ -57,8 +66,7 @@ def convert_checkpoint(
     blueprint = read_blueprint(source)
     if target.resolve().is_relative_to(blueprint.folder.resolve()):
         raise ValueError(f"{target} is inside the checkpoint that is being converted. Choose a folder outside it.")
-    for model in blueprint.models.values():
-        set_dtype(model, resolve_dtype(dtype))
+    blueprint.set_dtype(dtype)
     source.fetch_weights(blueprint.folder, blueprint.weight_folders)
     tensors: dict[str, Tensors] = blueprint.list_tensors()
     _write_folder(blueprint.pipeline, target, lambda component, name: tensors[component][name].read(), shard_size)
@@ -76,6 +84,8 @@ def models_of(pipeline: Any) -> dict[str, nn.Module]:
 
 
 def _weight(model: nn.Module, name: str) -> Tensor:
+    if (streamed := read_streamed(model, name)) is not None:
+        return streamed
     owner, _, leaf = name.rpartition(".")
     module = model.get_submodule(owner)
     if not getattr(module, leaf).is_meta:
@@ -109,7 +119,9 @@ def _write_model(model: Any, folder: Path, read: WeightReader, shard_size: int |
     else:
         stem = "diffusion_pytorch_model"
         model.save_config(folder)
-    shapes = {name: torch.empty_like(weight, device="meta") for name, weight in model.named_parameters()}
+    shapes = {
+        name: torch.empty_like(weight, device="meta") for name, weight in model.named_parameters() if name != ANCHOR
+    }
     write_shards(folder, stem, shapes, lambda name: read(folder.name, name), shard_size or _SHARD_SIZE)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._registration import LIBRARY
 from ..lora.mixin import LoraMixin
+from ..memory.streaming import exclusive, stores_of
 from . import loading, saving
 from .arguments import Generators, generator_for_each, one_of, optional_count, warn
 from .conversation import Messages, check_text, parse_prompts
@@ -75,7 +76,16 @@ class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
                 values[name] = (LIBRARY, value[1])
         super().register_to_config(**values)
 
+    def enable_model_cpu_offload(self, gpu_id: int | None = None, device: Any = None) -> None:
+        self._refuse_second_offloading()
+        super().enable_model_cpu_offload(gpu_id, device)
+
+    def enable_group_offload(self, *arguments: Any, **options: Any) -> None:
+        self._refuse_second_offloading()
+        super().enable_group_offload(*arguments, **options)
+
     def enable_sequential_cpu_offload(self, gpu_id: int | None = None, device: Any = None) -> None:
+        self._refuse_second_offloading()
         super().enable_sequential_cpu_offload(gpu_id, device)
         # diffusers turns "cpu" into "cpu:0", on which accelerate's hooks fail.
         for model in saving.models_of(self).values():
@@ -83,6 +93,12 @@ class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
                 for part in getattr(hook, "hooks", [hook]):
                     if part.execution_device == torch.device("cpu:0"):
                         part.execution_device = torch.device("cpu")
+
+    def _refuse_second_offloading(self) -> None:
+        if stores_of(self):
+            raise ValueError(
+                "This pipeline streams its weights. To offload it, load it without max_memory or device_map."
+            )
 
     @property
     def interrupt(self) -> bool:
@@ -192,8 +208,8 @@ class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
 
     @contextmanager
     def _call(self, streamer: Any) -> Iterator[tuple[Runner, TextStream]]:
-        self._interrupt = False
-        with text_stream(streamer) as stream, torch.no_grad():
+        with text_stream(streamer) as stream, exclusive(self), torch.no_grad():
+            self._interrupt = False
             try:
                 yield Runner(self.transformer, self._execution_device), stream
             finally:

@@ -1,5 +1,6 @@
 """From latents to tokens, and from tokens to velocities. Grids are (n, channels, rows, columns)."""
 
+import torch
 from torch import Tensor, nn
 
 from ...layers.products import Conv2d, Linear
@@ -23,9 +24,10 @@ class TimedResidualBlock(nn.Module):
         self.skip_connection = nn.Identity() if inputs == outputs else Conv2d(inputs, outputs, 1)
 
     def forward(self, grid: Tensor, time: Tensor) -> Tensor:
+        normed = self.out_layers["0"](self.in_layers(grid))
         scale, shift = self.emb_layers(time)[:, :, None, None].chunk(2, dim=1)
-        modulated = self.out_layers["0"](self.in_layers(grid)) * (1 + scale) + shift
-        return self.skip_connection(grid) + self.out_layers["3"](nn.functional.silu(modulated))
+        modulated = nn.functional.silu(torch.addcmul(shift, normed, 1 + scale))
+        return self.out_layers["3"](modulated) + self.skip_connection(grid)
 
 
 class LatentEmbedder(nn.Module):

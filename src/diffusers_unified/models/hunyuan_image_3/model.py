@@ -10,6 +10,7 @@ from ...layers.products import Linear
 from ...layers.rotary import Rotary, rotary_angles
 from ...layers.text_head import TextHead, logits_of
 from ...layers.timestep import TimestepEmbedder
+from ...memory.units import DENOISING, TEXT
 from ..unified import UnifiedModel
 from .config import HunyuanImage3Config
 from .decoder import HunyuanImage3Layer
@@ -50,6 +51,11 @@ class HunyuanImage3Model(UnifiedModel):
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.wte
+
+    def stage_of(self, module: str) -> str | None:
+        if module.startswith("model."):
+            return None
+        return TEXT if module.startswith(("lm_head", "vision_aligner")) else DENOISING
 
     def position(self, index: int, offset: int) -> tuple[int, ...]:
         return offset, offset

@@ -24,6 +24,8 @@ class AutoencoderKLHunyuanImage3(CheckedLoading, ModelMixin, ConfigMixin):
     """Pictures are (n, 3, height, width) in [-1, 1]. As in diffusers, the caller applies `scaling_factor`."""
 
     _no_split_modules = ["ResidualBlock", "AttentionBlock"]
+    calls_its_leaves = True
+    is_auxiliary = True
 
     @register_to_config
     def __init__(
@@ -66,8 +68,10 @@ class AutoencoderKLHunyuanImage3(CheckedLoading, ModelMixin, ConfigMixin):
     def disable_tiling(self) -> None:
         self.use_tiling = False
 
-    def decoding_bytes(self, height: int, width: int) -> int:
-        """The activations that decoding one picture whole needs."""
+    def decoding_bytes(self, height: int, width: int, tiled: bool = False) -> int:
+        """The activations that decoding one picture needs."""
+        if tiled:
+            height, width = (min(side, self.config.sample_size) for side in (height, width))
         values = self.config.block_out_channels[0] * self.config.ffactor_temporal * height * width
         return _LIVE_ACTIVATIONS * values * self.dtype.itemsize
 

@@ -17,6 +17,8 @@ class FrameConvolution(nn.Conv3d):
     """3 x 3 x 3 with zero padding, a frame at a time. A picture has 1 to 4 frames, so much of the kernel would meet
     only padding; that part is skipped."""
 
+    output_axis = 1
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 3, padding=1)
 
@@ -32,6 +34,8 @@ class FrameConvolution(nn.Conv3d):
 
 class PointwiseConvolution(nn.Conv3d):
     """1 x 1 x 1, on (..., channels)."""
+
+    output_axis = -1
 
     def __init__(self, width: int) -> None:
         super().__init__(width, width, 1)

@@ -11,6 +11,7 @@ from ...layers.group import group
 from ...layers.rotary import Rotary, rotary_angles
 from ...layers.text_head import TextHead, logits_of
 from ...layers.timestep import TimestepEmbedder
+from ...memory.units import DENOISING, TEXT
 from ..unified import UnifiedModel
 from .config import SenseNovaU1Config
 from .decoder import GENERATION, UNDERSTANDING, SenseNovaU1Layer
@@ -48,6 +49,9 @@ class SenseNovaU1Model(UnifiedModel):
 
     def get_input_embeddings(self) -> nn.Module:
         return self.language_model.model.embed_tokens
+
+    def stage_of(self, module: str) -> str:
+        return DENOISING if GENERATION in module or module.startswith("fm_modules") else TEXT
 
     def position(self, index: int, offset: int) -> tuple[int, ...]:
         return index, 0, 0

@@ -11,13 +11,14 @@ from transformers import (
     PreTrainedTokenizerFast,
     Siglip2ImageProcessorPil,
     Siglip2VisionConfig,
-    Siglip2VisionModel,
 )
 
 from ...checkpoints.settings import Settings
+from ...memory.forecast import Workload
 from ...models.hunyuan_image_3.config import HunyuanImage3Config
 from ...models.hunyuan_image_3.model import HunyuanImage3Model
 from ...models.hunyuan_image_3.vae import AutoencoderKLHunyuanImage3
+from ...models.hunyuan_image_3.vision import HunyuanImage3VisionModel
 from ...models.loading import empty_model
 from ..arguments import real_number, warn
 from ..family import GuidanceArguments, Traits
@@ -83,7 +84,7 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
         self,
         transformer: HunyuanImage3Model,
         vae: AutoencoderKLHunyuanImage3,
-        image_encoder: Siglip2VisionModel,
+        image_encoder: HunyuanImage3VisionModel,
         feature_extractor: ImageProcessingMixin,
         tokenizer: PreTrainedTokenizerBase,
         scheduler: SchedulerMixin,
@@ -133,7 +134,7 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
         return {
             "transformer": empty_model(HunyuanImage3Model, HunyuanImage3Config.from_published(config)),
             "vae": empty_model(AutoencoderKLHunyuanImage3, vae_config),
-            "image_encoder": empty_model(Siglip2VisionModel, tower_config),
+            "image_encoder": empty_model(HunyuanImage3VisionModel, tower_config),
         }
 
     @classmethod
@@ -163,6 +164,19 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
     @property
     def _latent_format(self) -> tuple[int, int]:
         return self.vae.config.latent_channels, self._cell_size
+
+    def _workload(self, size: Size) -> Workload:
+        config = self.transformer.config
+        return Workload(
+            image_tokens=size.height * size.width // self._cell_size**2
+            + 1
+            + config.cfg_distilled
+            + config.use_meanflow,
+            branches=1 if config.cfg_distilled or self.config.guidance_scale <= 1 else 2,
+            steps=self.config.num_inference_steps,
+            prefix_tokens=2048,  # the system prompt and a thought
+            decoding_bytes=self.vae.decoding_bytes(*size, tiled=True),
+        )
 
     def _default_size(self, request: Request) -> None:
         return None

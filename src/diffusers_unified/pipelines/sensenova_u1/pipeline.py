@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase, Qwen2Tokenizer
 
 from ...checkpoints.settings import Settings
+from ...memory.forecast import Workload
 from ...models.loading import empty_model
 from ...models.sensenova_u1.config import SenseNovaU1Config
 from ...models.sensenova_u1.model import SenseNovaU1Model
@@ -178,6 +179,10 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
     @property
     def _latent_format(self) -> tuple[int, int]:
         return 3, 1
+
+    def _workload(self, size: Size) -> Workload:
+        branches = 2 if self.config.guidance_scale > 1 else 1
+        return Workload(size.height * size.width // self._cell_size**2, branches, self.config.num_inference_steps, 512)
 
     def _default_size(self, request: Request) -> Size:
         if request.task is Task.INTERLEAVED:

@@ -1,0 +1,121 @@
+"""Run a full-size model from sparse files, and compare its memory and reads with the planner's forecast.
+
+python -m benchmarks.rehearsal FOLDER --budget 9GiB
+
+FOLDER holds a release's config.json, its generation_config.json if it has one, and tensors.json.gz, which maps each
+tensor's name to its dtype and shape. Most weights are holes that read as zeros and cost no disk time, so this shows
+memory and byte counts, never speed. Unix only.
+"""
+
+import argparse
+import gzip
+import json
+import resource
+import shutil
+import subprocess
+import sys
+import time
+import warnings
+from itertools import pairwise
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from huggingface_hub import split_torch_state_dict_into_shards
+
+from diffusers_unified import UnifiedPipeline, streaming_stats
+from diffusers_unified.checkpoints.header import DTYPES
+from diffusers_unified.checkpoints.writing import encode_header, staged_folder
+from diffusers_unified.memory.budget import parse_bytes
+
+from .checkpoints import DEFAULT_FOLDER, copy_small_files, random_weight
+
+# Real bytes for whatever makes tokens differ, so that routing spreads.
+_RANDOM = ("gate.wg.weight", "gate.weight", "patch_embed.model.0.weight", "patch_embed.model.1.skip_connection.weight")
+_RANDOM_AT_FIRST = ("wte.weight", "embed_tokens.weight", "lm_head.weight")
+_TOKENS = 512  # of the tests' tokenizers
+_GIB = 2**30
+
+
+def write_sparse_checkpoint(release: Path, folder: Path) -> None:
+    listed = json.loads(gzip.decompress((release / "tensors.json.gz").read_bytes()))
+    shapes = {name: torch.empty(shape, dtype=DTYPES[dtype], device="meta") for name, (dtype, shape) in listed.items()}
+    split = split_torch_state_dict_into_shards(shapes, max_shard_size="5GB")
+    torch.manual_seed(0)
+    with staged_folder(folder, "config.json") as staging:
+        copy_small_files(
+            "hunyuan-image-3-distil" if "model.wte.weight" in listed else "sensenova-u1-dense", staging, {}
+        )
+        for config in release.glob("*config.json"):
+            shutil.copyfile(config, staging / config.name)
+        for file, names in split.filename_to_tensors.items():
+            with (staging / file).open("wb") as stream:
+                stream.write(encode_header({name: shapes[name] for name in names}))
+                for name in names:
+                    end = stream.tell() + shapes[name].nbytes
+                    stream.write(_real_bytes(name, shapes[name]))
+                    stream.seek(end)
+                stream.truncate()
+        index = json.dumps({"weight_map": split.tensor_to_filename})
+        (staging / "model.safetensors.index.json").write_text(index, encoding="utf-8")
+
+
+def _real_bytes(name: str, like: torch.Tensor) -> bytes:
+    if like.ndim > 1 and not name.endswith(_RANDOM + _RANDOM_AT_FIRST):
+        return b""
+    shape = like[:_TOKENS].shape if name.endswith(_RANDOM_AT_FIRST) else like.shape
+    return random_weight(name, shape).to(like.dtype).view(torch.uint8).numpy().tobytes()
+
+
+def rehearse(folder: Path, args: argparse.Namespace) -> dict[str, float]:
+    started = time.perf_counter()
+    pipeline = UnifiedPipeline.from_pretrained(folder, max_memory={"cpu": args.budget})
+    loading, after_tokens, after_steps = time.perf_counter() - started, [], []
+
+    def read_so_far() -> int:
+        return streaming_stats(pipeline).bytes_read
+
+    counter = SimpleNamespace(put=lambda _: after_tokens.append(read_so_far()), end=lambda: None)
+    common = {"system_prompt": "", "generator": torch.Generator().manual_seed(0)}
+    pipeline.generate_text("a", max_new_tokens=args.tokens, top_k=200, temperature=5.0, streamer=counter, **common)
+    size = {"height": args.side, "width": args.side, "num_inference_steps": 2, "think": False}
+    pipeline("a", callback_on_step_end=lambda *_: after_steps.append(read_so_far()), **size, **common)
+    tokens = [after - before for before, after in pairwise(after_tokens[1:])]
+    return {
+        "loading": loading,
+        "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+        "token": sum(tokens) / len(tokens),
+        "step": after_steps[1] - after_steps[0],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("release", type=Path)
+    parser.add_argument("--budget", required=True, help="for weights")
+    parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where to keep the checkpoint")
+    parser.add_argument("--side", type=int, default=64, help="of the picture")
+    parser.add_argument("--tokens", type=int, default=5)
+    args = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*far from the area")
+    folder = args.folder / f"sparse-{args.release.name}"
+    if not folder.exists():
+        write_sparse_checkpoint(args.release, folder)
+
+    options = ["--json", f"--max-memory=cpu={args.budget}", f"--size={args.side}x{args.side}"]
+    plan = json.loads(subprocess.check_output([sys.executable, "-m", "diffusers_unified", "plan", folder, *options]))
+    cap = parse_bytes(args.budget) + 4 * _GIB  # so that a fault ends this process, not the machine
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    measured = rehearse(folder, args)
+
+    print(f"{args.release.name}, {plan['weight_bytes'] / _GIB:.1f} GiB, loaded in {measured['loading']:.0f} s")
+    print("| GiB | Measured | Forecast | Error |")
+    forecasts = {"peak": plan["peak_bytes"], "token": plan["token"]["disk_bytes"], "step": plan["step"]["disk_bytes"]}
+    for name, forecast in forecasts.items():
+        print(
+            f"| {name} | {measured[name] / _GIB:.2f} | {forecast / _GIB:.2f} | {forecast / measured[name] - 1:+.1%} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

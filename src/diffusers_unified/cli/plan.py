@@ -1,0 +1,56 @@
+"""Show whether a model fits, where its weights go and how fast it will run, without downloading them."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="folder or Hub id of a pipeline, or of a transformers language model")
+    parser.add_argument("--size", type=options.size, metavar="WxH", help="default: the model's")
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    options.add_memory_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ..checkpoints.hub import Source
+    from ..pipelines.layout import Size
+    from ..pipelines.planning import describe_plan, read_subject
+
+    max_memory = options.max_memory(arguments)
+    subject = read_subject(Source(arguments.model), arguments.dtype, arguments.size and Size(*arguments.size[::-1]))
+    report = describe_plan(subject, max_memory)
+    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    from ..memory.budget import format_bytes
+
+    def listed(label: str, sizes: dict[str, int], link: str = "on") -> Iterator[str]:
+        if parts := [f"{format_bytes(size)} {link} {name}" for name, size in sizes.items() if size]:
+            yield f"{label:<13}{', '.join(parts)}"
+
+    yield f"{'Weights':<13}{format_bytes(report['weight_bytes'])} in {report['dtype']}, computed on {report['device']}"
+    yield from listed("Budget", report["budget_bytes"])
+    yield f"{'Minimum':<13}{format_bytes(report['minimum_bytes'])} ({report['minimum_bytes']} bytes)"
+    yield from listed("Resident", report["resident_bytes"])
+    yield from listed("Streamed", report["streamed_bytes"], "of")
+    yield from listed("Cache", report["cache_bytes"])
+    yield from listed("Read buffers", {report["device"]: report["buffer_bytes"]})
+    peak, activations = (format_bytes(report[key]) for key in ("peak_bytes", "activation_bytes"))
+    yield f"{'Peak memory':<13}{peak}, of which activations {activations}"
+    if speeds := report["speeds"]:
+        source = "disk" if report["direct_reads"] else "page cache"
+        yield f"{'Measured':<13}{source} {speeds['disk'] / 1e9:.1f} GB/s, {speeds['operations'] / 1e9:,.0f} GFLOP/s"
+    for name in (name for name in ("token", "step") if name in report):
+        cost = report[name]
+        line = f"{f'Each {name}':<13}reads {format_bytes(cost['disk_bytes'])}"
+        line += f", copies {format_bytes(cost['link_bytes'])} to the GPU" if cost["link_bytes"] else ""
+        line += "" if cost["seconds"] is None else f", about {cost['seconds']:.3g} s"
+        yield line + (
+            " ({width} x {height}, {steps} steps)".format(**report["size"], **report) if name == "step" else ""
+        )
+    yield from (f"- {advice}" for advice in report["advice"])

@@ -1,0 +1,126 @@
+"""Give a module its streamed weights just while it runs. At other times they are on the meta device."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .store import LOOKAHEAD, WeightStore
+from .units import Kind, Unit
+
+
+class Slots:
+    """The places in a model of one unit's weights. They hold the modules themselves, which peft may wrap later."""
+
+    def __init__(self, root: nn.Module, names: Sequence[str]) -> None:
+        owners = [name.rpartition(".") for name in names]
+        self._places = [(root.get_submodule(owner)._parameters, leaf) for owner, _, leaf in owners]
+        self._standing = [parameters[leaf] for parameters, leaf in self._places]
+
+    def bind(self, weights: Sequence[Tensor]) -> None:
+        # Autograd would save the buffer, which is soon refilled, and the gradients would be silently wrong.
+        self._put([weight.clone() for weight in weights] if torch.is_grad_enabled() else weights)
+
+    def unbind(self) -> None:
+        self._put(self._standing)
+
+    def _put(self, weights: Sequence[Any]) -> None:
+        for (parameters, leaf), weight in zip(self._places, weights, strict=True):
+            parameters[leaf] = weight
+
+
+class StreamedModule:
+    """The hooks of a dense module. One that is cut into pieces runs once for each, and the outputs are joined."""
+
+    def __init__(self, store: WeightStore, root: nn.Module, pieces: Sequence[Unit], later: Sequence[Unit]) -> None:
+        self.store, self.pieces, self.order = store, pieces, [*pieces, *later[:LOOKAHEAD]]
+        module = root.get_submodule(pieces[0].module)
+        names = [weight.name for weight in pieces[0].weights]
+        self.bias = getattr(module, "bias", None) if len(pieces) > 1 else None
+        self.slots = Slots(root, names if self.bias is None else [*names, f"{pieces[0].module}.bias"])
+        module.register_forward_pre_hook(self._before)
+        module.register_forward_hook(self._after, with_kwargs=True, prepend=True)
+
+    def _bind(self, index: int) -> None:
+        piece = self.pieces[index]
+        weights = self.store.use(piece, self.order[index + 1 :], self.slots.unbind)
+        self.slots.bind(weights if self.bias is None else [*weights, self.bias[piece.rows]])
+
+    def _before(self, *_: Any) -> None:
+        self._bind(0)
+
+    def _after(self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Any) -> Any:
+        outputs = [output]
+        for index in range(1, len(self.pieces)):
+            self._bind(index)
+            outputs.append(module.forward(*arguments, **options))
+        self.store.release(Kind.DENSE)
+        return output if len(outputs) == 1 else torch.cat(outputs, dim=self.pieces[0].output_axis or 0)
+
+
+class StreamedTable:
+    """The hooks of an embedding: it gets a table of just the rows that are looked up."""
+
+    def __init__(self, store: WeightStore, root: nn.Module, unit: Unit) -> None:
+        self.store, self.weight = store, unit.weights[0]
+        self.slots = Slots(root, [self.weight.name])
+        module: Any = root.get_submodule(unit.module)
+        module.padding_idx = None  # it matters only to gradients, and would lie outside the small table
+        module.register_forward_pre_hook(self._before)
+        module.register_forward_hook(self._after, always_call=True)
+
+    def _before(self, _: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
+        distinct, places = arguments[0].unique(return_inverse=True)
+        rows, size = distinct.tolist(), self.weight.stored.shape[0]
+        if rows and not 0 <= rows[0] <= rows[-1] < size:
+            raise IndexError(f"Token ids from {rows[0]} to {rows[-1]} were looked up in a table of {size} rows.")
+        self.slots.bind([self.store.read_rows(self.weight, rows)])
+        return (places,)
+
+    def _after(self, *_: Any) -> None:
+        self.slots.unbind()
+
+
+class ExpertFeed:
+    """Brings one layer's routed experts in turn, reading the later ones while the earlier compute."""
+
+    def __init__(self, store: WeightStore, units: Sequence[Unit | None], next_layer: Sequence[Unit]) -> None:
+        """A unit is None if that expert is resident."""
+        self.store, self.units, self.next_layer = store, units, next_layer[:LOOKAHEAD]
+
+    def weights(self, indexes: Sequence[int], unbind: Sequence[Any] | None = None) -> Iterator[list[Tensor] | None]:
+        routed = [unit for index in indexes if (unit := self.units[index])]
+        if 2 * len(indexes) <= len(self.units):
+            self.store.ranking.count(routed)
+        # If this layer needs every expert, so will the next. Otherwise only what is routed is ever read.
+        order = [*routed, *self.next_layer] if len(indexes) == len(self.units) else routed
+        used = 0
+        for index in indexes:
+            if (unit := self.units[index]) is None:
+                yield None
+                continue
+            used += 1
+            yield self.store.use(unit, order[used : used + LOOKAHEAD], unbind[index] if unbind else _nothing)
+        self.store.release(Kind.EXPERT)
+
+
+class StreamedExperts:
+    """The `ExpertStore` of a layer whose experts are streamed."""
+
+    def __init__(self, root: nn.Module, feed: ExpertFeed) -> None:
+        self.feed = feed
+        self.slots = [Slots(root, [weight.name for weight in unit.weights] if unit else []) for unit in feed.units]
+        self._unbind = [slots.unbind for slots in self.slots]
+
+    def fetch(self, experts: nn.ModuleList, indexes: Sequence[int]) -> Iterator[nn.Module]:
+        for weights, index in zip(self.feed.weights(indexes, self._unbind), indexes, strict=True):
+            self.slots[index].bind(weights or [])
+            yield experts[index]
+
+    def stacked(self, experts: nn.ModuleList) -> None:
+        return None
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,92 @@
+"""How many bytes of weights each device may hold."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .available import free_bytes
+
+CPU = torch.device("cpu")
+_UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
+_USABLE_SHARE = 0.9  # the rest is for fragmentation, the libraries and other programs
+_PINNABLE_SHARE = 0.7  # page-locked memory cannot be swapped out, so the system needs more slack
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The first device computes. `host` is what the CPU may hold for a GPU; None allows just read buffers."""
+
+    devices: Mapping[torch.device, int]
+    host: int | None = None
+
+    @property
+    def main(self) -> torch.device:
+        return next(iter(self.devices))
+
+    @classmethod
+    def given(cls, max_memory: Any, device: torch.device | None = None) -> "Budget":
+        """From accelerate's `max_memory`. With `device`, no other computes."""
+        if not isinstance(max_memory, Mapping):
+            raise TypeError(f"`max_memory` is {max_memory!r}. Give a dict, such as {{0: '20GiB', 'cpu': '48GiB'}}.")
+        sizes = {parse_device(name): parse_bytes(size) for name, size in max_memory.items() if name != "disk"}
+        computing = [device] if device else [own for own, size in sizes.items() if own != CPU and size] or [CPU]
+        if computing[0] not in sizes:
+            raise ValueError(f"`max_memory` has no entry for {computing[0]}, where the model is to run. Add one.")
+        return cls({own: sizes[own] for own in computing}, None if computing == [CPU] else sizes.get(CPU) or None)
+
+    @classmethod
+    def free(cls, activations: int, device: torch.device | None = None) -> "Budget":
+        """What is free now, less the room for activations. Without `device`, every GPU is used."""
+        kind = torch.accelerator.current_accelerator(check_available=True)
+        every = [parse_device(index) for index in range(torch.accelerator.device_count())] if kind else [CPU]
+        if device:
+            check_usable(device)
+        devices = {
+            own: max(0, int(free_bytes(own) * _USABLE_SHARE) - activations) for own in ([device] if device else every)
+        }
+        shares_the_hosts_memory = next(iter(devices)).type in ("cpu", "mps")
+        return cls(devices, None if shares_the_hosts_memory else int(free_bytes(CPU) * _PINNABLE_SHARE))
+
+
+def parse_device(name: Any) -> torch.device:
+    """As in accelerate, a number is a GPU."""
+    try:
+        if isinstance(name, int) or (isinstance(name, str) and name.isdecimal()):
+            kind = torch.accelerator.current_accelerator()
+            return torch.device(kind.type if kind else "cuda", int(name))
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise ValueError(
+            f"{name!r} is not a device. Use 'auto', 'cpu', a GPU's number, or a name such as 'cuda:0'."
+        ) from None
+    if device.type == "cpu":
+        return CPU
+    if device.index is None and device.type != "meta":
+        return torch.device(
+            device.type, torch.accelerator.current_device_index() if torch.accelerator.is_available() else 0
+        )
+    return device
+
+
+def check_usable(device: torch.device) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0][:100]
+        raise ValueError(f"The device {device} cannot be used here ({reason}). Use 'auto' or 'cpu'.") from None
+
+
+def parse_bytes(size: Any) -> int:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?b?\s*", str(size), re.IGNORECASE)
+    if not match:
+        raise ValueError(f"{size!r} is not an amount of memory. Give bytes, or a text such as '900MB' or '24GiB'.")
+    number, prefix, binary = match.groups("")
+    return int(float(number) * (1024 if binary else 1000) ** (_UNITS[prefix.lower()] if prefix else 0))
+
+
+def format_bytes(size: float) -> str:
+    power = next((power for power in (3, 2, 1) if size >= 1024**power), 0)
+    return f"{size / 1024**power:.{1 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"

@@ -1,0 +1,77 @@
+"""How much room goes to read buffers."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from .available import free_bytes
+from .budget import CPU
+from .reading import Layout, lands_in_place
+from .units import Kind, Unit
+
+_LARGEST_PIECE = 128 * 2**20
+_SMALLEST_PIECE = 32 * 2**10
+_MOST_PIECES = 64
+_LARGEST_STAGING = 4 * 2**20
+_SMALLEST_STAGING = 4096
+# Dense slots, expert slots and reading threads, from the most overlap to none.
+_DEPTHS = ((4, 8, 4), (3, 4, 3), (2, 2, 2), (1, 1, 1))
+DIRECT_VARIABLE = "DIFFUSERS_UNIFIED_DIRECT_READS"
+
+
+@dataclass(frozen=True)
+class Buffers:
+    layout: Layout
+    piece_limit: int
+    slots: Mapping[Kind, int]
+    lane_bytes: int  # all slots, each as large as the largest unit of its kind
+    readers: int
+    staging: int  # the stretch that is converted at a time
+    staging_bytes: int  # of all threads
+
+    @property
+    def nbytes(self) -> int:
+        return self.lane_bytes + self.staging_bytes
+
+
+def reads_directly(streamed_bytes: int, budget: int) -> bool:
+    """Direct reads cost the cores little. The page cache is quicker still, but only if the files fit in it."""
+    choice = os.environ.get(DIRECT_VARIABLE, "")
+    if choice not in ("", "0", "1"):
+        raise ValueError(f"{DIRECT_VARIABLE} is {choice!r}. Set it to 0 or 1, or unset it.")
+    return choice == "1" if choice else streamed_bytes + budget > free_bytes(CPU)
+
+
+def choose_buffers(units: Sequence[Unit], room: int, layout: Layout) -> Buffers:
+    """The roomiest that leave most of `room` for keeping weights; else any that fit; else the smallest."""
+    options = list(_options(units, layout))
+    overlapping = [option for option in options if option.readers > 1]
+    for allowed, candidates in ((room // 4, overlapping), (room // 2, overlapping), (room, options)):
+        if fitting := [option for option in candidates if option.nbytes <= allowed]:
+            return fitting[0]
+    return min(options, key=lambda option: option.nbytes)
+
+
+def _options(units: Sequence[Unit], layout: Layout) -> Iterator[Buffers]:
+    dense = [unit for unit in units if unit.kind is Kind.DENSE]
+    expert_size = max((layout.size(unit) for unit in units if unit.kind is Kind.EXPERT), default=0)
+    shapes = {(unit.weights[0].stored.shape, unit.nbytes, unit.output_axis): unit for unit in dense}.values()
+    largest = max((unit.nbytes for unit in dense), default=0)
+    converts = not all(lands_in_place(weight) for unit in units for weight in unit.weights)
+    limits = [_LARGEST_PIECE]
+    while limits[-1] // 2 >= max(_SMALLEST_PIECE, largest // _MOST_PIECES):
+        limits.append(limits[-1] // 2)
+    dense_sizes = {limit: max((layout.size(u.pieces(limit)[0]) for u in shapes), default=0) for limit in limits}
+    for dense_slots, expert_slots, readers in _DEPTHS:
+        for limit, dense_size in dense_sizes.items():
+            eighth = max(dense_size, expert_size) // 8 // _SMALLEST_STAGING * _SMALLEST_STAGING
+            staging = min(max(eighth, _SMALLEST_STAGING), _LARGEST_STAGING)
+            yield Buffers(
+                layout=layout,
+                piece_limit=limit,
+                slots={Kind.DENSE: dense_slots, Kind.EXPERT: expert_slots},
+                lane_bytes=dense_slots * dense_size + expert_slots * expert_size,
+                readers=readers,
+                staging=staging,
+                staging_bytes=(1 + readers * converts) * layout.span(staging),  # the calling thread reads rows
+            )

@@ -1,0 +1,104 @@
+"""accelerate's device maps: read one as a plan, and write a plan as one."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..checkpoints.matching import describe
+from .budget import CPU, Budget, parse_device
+from .plan import DoesNotFit, Plan, plan_around, total_bytes
+from .units import Kind, Unit, join
+
+DISK = "disk"
+DeviceMap = dict[str, int | str]
+_NO_LIMIT = 2**62
+
+
+def plan_from_map(units: Sequence[Unit], device_map: Mapping[str, Any], max_memory: Any) -> Plan:
+    """As in accelerate, the first GPU in the map computes whatever is on "cpu" or "disk"."""
+    places = {name: DISK if place == DISK else parse_device(place) for name, place in device_map.items()}
+    device = next((place for place in places.values() if isinstance(place, torch.device) and place != CPU), CPU)
+    chosen = _match(units, places)
+    resident: dict[Unit, torch.device] = {}
+    for unit, place in chosen.items():
+        if isinstance(place, torch.device) and place.type == device.type:
+            resident[unit] = place
+        elif unit.kind is Kind.SMALL:
+            resident[unit] = device
+    budget = Budget({device: _NO_LIMIT}) if max_memory is None else Budget.given(max_memory, device)
+    plan = plan_around(units, resident, budget)
+    if max_memory is None:
+        plan = replace(plan, device_cache=0, host_cache=0)
+
+    modules_on_host = {unit.module for unit, place in chosen.items() if place == CPU}
+    on_host = frozenset(piece for piece in plan.cacheable if piece.module in modules_on_host and not piece.auxiliary)
+    needed = sum(map(plan.buffers.layout.size, on_host))
+    if budget.host is not None and needed > plan.host_cache:
+        raise DoesNotFit(CPU, needed + plan.buffers.nbytes, budget.host)
+    return replace(plan, on_host=on_host, host_cache=max(plan.host_cache, needed))
+
+
+def _match(units: Sequence[Unit], places: Mapping[str, Any]) -> dict[Unit, Any]:
+    """Each unit takes the place of the longest name that it lies under."""
+    chosen, known = {}, {""}
+    for unit in units:
+        parts = (unit.module if unit.kind is Kind.EXPERT or len(unit.weights) > 1 else unit.weights[0].name).split(".")
+        names = [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+        known.update(names)
+        if (name := next((name for name in names if name in places), None)) is not None:
+            chosen[unit] = places[name]
+    faults = {
+        "name(s) of no module that can be placed alone": [name for name in places if name not in known],
+        "module(s) left without a place": [unit.module for unit in units if unit not in chosen],
+    }
+    if any(faults.values()):
+        summary = "; ".join(describe(kind, names) for kind, names in faults.items() if names)
+        raise ValueError(f"`device_map` has {summary}. Use the model's module names; the name '' covers all the rest.")
+    return chosen
+
+
+def as_device_map(plan: Plan, prefix: str = "") -> DeviceMap:
+    """The shortest map for the model under `prefix`. "disk" is the home of a weight; a cache may hold it too."""
+    cached = total_bytes(unit for unit in plan.cacheable if not unit.auxiliary)
+    all_on_host = plan.device != CPU and cached <= plan.host_cache
+    places: dict[str, int | str] = {}
+    for unit in plan.streamed:
+        kept = unit in plan.on_host or (all_on_host and unit.kind is not Kind.TABLE and not unit.auxiliary)
+        places[unit.module] = "cpu" if kept else DISK
+    for unit, device in plan.resident.items():
+        if unit.kind is not Kind.SMALL:
+            places[unit.module] = device.index if device.type in ("cuda", "xpu") else device.type
+    start = len(prefix) + 1 if prefix else 0
+    own = {name[start:]: place for name, place in places.items() if not prefix or name.startswith(f"{prefix}.")}
+    small = [
+        unit.module[start:] for unit in plan.resident if unit.kind is Kind.SMALL and unit.module.startswith(prefix)
+    ]
+    default = plan.device.index if plan.device.type in ("cuda", "xpu") else plan.device.type
+    return _shorten(own, small, default, "")
+
+
+def _shorten(places: DeviceMap, small: list[str], default: int | str, name: str) -> DeviceMap:
+    """Norms and biases are always resident. They are listed only where no entry covers them."""
+    if len(set(places.values())) <= 1:
+        return {name: next(iter(places.values()), default)}
+    if "" in places:  # a layer that is placed as a whole, apart from its experts
+        inner = {key: place for key, place in places.items() if key}
+        return {name: places[""], **_shorten_each(inner, [], default, name)}
+    return _shorten_each(places, small, default, name)
+
+
+def _shorten_each(places: DeviceMap, small: list[str], default: int | str, name: str) -> DeviceMap:
+    children: dict[str, tuple[DeviceMap, list[str]]] = defaultdict(lambda: ({}, []))
+    for key, place in places.items():
+        child, _, rest = key.partition(".")
+        children[child][0][rest] = place
+    for key in small:
+        child, _, rest = key.partition(".")
+        children[child][1].append(rest)
+    shortened: DeviceMap = {}
+    for child, own in children.items():
+        shortened |= _shorten(*own, default, join(name, child))
+    return shortened

@@ -1,0 +1,100 @@
+"""What a plan will cost: bytes moved for each step and token, memory, and time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .budget import CPU
+from .plan import Plan
+from .ranking import Ranking
+from .speeds import Speeds
+from .units import Kind, Unit
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A call to plan for."""
+
+    image_tokens: int = 0  # of one branch; 0 for a model that writes only text
+    branches: int = 1
+    steps: int = 0
+    prefix_tokens: int = 4096
+    decoding_bytes: int = 0  # activations of the VAE
+
+    @property
+    def step_tokens(self) -> int:
+        return self.image_tokens * self.branches
+
+
+@dataclass(frozen=True)
+class PassCost:
+    """One pass over the weights, once the caches are warm. Routing is taken to be even, which is the worst case."""
+
+    disk_bytes: int
+    link_bytes: int  # from the host to a GPU
+    used_bytes: int
+    operations: int
+
+    def seconds(self, speeds: Speeds, overlap: bool) -> float:
+        moving = max(self.disk_bytes / speeds.disk, self.link_bytes / speeds.link)
+        computing = max(self.operations / speeds.operations, self.used_bytes / speeds.memory)
+        return max(moving, computing) if overlap else moving + computing
+
+
+def activation_bytes(config: object, itemsize: int, workload: Workload) -> int:
+    """The KV caches, and the tensors of one layer."""
+    width, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+    head_size = _size(config, "head_dim") or width // max(heads, 1)
+    cached = 2 * _size(config, "num_hidden_layers") * (_size(config, "num_key_value_heads") or heads) * head_size
+    live = width * (8 + 8 // itemsize) + 3 * (_size(config, "intermediate_size") or width)
+    cached_tokens = workload.branches * workload.prefix_tokens + workload.step_tokens
+    return itemsize * (cached * cached_tokens + live * max(workload.step_tokens, workload.prefix_tokens))
+
+
+def attention_operations(config: object, workload: Workload) -> int:
+    """Of one denoising step."""
+    width = _size(config, "num_attention_heads") * _size(config, "head_dim")
+    keys = workload.prefix_tokens + workload.image_tokens
+    return 4 * _size(config, "num_hidden_layers") * width * workload.step_tokens * keys
+
+
+def _size(config: object, name: str) -> int:
+    size = getattr(config, name, 0)
+    return size if isinstance(size, int) else 0
+
+
+def kept_units(plan: Plan, stage: str) -> tuple[set[Unit], set[Unit]]:
+    """What the device's cache and the host's settle on in a stage."""
+    ranking = Ranking(plan.cacheable)
+    ranking.enter(stage)
+    rooms, kept = [plan.device_cache, plan.host_cache], (set[Unit](), set[Unit]())
+    for unit in sorted(_in_stage(plan.cacheable, stage), key=ranking.value, reverse=True):
+        size = plan.buffers.layout.size(unit)
+        if (tier := next((tier for tier, room in enumerate(rooms) if size <= room), None)) is not None:
+            rooms[tier] -= size
+            kept[tier].add(unit)
+    return kept
+
+
+def pass_cost(plan: Plan, stage: str, tokens: int, extra_operations: int = 0) -> PassCost:
+    on_device, on_host = kept_units(plan, stage)
+    disk = link = used = operations = 0.0
+    for unit in _in_stage([*plan.resident, *plan.streamed], stage):
+        chance = 1 - (1 - unit.share) ** tokens  # that any token needs it
+        used += chance * unit.nbytes
+        operations += 2 * unit.share * tokens * unit.nbytes / unit.weights[0].dtype.itemsize
+        if unit not in plan.resident and unit not in on_device:
+            link += chance * unit.nbytes if plan.device != CPU else 0
+            disk += 0 if unit in on_host else chance * sum(weight.stored.nbytes for weight in unit.weights)
+    return PassCost(round(disk), round(link), round(used), round(operations) + extra_operations)
+
+
+def weight_bytes_at_peak(plan: Plan) -> int:
+    """On the device that computes. A cache fills up only if there is enough to keep."""
+    cache = plan.host_cache if plan.device == CPU else plan.device_cache
+    keepable = sum(plan.buffers.layout.size(unit) for unit in plan.cacheable if not unit.auxiliary)
+    return plan.resident_bytes(plan.device) + plan.buffers.nbytes + min(cache, keepable)
+
+
+def _in_stage(units: Sequence[Unit], stage: str) -> list[Unit]:
+    in_passes = (unit for unit in units if unit.kind in (Kind.DENSE, Kind.EXPERT) and not unit.auxiliary)
+    return [unit for unit in in_passes if unit.stage in (None, stage)]

@@ -1,0 +1,71 @@
+"""Copies from the host to the device that computes, and the order that they keep with its work."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Event = Any  # has `synchronize()`
+
+
+class Link:
+    """Copies that are over when they return, for a device without streams."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def pin(self, buffer: Tensor) -> None:
+        """Prepare a host buffer to be copied from."""
+
+    def mark(self) -> Event | None:
+        """An event that follows all the computing that has been queued so far."""
+        return None
+
+    def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor], after: Event | None) -> Event | None:
+        """Starts once `after` has passed. Computing that is queued later waits for it. Returns its end."""
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+        return None
+
+
+class StreamLink(Link):
+    """Copies on a stream of their own. The host queues a copy while the device still computes with earlier weights."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._stream = torch.Stream(device)
+
+    def pin(self, buffer: Tensor) -> None:
+        # Locked in place: torch's own pinned allocator rounds sizes up to powers of two and never gives memory back.
+        if self.device.type == "cuda":
+            runtime = torch.cuda.cudart()
+            torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+            # The storage is an argument only to keep the memory mapped until it has been unlocked.
+            unlock = weakref.finalize(buffer, _unlock, runtime, buffer.untyped_storage())
+            unlock.atexit = False
+
+    def mark(self) -> Event:
+        return torch.accelerator.current_stream(self.device).record_event()
+
+    def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor], after: Event | None) -> Event:
+        if after is not None:
+            self._stream.wait_event(after)
+        with self._stream:
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
+        done = self._stream.record_event()
+        torch.accelerator.current_stream(self.device).wait_event(done)
+        return done
+
+
+def _unlock(runtime: Any, storage: torch.UntypedStorage) -> None:
+    runtime.cudaHostUnregister(storage.data_ptr())
+
+
+def link_to(device: torch.device) -> Link | None:
+    """None for the CPU, which computes where the weights are read."""
+    if device.type == "cpu":
+        return None
+    return StreamLink(device) if device.type in ("cuda", "xpu") else Link(device)

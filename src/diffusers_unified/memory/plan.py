@@ -1,0 +1,131 @@
+"""Decide where each unit goes. It needs only sizes, so it works before any weight is downloaded."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+
+from .budget import CPU, Budget, format_bytes
+from .buffers import Buffers, choose_buffers, reads_directly
+from .reading import Layout
+from .units import Kind, Unit
+
+Residence = Mapping[Unit, torch.device]
+
+
+class DoesNotFit(ValueError):
+    def __init__(self, device: torch.device, needed: int, allowed: int) -> None:
+        super().__init__(
+            f"This model needs at least {needed} bytes ({format_bytes(needed)}) for weights on {device}, but has "
+            f"{allowed} ({format_bytes(allowed)}). Raise `max_memory`, or free some memory."
+        )
+        self.needed = needed
+
+
+@dataclass(frozen=True)
+class Plan:
+    device: torch.device  # computes whatever is not resident elsewhere
+    resident: Residence
+    streamed: Sequence[Unit]  # large ones in pieces
+    buffers: Buffers
+    device_cache: int = 0  # bytes for keeping streamed units on a GPU
+    host_cache: int = 0
+    on_host: frozenset[Unit] = field(default_factory=frozenset)  # never evicted from the host's cache
+
+    @cached_property
+    def cacheable(self) -> list[Unit]:
+        return [unit for unit in self.streamed if unit.kind is not Kind.TABLE]
+
+    def resident_bytes(self, device: torch.device) -> int:
+        return total_bytes(unit for unit, own in self.resident.items() if own == device)
+
+
+def total_bytes(units: Iterable[Unit]) -> int:
+    """Tied weights count once."""
+    return sum({weight.stored: weight.nbytes for unit in units for weight in unit.weights}.values())
+
+
+def plan_from_budget(units: Sequence[Unit], budget: Budget) -> Plan:
+    """Keep resident what is always needed, as far as the budget goes, and stream the rest."""
+    elsewhere = _fill_other_devices(units, budget)
+    own = [unit for unit in units if unit not in elsewhere]
+    *roomier, least = _resident_choices(own)
+    for resident, also_needed in roomier:
+        if total_bytes(resident) + also_needed > budget.devices[budget.main]:
+            continue
+        try:
+            plan = plan_around(units, dict.fromkeys(resident, budget.main) | elsewhere, budget)
+        except DoesNotFit:
+            continue
+        if not plan.streamed or (plan.buffers.readers > 1 and _own_cache(plan) >= also_needed):
+            return plan
+    return plan_around(units, dict.fromkeys(least[0], budget.main) | elsewhere, budget)
+
+
+def minimum_bytes(units: Sequence[Unit], device: torch.device) -> int:
+    """The least budget that a model runs in."""
+    try:
+        plan_from_budget(units, Budget({device: 0}))
+    except DoesNotFit as error:
+        return min(error.needed, total_bytes(units))
+    return 0
+
+
+def plan_around(units: Sequence[Unit], resident: Residence, budget: Budget) -> Plan:
+    """Share what the resident units leave between read buffers and caches."""
+    device, allowed = budget.main, budget.devices[budget.main]
+    streamed = [unit for unit in units if unit not in resident]
+    held = total_bytes(unit for unit, own in resident.items() if own == device)
+    stored = sum(weight.stored.nbytes for unit in streamed for weight in unit.weights)
+    layout = Layout(reads_directly(stored, allowed if device == CPU else budget.host or 0))
+    buffers = choose_buffers(streamed, min(allowed - held, budget.host or allowed), layout)
+    if not streamed:
+        buffers = replace(buffers, staging_bytes=0)
+    if held + buffers.nbytes > allowed:
+        raise DoesNotFit(device, held + buffers.nbytes, allowed)
+    if budget.host is not None and buffers.nbytes > budget.host:
+        raise DoesNotFit(CPU, buffers.nbytes, budget.host)
+    pieces = [piece for unit in streamed for piece in unit.pieces(buffers.piece_limit)]
+    spare = allowed - held - buffers.nbytes
+    if device == CPU:
+        return Plan(device, resident, pieces, buffers, host_cache=spare)
+    return Plan(device, resident, pieces, buffers, spare, (budget.host or buffers.nbytes) - buffers.nbytes)
+
+
+def _own_cache(plan: Plan) -> int:
+    return plan.host_cache if plan.device == CPU else plan.device_cache
+
+
+def _resident_choices(units: Sequence[Unit]) -> Iterator[tuple[list[Unit], int]]:
+    """From most to least: the units to keep resident, and the room in the cache that must be left for that to pay."""
+    main = [unit for unit in units if unit.kind is Kind.SMALL or not unit.auxiliary]
+    yield list(units), 0
+    yield main, 0
+    always = [unit for unit in main if unit.kind is Kind.SMALL or (unit.kind is Kind.DENSE and unit.stage is None)]
+    tied = {weight.stored for unit in always for weight in unit.weights}
+    always += [unit for unit in main if unit.kind is Kind.TABLE and unit.weights[0].stored in tied]
+    staged = [unit for unit in main if unit.kind is Kind.DENSE and unit.stage is not None]
+    stages = {unit.stage for unit in staged}
+    yield always, max((total_bytes(unit for unit in staged if unit.stage == stage) for stage in stages), default=0)
+    yield [unit for unit in units if unit.kind is Kind.SMALL], 0
+
+
+def _fill_other_devices(units: Sequence[Unit], budget: Budget) -> dict[Unit, torch.device]:
+    """If the first GPU is too small, the others each take whole layers, from the last one back."""
+    placed: dict[Unit, torch.device] = {}
+    if len(budget.devices) == 1:
+        return placed
+    layers: dict[str, list[Unit]] = {}
+    for unit in units:
+        if not unit.auxiliary and (layer := unit.layer):
+            layers.setdefault(layer, []).append(unit)
+    excess = total_bytes(units) - budget.devices[budget.main]
+    for device, room in reversed(list(budget.devices.items())[1:]):
+        for layer in reversed(list(layers)):
+            size = total_bytes(layers[layer])
+            if excess <= 0 or size > room:
+                break
+            placed |= dict.fromkeys(layers.pop(layer), device)
+            room, excess = room - size, excess - size
+    return placed

@@ -1,0 +1,53 @@
+"""Buffers that are reused, within a limit on their total size."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .links import Event
+
+
+@dataclass(eq=False)
+class Buffer:
+    data: Tensor  # bytes
+    busy: Event | None = None  # the end of its last use, before which it may be neither refilled nor dropped
+
+    def wait(self) -> None:
+        if self.busy is not None:
+            self.busy.synchronize()
+
+
+class Pool:
+    """The caller never has more than `limit` bytes out. The pool drops idle buffers to keep the total within it too."""
+
+    def __init__(self, limit: int, allocate: Callable[[int], Buffer], rotation: int = 1) -> None:
+        """While there is room, `rotation` idle buffers of a size take turns, so that the next is not the busiest."""
+        self.limit, self._allocate, self._rotation = limit, allocate, rotation
+        self._idle: dict[int, deque[Buffer]] = defaultdict(deque)
+        self.allocated = self.peak = 0
+
+    def take(self, size: int) -> Buffer:
+        same = self._idle[size]
+        if len(same) >= self._rotation or (same and self.allocated + size > self.limit):
+            return same.popleft()
+        self.shrink(self.limit - size)
+        buffer = self._allocate(size)
+        self.allocated += size
+        self.peak = max(self.peak, self.allocated)
+        return buffer
+
+    def give_back(self, buffer: Buffer) -> None:
+        self._idle[len(buffer.data)].append(buffer)
+
+    def shrink(self, total: int) -> None:
+        for size, idle in self._idle.items():
+            while idle and self.allocated > total:
+                idle.popleft().wait()
+                self.allocated -= size
+
+    def forget(self) -> None:
+        """Drop the idle buffers, and write off those that are out."""
+        self._idle.clear()
+        self.allocated = 0

@@ -1,0 +1,129 @@
+"""Read weights from a checkpoint into memory that the caller provides."""
+
+import errno
+import mmap
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..checkpoints.header import CheckpointError, StoredTensor
+from .units import Unit, Weight
+
+PAGE = 4096  # direct reads must start, end and land on multiples of it
+_TENSOR_ALIGNMENT = 256
+
+
+def host_bytes(size: int) -> Tensor:
+    """Page-aligned, and given back to the system when dropped, which malloc does not promise."""
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # from a kernel without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)  # a direct read must lock each page that it fills
+    with torch.inference_mode(False):
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a unit's weights lie in a buffer. A direct read brings the whole pages around each."""
+
+    direct: bool
+
+    def span(self, size: int) -> int:
+        return _round_up(size, PAGE) + PAGE if self.direct else _round_up(size, _TENSOR_ALIGNMENT)
+
+    def size(self, unit: Unit) -> int:
+        return sum(self.span(weight.nbytes) for weight in unit.weights)
+
+    def regions(self, unit: Unit, buffer: Tensor) -> Iterator[tuple[Weight, Tensor]]:
+        start = 0
+        for weight in unit.weights:
+            yield weight, buffer[start : start + self.span(weight.nbytes)]
+            start += self.span(weight.nbytes)
+
+
+def as_weight(raw: Tensor, weight: Weight) -> Tensor:
+    return raw[: weight.nbytes].view(weight.dtype).view(weight.stored.shape)
+
+
+def lands_in_place(weight: Weight) -> bool:
+    """Whether the file's bytes can be used where they land. If not, they pass through a staging buffer."""
+    return weight.stored.dtype == weight.dtype and weight.stored.offset % weight.dtype.itemsize == 0
+
+
+class Reader:
+    """Any thread may read. A file is open only during a read, so one that is deleted or cut short is noticed."""
+
+    def __init__(self, files: Iterable[Path], layout: Layout, staging_bytes: int) -> None:
+        self.layout, self.staging_bytes = layout, staging_bytes
+        self._sizes = {file: file.stat().st_size for file in set(files)}
+        self._direct = layout.direct and hasattr(os, "O_DIRECT")
+        self._own = threading.local()
+
+    def fill(self, unit: Unit, buffer: Tensor) -> list[Tensor]:
+        """The unit's weights, as views of `buffer`."""
+        views = []
+        for weight, region in self.layout.regions(unit, buffer):
+            if lands_in_place(weight):
+                views.append(as_weight(self._read(weight.stored, 0, weight.nbytes, region), weight))
+            else:
+                views.append(self.copy(weight.stored, as_weight(region, weight)))
+        return views
+
+    def copy(self, stored: StoredTensor, target: Tensor) -> Tensor:
+        """Into a contiguous tensor of any dtype on any device, a stretch at a time."""
+        if not hasattr(self._own, "staging"):
+            self._own.staging = host_bytes(self.layout.span(self.staging_bytes))
+        flat, width = target.view(-1), stored.dtype.itemsize
+        for start in range(0, stored.nbytes, self.staging_bytes):
+            raw = self._read(stored, start, min(self.staging_bytes, stored.nbytes - start), self._own.staging)
+            values = (raw.clone() if raw.storage_offset() % width else raw).view(stored.dtype)
+            flat[start // width : start // width + len(values)].copy_(values)
+        return target
+
+    def _read(self, stored: StoredTensor, start: int, size: int, region: Tensor) -> Tensor:
+        """Those bytes of `stored`, as a part of `region`."""
+        lead = (stored.offset + start) % PAGE if self.layout.direct else 0
+        wanted = lead + size
+        target = region[: _round_up(wanted, PAGE) if self.layout.direct else wanted].numpy().data
+        with self._named_errors(stored.file):
+            try:
+                self._read_range(stored.file, stored.offset + start - lead, target, wanted, self._direct)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                self._direct = False  # tmpfs and some network mounts refuse direct reads
+                self._read_range(stored.file, stored.offset + start - lead, target, wanted, direct=False)
+        return region[lead:wanted]
+
+    def _read_range(self, file: Path, offset: int, target: memoryview, wanted: int, direct: bool) -> None:
+        with FileIO(file, opener=lambda path, flags: os.open(path, flags | (os.O_DIRECT if direct else 0))) as stream:
+            if os.fstat(stream.fileno()).st_size != self._sizes[file]:
+                raise EOFError("it has been truncated or replaced by a file of another size")
+            stream.seek(offset)
+            done = 0
+            while done < wanted:
+                if not (count := stream.readinto(target[done:])):
+                    raise EOFError("it has been truncated")
+                done += count
+
+    @contextmanager
+    def _named_errors(self, file: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError) as error:
+            raise CheckpointError(
+                f"{file} cannot be read: {getattr(error, 'strerror', None) or error}. Weights are read from it while "
+                "the model runs. Put the file back, and call again."
+            ) from None

@@ -1,0 +1,83 @@
+"""Stream the experts of transformers' own models, through its experts interface.
+
+There, a layer's experts are a few stacked parameters. A checkpoint stores them stacked too, or as a tensor an expert.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import ExpertsInterface, auto_experts_forward
+
+from ..checkpoints.header import StoredTensor
+from .units import Kind, Unit, Weight
+
+IMPLEMENTATION = "diffusers_unified_streamed"
+# For each parameter: its stored parts, by the position of their pattern in the conversion and by expert.
+Parts = Mapping[tuple[int, int], StoredTensor]
+
+
+def stacked_layers(model: nn.Module) -> dict[str, Any]:
+    """The modules that use the experts interface in a way that we can serve."""
+    layers = {name: module for name, module in model.named_modules() if hasattr(module, "is_transposed")}
+    return {name: module for name, module in layers.items() if not getattr(module, "has_post_expert_norm", False)}
+
+
+def matrices(layer: Any) -> tuple[str, str]:
+    return "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
+
+
+def expert_number(stored_name: str) -> int:
+    return int(re.findall(r"\.(\d+)\.", stored_name)[-1])
+
+
+def stacked_shape(parts: Parts) -> tuple[int, ...] | None:
+    """The shape that the parts join to, if they are complete and alike."""
+    patterns, experts = (max(key[axis] for key in parts) + 1 for axis in (0, 1))
+    shapes = {part.shape for part in parts.values()}
+    if len(parts) != patterns * experts or len(shapes) != 1:
+        return None
+    rows, *rest = shapes.pop()
+    return experts, patterns * rows, *rest
+
+
+def expert_units(name: str, layer: Any, stored: Mapping[str, StoredTensor | Parts], top_k: int) -> list[Unit]:
+    weights: dict[int, list[Weight]] = defaultdict(list)
+    for leaf in matrices(layer):
+        source, parameter = stored[f"{name}.{leaf}"], getattr(layer, leaf)
+        if isinstance(source, StoredTensor):
+            source = {(0, e): replace(source.rows(e, e + 1), shape=source.shape[1:]) for e in range(len(parameter))}
+        for (position, expert), part in sorted(source.items()):
+            rows = slice(position * part.shape[0], (position + 1) * part.shape[0])
+            weights[expert].append(Weight(f"{name}.{leaf}", part, parameter.dtype, (expert, rows)))
+    return [Unit(f"{name}.{e}", tuple(own), Kind.EXPERT, share=top_k / len(weights)) for e, own in weights.items()]
+
+
+def streamed_experts_forward(layer: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """The operations and their order are those of transformers' grouped implementation, so the bits are too."""
+    if not hasattr(layer, "expert_feed"):
+        return auto_experts_forward(layer, hidden, chosen, weights)
+    sorted_experts, pairs = chosen.flatten().sort()
+    routed, counts = torch.stack(sorted_experts.unique_consecutive(return_counts=True)).tolist()
+    inputs = hidden[pairs // chosen.shape[1]].split(counts)
+    outputs = []
+    for own, expert, rows in zip(layer.expert_feed.weights(routed), routed, inputs, strict=True):
+        *first, second = (matrix.clone() for matrix in own) if torch.is_grad_enabled() else own
+        inner = _project(layer, matrices(layer)[0], first, expert, rows)
+        inner = layer._apply_gate(inner) if layer.has_gate else layer.act_fn(inner)
+        outputs.append(_project(layer, "down_proj", [second], expert, inner))
+    by_token = torch.cat(outputs)[pairs.argsort()].unflatten(0, chosen.shape)
+    return (by_token * weights[..., None]).sum(dim=1).to(hidden.dtype)
+
+
+def _project(layer: Any, name: str, parts: Sequence[Tensor], expert: int, rows: Tensor) -> Tensor:
+    products = [rows @ part if layer.is_transposed else nn.functional.linear(rows, part) for part in parts]
+    output = products[0] if len(products) == 1 else torch.cat(products, dim=-1)
+    return output + getattr(layer, f"{name}_bias")[expert] if layer.has_bias else output
+
+
+ExpertsInterface.register(IMPLEMENTATION, streamed_experts_forward)

@@ -1,0 +1,209 @@
+"""Bring each streamed unit to the device when it is needed: from the device's cache, the host's, or the checkpoint."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .links import Link
+from .plan import Plan
+from .pool import Buffer, Pool
+from .ranking import Ranking
+from .reading import Reader, as_weight, host_bytes
+from .stats import StreamingStats
+from .tier import Loaded, Tier
+from .units import Kind, Unit, Weight
+
+LOOKAHEAD = 32  # units, so that a long cached stretch is not searched at every use
+_ALWAYS = 1e12
+
+
+@dataclass
+class _Use:
+    """The unit being computed with. `on_host` and `on_device` are the copies that no tier has been offered yet."""
+
+    unit: Unit
+    unbind: Callable[[], None]
+    on_host: Loaded | None = None
+    on_device: Loaded | None = None
+
+
+@dataclass
+class _Lane:
+    """Units that are used one at a time. An expert may be used inside a dense layer, so each kind has a lane."""
+
+    slots: int  # buffers: one for the unit in use, and the others for reading ahead
+    reading: dict[Unit, tuple[Buffer, Future[list[Tensor]]]] = field(default_factory=dict)
+    current: _Use | None = None
+
+
+class WeightStore:
+    """One thread at a time may use it: hold `lock`. Other threads only read files into buffers."""
+
+    def __init__(self, plan: Plan, link: Link | None) -> None:
+        self.plan, self.link = plan, link
+        self.lock = threading.RLock()
+        self.ranking = Ranking(plan.cacheable)
+        files = (weight.stored.file for unit in plan.streamed for weight in unit.weights)
+        self.reader = Reader(files, plan.buffers.layout, plan.buffers.staging)
+        self._threads = ThreadPoolExecutor(plan.buffers.readers, thread_name_prefix="diffusers-unified-reader")
+        self._stats = StreamingStats()
+        self._ranked_in: int = self.ranking.epoch
+        self._host_pool = Pool(plan.host_cache + plan.buffers.lane_bytes, self._new_host_buffer)
+        self._device_pool = Pool(plan.device_cache + plan.buffers.lane_bytes, self._new_device_buffer, rotation=2)
+        self._start_afresh()
+
+    def __reduce__(self) -> Any:
+        raise ValueError("A model whose weights are streamed cannot be copied or pickled. Load it a second time.")
+
+    @property
+    def stats(self) -> StreamingStats:
+        held = self._device_pool.peak if self.link else self._host_pool.peak + self.plan.buffers.staging_bytes
+        return replace(self._stats, peak_bytes=self.plan.resident_bytes(self.plan.device) + held)
+
+    def use(self, unit: Unit, upcoming: Sequence[Unit], unbind: Callable[[], None]) -> list[Tensor]:
+        """The unit's weights, good until `release` or the next use of its kind, when `unbind` is called."""
+        self.release(unit.kind)
+        self._unsettled = True
+        self.ranking.enter(unit.stage)
+        lane = self._lanes[unit.kind]
+        if lane.reading:
+            self._drop_reads(lane, keep={unit, *upcoming[:LOOKAHEAD]}, room_for=unit)
+        if self._needs_reading(unit, lane):
+            self._start_read(unit, lane)
+        for later in upcoming[:LOOKAHEAD]:
+            if len(lane.reading) + (unit not in lane.reading) >= lane.slots:
+                break
+            if self._needs_reading(later, lane):
+                self._start_read(later, lane)
+        lane.current = _Use(unit, unbind)
+        weights = self._bring(lane, lane.current)
+        self._unsettled = False
+        return weights
+
+    def release(self, kind: Kind) -> None:
+        if self._unsettled:  # an error or Ctrl-C cut the bookkeeping short
+            self.reset()
+        if (use := self._lanes[kind].current) is None:
+            return
+        self._unsettled = True
+        self._lanes[kind].current = None
+        use.unbind()
+        if self._ranked_in != self.ranking.epoch:
+            self._ranked_in = self.ranking.epoch
+            self._device.rank_again()
+            self._host.rank_again()
+        if use.on_device is not None:
+            self._device.offer(use.unit, use.on_device)
+            self._host.lowered(use.unit)
+        if use.on_host is not None:
+            self._host.offer(use.unit, use.on_host)
+        self._unsettled = False
+
+    def read_rows(self, weight: Weight, rows: Sequence[int]) -> Tensor:
+        """Some rows of a table, in fresh memory on the device."""
+        started = time.perf_counter()
+        table = torch.empty(len(rows), *weight.stored.shape[1:], dtype=weight.dtype, device="cpu")
+        for row, target in zip(rows, table, strict=True):
+            self.reader.copy(weight.stored.rows(row, row + 1), target)
+        self._stats.bytes_read += table.numel() * weight.stored.dtype.itemsize
+        self._stats.seconds_waiting += time.perf_counter() - started
+        return table.to(self.plan.device)
+
+    def reset(self) -> None:
+        """Drop every buffer. It trusts none of the bookkeeping."""
+        self._unsettled = True
+        for lane in self._lanes.values():
+            wait([future for _, future in lane.reading.values() if not future.cancel()])
+            if lane.current is not None:
+                lane.current.unbind()
+        if self.link and (queued := self.link.mark()) is not None:
+            queued.synchronize()
+        self._host_pool.forget()
+        self._device_pool.forget()
+        self._start_afresh()
+
+    def close(self) -> None:
+        # The garbage collector may call this on a reader's own thread, which cannot wait for itself.
+        if threading.current_thread().name.startswith("diffusers-unified-reader"):
+            self._threads.shutdown(wait=False, cancel_futures=True)
+        else:
+            self._threads.shutdown(cancel_futures=True)
+            self.reset()
+
+    def _start_afresh(self) -> None:
+        self._lanes = {kind: _Lane(slots) for kind, slots in self.plan.buffers.slots.items()}
+        self._host = Tier(self.plan.host_cache, self._value_on_host, self._host_pool.give_back)
+        self._device = Tier(self.plan.device_cache, self.ranking.value, self._discard_on_device)
+        self._unsettled = False
+
+    def _value_on_host(self, unit: Unit) -> float:
+        """A second copy of what the device has is kept only in spare room, for when the stage changes."""
+        if unit in self.plan.on_host:
+            return _ALWAYS
+        return -_ALWAYS if unit in self._device.kept else self.ranking.value(unit)
+
+    def _needs_reading(self, unit: Unit, lane: _Lane) -> bool:
+        return unit not in self._host.kept and unit not in self._device.kept and unit not in lane.reading
+
+    def _start_read(self, unit: Unit, lane: _Lane) -> None:
+        buffer = self._host_pool.take(self.reader.layout.size(unit))
+
+        def read() -> list[Tensor]:
+            buffer.wait()
+            return self.reader.fill(unit, buffer.data)
+
+        lane.reading[unit] = buffer, self._threads.submit(read)
+        self._stats.bytes_read += sum(weight.stored.nbytes for weight in unit.weights)
+
+    def _drop_reads(self, lane: _Lane, keep: set[Unit], room_for: Unit) -> None:
+        """Give up on reads that were a wrong guess, and on the last ones if `room_for` needs their slot."""
+        for unit in reversed(list(lane.reading)):
+            if unit not in keep or (room_for not in lane.reading and len(lane.reading) >= lane.slots):
+                buffer, future = lane.reading[unit]
+                wait([future])
+                del lane.reading[unit]
+                self._host_pool.give_back(buffer)
+
+    def _bring(self, lane: _Lane, use: _Use) -> list[Tensor]:
+        unit = use.unit
+        if unit in lane.reading:
+            self._stats.misses += 1
+            buffer, future = lane.reading[unit]
+            started = time.perf_counter()
+            source = use.on_host = Loaded(buffer, future.result())
+            self._stats.seconds_waiting += time.perf_counter() - started
+            del lane.reading[unit]
+        else:
+            self._stats.hits += 1
+            if unit in self._device.kept:
+                return self._device.kept[unit].weights
+            source = self._host.kept[unit]
+        if self.link is None:
+            return source.weights
+        buffer = self._device_pool.take(self.reader.layout.size(unit))
+        with torch.inference_mode(False):
+            weights = [as_weight(region, weight) for weight, region in self.reader.layout.regions(unit, buffer.data)]
+        source.buffer.busy = self.link.copy(weights, source.weights, after=buffer.busy)
+        use.on_device = Loaded(buffer, weights)
+        return weights
+
+    def _new_host_buffer(self, size: int) -> Buffer:
+        data = host_bytes(size)
+        if self.link:
+            self.link.pin(data)
+        return Buffer(data)
+
+    def _new_device_buffer(self, size: int) -> Buffer:
+        # torch may hand out memory that queued kernels still use.
+        with torch.inference_mode(False):
+            return Buffer(torch.empty(size, dtype=torch.uint8, device=self.plan.device), self.link and self.link.mark())
+
+    def _discard_on_device(self, buffer: Buffer) -> None:
+        buffer.busy = self.link and self.link.mark()
+        self._device_pool.give_back(buffer)

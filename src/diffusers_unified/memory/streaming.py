@@ -1,0 +1,150 @@
+"""Attach a store to models, and keep them from operations that would need all their weights."""
+
+import inspect
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import astuple
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..layers.experts import Experts
+from .binding import ExpertFeed, StreamedExperts, StreamedModule, StreamedTable
+from .links import link_to
+from .plan import Plan
+from .stats import StreamingStats
+from .store import WeightStore
+from .units import Kind, Unit, Weight
+
+ANCHOR = "_streaming_anchor"
+
+
+class Streaming:
+    """What each streamed model holds, as a plain attribute. When the last lets go, the threads and buffers end."""
+
+    def __init__(self, store: WeightStore) -> None:
+        self.store = store
+        weakref.finalize(self, store.close).atexit = False
+
+
+def stream(root: nn.Module, models: Mapping[str, Any], plan: Plan, units: Sequence[Unit]) -> None:
+    """`root` has the `models` as its children, or is the only one. `units` are those that were planned."""
+    streaming = Streaming(store := WeightStore(plan, link_to(plan.device)))
+    _attach_dense(store, root, [unit for unit in plan.streamed if unit.kind is Kind.DENSE])
+    _attach_experts(store, root, [unit for unit in units if unit.kind is Kind.EXPERT])
+    for unit in plan.streamed:
+        if unit.kind is Kind.TABLE:
+            StreamedTable(store, root, unit)
+    weights = [weight for unit in units if unit not in plan.resident for weight in unit.weights]
+    for prefix, model in models.items():
+        start = f"{prefix}." if prefix else ""
+        if own := {weight.name.removeprefix(start): weight for weight in weights if weight.name.startswith(start)}:
+            _guard(model, streaming, own)
+
+
+def streaming_of(model: Any) -> Streaming | None:
+    return getattr(model, "weight_streaming", None)
+
+
+def stores_of(subject: Any) -> list[WeightStore]:
+    """Of a model, or of a pipeline's models."""
+    models = [subject] if isinstance(subject, nn.Module) else subject.components.values()
+    return list(dict.fromkeys(streaming.store for streaming in map(streaming_of, models) if streaming))
+
+
+def exclusive(subject: Any) -> ExitStack:
+    """Keeps other threads from the subject's stores, whose buffers serve one call at a time."""
+    with ExitStack() as locks:
+        for store in stores_of(subject):
+            locks.enter_context(store.lock)
+        return locks.pop_all()
+
+
+def streaming_stats(pipeline_or_model: Any) -> StreamingStats:
+    """The counters of a pipeline, or of a model from `load_streamed`. All are zero if nothing is streamed."""
+    each = [astuple(store.stats) for store in stores_of(pipeline_or_model)]
+    return StreamingStats(*map(sum, zip(*each, strict=True)))
+
+
+def read_streamed(model: Any, name: str) -> Tensor | None:
+    """A fresh copy of a parameter, if it is streamed."""
+    weight: Weight | None = getattr(model, "streamed_weights", {}).get(name)
+    return None if weight is None else weight.stored.read()
+
+
+def _attach_dense(store: WeightStore, root: nn.Module, units: Sequence[Unit]) -> None:
+    sequences: dict[object, list[Unit]] = defaultdict(list)
+    for unit in units:
+        sequences[unit.sequence].append(unit)
+    for sequence in sequences.values():
+        done = 0
+        for _, group in groupby(sequence, key=lambda unit: unit.module):
+            pieces = list(group)
+            done += len(pieces)
+            StreamedModule(store, root, pieces, sequence[done:])
+
+
+def _attach_experts(store: WeightStore, root: nn.Module, experts: Sequence[Unit]) -> None:
+    following: dict[str | None, list[Unit]] = {}
+    layers = [(name, list(own)) for name, own in groupby(experts, key=lambda unit: unit.module.rpartition(".")[0])]
+    for name, own in reversed(layers):
+        streamed = [None if unit in store.plan.resident else unit for unit in own]
+        if any(streamed):
+            feed = ExpertFeed(store, streamed, following.get(own[0].stage, []))
+            layer: Any = root.get_submodule(name)
+            if isinstance(layer, Experts):
+                layer.store = StreamedExperts(root, feed)
+            else:
+                layer.expert_feed = feed  # for the function that we register with transformers' experts interface
+        following[own[0].stage] = [unit for unit in streamed if unit]
+
+
+def _guard(model: Any, streaming: Streaming, weights: dict[str, Weight]) -> None:
+    """The replacements hold the model weakly, so that dropping it frees its memory at once."""
+    model.weight_streaming, model.streamed_weights = streaming, weights
+    model.requires_grad_(False)
+    # The libraries take a model's device and dtype from its first parameter, which must then not be on "meta".
+    anchor = torch.empty(0, dtype=model.dtype, device=streaming.store.plan.device)
+    model.register_parameter(ANCHOR, nn.Parameter(anchor, requires_grad=False))
+    model._apply = partial(_stay, weakref.ref(model))
+    model.save_pretrained = partial(_refuse, "be saved on its own")
+    model.register_state_dict_pre_hook(partial(_refuse, "give a state_dict"))
+    model.forward = _Locked(model, streaming.store)
+
+
+class _Locked:
+    """A model's `forward`, for one thread at a time."""
+
+    def __init__(self, model: nn.Module, store: WeightStore) -> None:
+        self._model, self._lock = weakref.ref(model), store.lock
+        self.__signature__ = inspect.signature(model.forward)  # `generate` reads it
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        model: Any = self._model()
+        with self._lock:
+            return type(model).forward(model, *arguments, **options)
+
+
+def _stay(reference: Callable[[], Any], convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    """All of `to`, `cuda`, `half` and the like end here. Only those that would change nothing are allowed."""
+    anchor = getattr(reference(), ANCHOR)
+    converted = convert(anchor)
+    if (converted.device, converted.dtype) != (anchor.device, anchor.dtype):
+        raise _refusal("be moved or cast")
+    return reference()
+
+
+def _refuse(action: str, *_: Any, **__: Any) -> None:
+    raise _refusal(action)
+
+
+def _refusal(action: str) -> ValueError:
+    return ValueError(
+        f"A model whose weights are streamed cannot {action}. Load it again with the `dtype`, `device_map` and "
+        "`max_memory` that you want. A streamed pipeline can be saved with its own save_pretrained."
+    )

@@ -1,0 +1,88 @@
+"""The units that one kind of memory keeps."""
+
+import heapq
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+
+from torch import Tensor
+
+from .pool import Buffer
+from .units import Unit
+
+
+@dataclass(eq=False)
+class Loaded:
+    """A unit in a buffer."""
+
+    buffer: Buffer
+    weights: list[Tensor]
+
+    @property
+    def size(self) -> int:
+        return len(self.buffer.data)
+
+
+class Tier:
+    """Keeps the most valuable of the units offered to it. A unit is offered after its use, so keeping costs no copy."""
+
+    def __init__(self, capacity: int, value: Callable[[Unit], float], discard: Callable[[Buffer], None]) -> None:
+        self.capacity, self._value, self._discard = capacity, value, discard
+        self.kept: dict[Unit, Loaded] = {}
+        self._used = 0
+        self._order = count()
+        self._cheapest: list[tuple[float, int, Unit]] = []  # a heap, whose values may have risen since
+
+    def offer(self, unit: Unit, loaded: Loaded) -> None:
+        victims = None if unit.auxiliary else self._find_room(loaded.size, self._value(unit))
+        if victims is None:
+            self._discard(loaded.buffer)
+            return
+        for victim in victims:
+            self._evict(victim)
+        self.kept[unit] = loaded
+        self._used += loaded.size
+        self._push(unit)
+
+    def rank_again(self) -> None:
+        """To be called when a value may have fallen."""
+        self._cheapest = sorted((self._value(unit), next(self._order), unit) for unit in self.kept)
+
+    def lowered(self, unit: Unit) -> None:
+        """The same, for one unit."""
+        if unit in self.kept:
+            self._push(unit)
+            if len(self._cheapest) > 2 * len(self.kept):
+                self.rank_again()
+
+    def clear(self) -> None:
+        for unit in list(self.kept):
+            self._evict(unit)
+        self._cheapest.clear()
+
+    def _find_room(self, size: int, value: float) -> list[Unit] | None:
+        """The units to evict, if there are enough of less value."""
+        victims: list[Unit] = []
+        room = self.capacity - self._used
+        while room < size and self._cheapest and self._cheapest[0][0] < value:
+            noted, _, unit = heapq.heappop(self._cheapest)
+            if unit not in self.kept or unit in victims:
+                continue
+            if self._value(unit) > noted:
+                self._push(unit)
+            else:
+                victims.append(unit)
+                room += self.kept[unit].size
+        if room >= size:
+            return victims
+        for unit in victims:
+            self._push(unit)
+        return None
+
+    def _push(self, unit: Unit) -> None:
+        heapq.heappush(self._cheapest, (self._value(unit), next(self._order), unit))
+
+    def _evict(self, unit: Unit) -> None:
+        loaded = self.kept.pop(unit)
+        self._used -= loaded.size
+        self._discard(loaded.buffer)

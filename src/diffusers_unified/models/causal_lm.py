@@ -1,0 +1,146 @@
+"""`load_streamed`: any transformers language model, on the memory that there is."""
+
+import os
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.initialization import no_init_weights
+
+from ..checkpoints.folder import HeaderReader, Tensors, list_tensors
+from ..checkpoints.header import StoredTensor, read_header
+from ..checkpoints.hub import Source
+from ..checkpoints.matching import check_match, refuse_repack
+from ..checkpoints.settings import Settings
+from ..memory import stacked_experts
+from ..memory.forecast import Workload, activation_bytes
+from ..memory.placement import place, plan_placement
+from ..memory.plan import Plan
+from ..memory.units import Kind, Unit, list_units
+from .loading import refuse_unknown_options, resolve_dtype, set_dtype
+
+# The conversions that only stack a tensor an expert, which streaming can do without.
+_STACKINGS = (["MergeModulelist(dim=0)"], ["MergeModulelist(dim=0)", "Concatenate(dim=1)"])
+
+
+def load_streamed(
+    pretrained_model_name_or_path: str | os.PathLike[str],
+    *,
+    max_memory: dict[int | str, int | str] | None = None,
+    dtype: torch.dtype | str | None = None,
+    device_map: Any = "auto",
+    **options: Any,
+) -> Any:
+    """The ordinary transformers model, with whatever does not fit read from the checkpoint as it is needed.
+
+    `options` are the Hub's, `torch_dtype` and `attn_implementation`.
+    """
+    source = Source.take_from(pretrained_model_name_or_path, options)
+    dtype, attention = resolve_dtype(dtype, options.pop("torch_dtype", None)), options.pop("attn_implementation", None)
+    refuse_unknown_options(options)
+    folder = source.open()
+    model = empty_causal_lm(folder, dtype, attention)
+    source.fetch_weights(folder, [folder])
+    contents = read_contents(model, folder)
+    activations = activation_bytes(model.config.get_text_config(), model.dtype.itemsize, Workload())
+    plan = plan_placement(contents.units, device_map, max_memory, activations)
+    _refuse_split_layers(plan)
+
+    for name, buffer in list(model.named_buffers()):
+        owner, _, leaf = name.rpartition(".")
+        buffer = contents.buffers[name].read().to(buffer.dtype) if name in contents.buffers else buffer
+        setattr(model.get_submodule(owner), leaf, buffer.to(plan.device))
+    if any(unit.kind is Kind.EXPERT for unit in plan.streamed):
+        model.set_experts_implementation(stacked_experts.IMPLEMENTATION)
+    place({"": model}, contents.units, plan)
+    if (folder / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    model.config.name_or_path = model.name_or_path = os.fspath(source.name)
+    return model
+
+
+def empty_causal_lm(folder: Path, dtype: torch.dtype | None, attention: str | None = None) -> Any:
+    """With parameters on the meta device, and real buffers: the rotary tables are not in the checkpoint."""
+    settings = Settings.read(folder / "config.json")
+    refuse_repack(settings)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("cpu"), init_empty_weights(include_buffers=False), no_init_weights():
+            model = AutoModelForCausalLM.from_config(config, attn_implementation=attention, trust_remote_code=False)
+    except ValueError as error:
+        raise ValueError(
+            f"{settings.origin} does not describe a language model that transformers has built in: "
+            f"{str(error).splitlines()[0]} For SenseNova-U1 and HunyuanImage-3.0, use UnifiedPipeline."
+        ) from None
+    set_dtype(model, dtype)
+    return model.eval()
+
+
+@dataclass(frozen=True)
+class Contents:
+    units: list[Unit]
+    buffers: Tensors  # those that the checkpoint holds
+
+
+def read_contents(model: Any, folder: Path, read: HeaderReader = read_header) -> Contents:
+    whole, parts = _under_model_names(model, list_tensors(folder, read))
+    for target, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
+        if shared := whole.get(source) or whole.get(target):
+            whole[source] = whole[target] = shared
+    layers = stacked_experts.stacked_layers(model)
+    stacked = {f"{name}.{leaf}" for name, layer in layers.items() for leaf in stacked_experts.matrices(layer)}
+    if strays := [name for name in parts if name not in stacked]:
+        raise ValueError(f"{folder} stores {strays[0]} in parts, outside an experts layer: that cannot be streamed.")
+
+    joined = {}
+    for name, own in parts.items():
+        first = next(iter(own.values()))
+        joined[name] = StoredTensor(first.file, 0, first.dtype, stacked_experts.stacked_shape(own) or ())
+    check_match({name: tensor.shape for name, tensor in model.state_dict().items()}, whole | joined, folder)
+
+    config = model.config.get_text_config()
+    top_k = getattr(config, "num_experts_per_tok", None) or 1
+    units = list_units(model, {name: tensor for name, tensor in whole.items() if name not in stacked})
+    for name, layer in layers.items():
+        units += stacked_experts.expert_units(name, layer, {**whole, **parts}, top_k)
+    return Contents(units, {name: whole[name] for name, _ in model.named_buffers() if name in whole})
+
+
+def _under_model_names(model: Any, stored: Tensors) -> tuple[Tensors, dict[str, stacked_experts.Parts]]:
+    """By transformers' own table of conversions: the tensors that are stored whole, and those stored in parts."""
+    conversions, wanted = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
+    converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
+    ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$"]
+    whole: Tensors = {}
+    parts: dict[str, Any] = defaultdict(dict)
+    for key, tensor in stored.items():
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, wanted)
+        if key in wanted:
+            name, pattern = key, None
+        if name not in wanted and any(re.search(unused, name) for unused in ignored):
+            continue
+        if pattern is None:
+            whole[name] = tensor
+            continue
+        converter = next(entry for entry in converters if pattern in entry.source_patterns)
+        if list(map(repr, converter.operations)) not in _STACKINGS:
+            raise ValueError(
+                f"{key} must be converted as it is loaded, so it cannot be read in place. Use transformers' own loader."
+            )
+        parts[name][converter.source_patterns.index(pattern), stacked_experts.expert_number(key)] = tensor
+    return whole, parts
+
+
+def _refuse_split_layers(plan: Plan) -> None:
+    streamed = {unit.module.rpartition(".")[0] for unit in plan.streamed if unit.kind is Kind.EXPERT}
+    for unit in plan.resident:
+        if unit.kind is Kind.EXPERT and (layer := unit.module.rpartition(".")[0]) in streamed:
+            raise ValueError(f"`device_map` splits the experts of {layer}, which are one tensor. Give them one place.")

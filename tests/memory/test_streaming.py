@@ -1,0 +1,352 @@
+"""Streamed pipelines."""
+
+import copy
+import re
+import shutil
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+from diffusers import DiffusionPipeline
+
+from diffusers_unified import UnifiedPipeline, streaming_stats
+from diffusers_unified.layers.experts import Experts
+from diffusers_unified.memory import budget as budget_module
+from diffusers_unified.memory import placement
+from diffusers_unified.memory.buffers import DIRECT_VARIABLE
+from diffusers_unified.memory.reading import Reader
+from diffusers_unified.memory.store import WeightStore
+from diffusers_unified.memory.streaming import stores_of
+from diffusers_unified.memory.tier import Tier
+from tests import cases, tiny
+from tests.lora.test_adapters import keyed, merged, random_pairs
+from tests.peak_memory import peak_bytes
+from tests.tiny import ask, assert_same, call, draw, photo
+
+
+def size_on_disk(name):
+    return sum(file.stat().st_size for file in (tiny.CHECKPOINTS / name).glob("*.safetensors"))
+
+
+def streamed(name, budget=400_000, **options):
+    return tiny.load(name, device_map="auto", max_memory={"cpu": budget}, **options)
+
+
+def minimum(name):
+    with pytest.raises(ValueError, match=r"at least \d+ bytes") as caught:
+        streamed(name, 1000)
+    return int(re.search(r"at least (\d+)", str(caught.value))[1])
+
+
+def everything(pipe):
+    edit = call(pipe, image=photo(), think=True, max_new_tokens=3)
+    return edit.images, torch.tensor(edit.token_ids), torch.tensor(ask(pipe, "a cold bird at night").token_ids)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The units whose reads are started."""
+    started, start = [], WeightStore._start_read
+
+    def spy(store, unit, lane):
+        started.append(unit)
+        start(store, unit, lane)
+
+    monkeypatch.setattr(WeightStore, "_start_read", spy)
+    return started
+
+
+@pytest.mark.parametrize("fraction", [2, 4])
+@pytest.mark.parametrize("case", cases.NAMES)
+def test_conformance_in_a_fraction_of_the_checkpoints_size(case, fraction):
+    name = cases.read(case)[0]["checkpoint"]
+    budget = size_on_disk(name) // fraction
+    pipe = UnifiedPipeline.from_pretrained(
+        tiny.CHECKPOINTS / name, dtype="float32", device_map="auto", max_memory={"cpu": budget}
+    )
+    cases.check(case, pipe)
+    assert 0 < streaming_stats(pipe).peak_bytes <= budget
+
+
+@pytest.mark.parametrize("direct", ["0", "1"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_results_depend_neither_on_the_budget_nor_on_the_cache(name, dtype, direct, monkeypatch):
+    monkeypatch.setenv(DIRECT_VARIABLE, direct)
+    expected = draw(tiny.load(name, dtype=dtype))
+    for budget in (300_000, 900_000, 2_000_000):
+        pipe = streamed(name, budget, dtype=dtype)
+        cold = draw(pipe)
+        ask(pipe)
+        assert torch.equal(draw(pipe), cold)
+        assert_same(cold, expected, atol=1e-5 if dtype == torch.float32 else 0.02)
+
+
+def test_the_stated_minimum_is_exact(name):
+    least = minimum(name)
+    pipe = streamed(name, least)
+    assert_same(everything(pipe), everything(tiny.load(name)))
+    assert streaming_stats(pipe).peak_bytes <= least
+    with pytest.raises(ValueError, match=f"at least {least} bytes"):
+        streamed(name, least - 1)
+
+
+def test_the_budget_holds_while_loading_and_between_calls(name):
+    loaded = []
+    assert peak_bytes(lambda: loaded.append(streamed(name))) <= 400_000
+    everything(loaded[0])
+    models = [part for part in loaded[0].components.values() if isinstance(part, torch.nn.Module)]
+    resident = sum(weight.nbytes for model in models for weight in model.parameters() if not weight.is_meta)
+    (store,) = stores_of(loaded[0])
+    assert resident == store.plan.resident_bytes(torch.device("cpu"))
+    assert resident + store._host_pool.allocated <= streaming_stats(loaded[0]).peak_bytes <= 400_000
+
+
+def test_a_guided_batch_reads_each_weight_once_a_step_and_keeps_a_fixed_share(name, reads):
+    pipe, steps = streamed(name, 700_000), []
+
+    def after_step(*_):
+        steps.append(Counter(reads))
+        reads.clear()
+
+    draw(pipe, ["a fox", "a tree"], height=64, width=128, num_inference_steps=5, callback_on_step_end=after_step)
+    assert all(set(step.values()) == {1} for step in steps[1:])
+    (store,) = stores_of(pipe)
+    kept = set(store._host.kept)
+    assert kept
+    assert not kept & set(steps[-2]) & set(steps[-1])
+
+
+def test_a_decoded_token_reads_only_its_routed_experts(name, reads):
+    pipe, passes = streamed(name, minimum(name) + 150_000), []
+    pipe.transformer.register_forward_pre_hook(lambda *_: passes.append((len(reads), set())))
+    for path, layer in pipe.transformer.named_modules(prefix="transformer"):
+        if isinstance(layer, Experts):
+            layer.register_forward_pre_hook(
+                lambda _, a, path=path: passes[-1][1].update(f"{path}.{e}" for e in a[1].flatten().tolist())
+            )
+    ask(pipe, "a cold bird at night", max_new_tokens=4)
+    ends = [start for start, _ in passes[2:]] + [len(reads)]
+    for (start, routed), end in zip(passes[1:], ends, strict=True):
+        experts = [unit.module for unit in reads[start:end] if ".experts." in unit.module]
+        assert 0 < len(experts) == len(set(experts))
+        assert set(experts) <= routed
+
+
+def test_sensenova_holds_one_pathway_at_a_time():
+    pipe = streamed("sensenova-u1-dense", 700_000)
+    (store,) = stores_of(pipe)
+
+    def share_of_text():
+        return sum(unit.nbytes for unit in store._host.kept if unit.stage == "text") / store.plan.host_cache
+
+    ask(pipe)
+    assert share_of_text() > 0.7
+    draw(pipe)
+    assert share_of_text() < 0.1
+
+
+def test_the_vae_and_the_tower_are_not_kept():
+    pipe = streamed(tiny.HUNYUAN, 3_000_000)
+    everything(pipe)
+    assert pipe.hf_device_map["vae"] == pipe.hf_device_map["image_encoder"] == "disk"
+    assert all(unit.module.startswith("transformer") for store in stores_of(pipe) for unit in store._host.kept)
+
+
+def test_the_counters(name, monkeypatch):
+    assert streaming_stats(tiny.load(name)).bytes_read == 0
+    pipe, sizes, read = streamed(name, 700_000), [], Reader._read
+    monkeypatch.setattr(Reader, "_read", lambda *arguments: sizes.append(arguments[3]) or read(*arguments))
+    ask(pipe, "a cold bird at night")
+    stores_of(pipe)[0]._threads.shutdown()
+    stats = streaming_stats(pipe)
+    assert stats.bytes_read == sum(sizes)
+    assert min(stats.hits, stats.misses, stats.seconds_waiting) > 0
+
+
+def test_an_explicit_map(name):
+    layers = "model.layers" if name == tiny.HUNYUAN else "language_model.model.layers"
+    pipe = tiny.load(name, device_map={"": "cpu", f"{layers}.0": "disk", f"{layers}.1.mlp.experts.2": "disk"})
+    assert_same(everything(pipe), everything(tiny.load(name)))
+    on_disk = [module for module, place in pipe.transformer.hf_device_map.items() if place == "disk"]
+    assert all(module.startswith((f"{layers}.0", f"{layers}.1.mlp.experts.2")) for module in on_disk)
+    assert pipe.hf_device_map[f"transformer.{layers}.1.mlp.experts.2"] == "disk"
+    assert streaming_stats(pipe).hits == 0 < streaming_stats(pipe).misses
+    assert tiny.load(name, device_map=pipe.hf_device_map).hf_device_map == pipe.hf_device_map
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device_map": {"": "cpu", "layers.9": "disk"}}, r"1 name\(s\) of no module.*layers.9"),
+        ({"device_map": {"transformer.lm_head": "disk"}}, "without a place"),
+        ({"max_memory": {"cpu": "lots"}}, "24GiB"),
+        ({"max_memory": "1GB"}, "dict"),
+        ({"max_memory": {"gpu": "1GB"}}, "not a device"),
+        ({"max_memory": {63: "1GB"}}, "cannot be used"),
+    ],
+)
+def test_bad_placements(name, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        tiny.load(name, **options)
+
+
+def test_auto_goes_by_free_memory_and_leaves_room_for_activations(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+    assert UnifiedPipeline.from_pretrained(device_map="auto").hf_device_map == {"": "cpu"}
+    monkeypatch.setattr(budget_module, "free_bytes", lambda _: 20_000_000)
+    pipe = UnifiedPipeline.from_pretrained(device_map="auto")
+    assert "disk" in pipe.hf_device_map.values()
+
+
+def test_a_model_that_is_too_large_to_load_whole_says_how_to_run_it(name, monkeypatch):
+    monkeypatch.setattr(placement, "free_bytes", lambda _: 1000)
+    with pytest.raises(ValueError, match=r"need .* MiB.*device_map='auto'"):
+        tiny.load(name)
+
+
+def test_saving_a_streamed_pipeline_and_streaming_it_through_the_standard_loader(name, tmp_path):
+    streamed(name).save_pretrained(tmp_path / "saved")
+    pipe = DiffusionPipeline.from_pretrained(tmp_path / "saved", max_memory={"cpu": "600KB"})
+    assert_same(everything(pipe), everything(tiny.load(name)))
+    assert 0 < streaming_stats(pipe).peak_bytes <= 600_000
+    with pytest.raises(ValueError, match="streams its weights from"):
+        pipe.save_pretrained(tmp_path / "saved")
+    with pytest.raises(ValueError, match="at least"):
+        DiffusionPipeline.from_pretrained(tmp_path / "saved", max_memory={"cpu": 1000})
+
+
+def test_what_needs_all_weights_is_refused(name, tmp_path):
+    pipe = streamed(name)
+    assert pipe.to("cpu").device == torch.device("cpu")
+    for action in (
+        lambda: pipe.to(torch.float16),
+        pipe.transformer.half,
+        pipe.transformer.state_dict,
+        lambda: pipe.transformer.save_pretrained(tmp_path),
+        lambda: copy.deepcopy(pipe.transformer),
+        lambda: pipe.enable_model_cpu_offload(device="cpu"),
+        lambda: pipe.enable_sequential_cpu_offload(device="cpu"),
+        lambda: pipe.enable_group_offload(torch.device("cpu")),
+    ):
+        with pytest.raises(ValueError, match="stream"):
+            action()
+    assert_same(draw(pipe), draw(tiny.load(name)))
+
+
+def test_adapters_stay_resident_beside_streamed_weights(name):
+    pipe = streamed(name)
+    plain, pairs = draw(pipe), random_pairs(pipe)
+    pipe.load_lora_weights(keyed(pairs))
+    assert_same(draw(pipe), merged(name, (pairs, 1)))
+    pipe.unload_lora_weights()
+    assert torch.equal(draw(pipe), plain)
+
+
+def test_no_tensor_is_made_on_the_default_device(name):
+    with torch.device("meta"):
+        images = draw(streamed(name), image=photo())
+    assert_same(images, draw(tiny.load(name), image=photo()))
+
+
+def test_a_first_call_in_inference_mode(name):
+    pipe = streamed(name)
+    with torch.inference_mode():
+        first = draw(pipe)
+    assert torch.equal(draw(pipe), first)
+
+
+@pytest.mark.parametrize("damage", ["truncate", "delete", "make unreadable"])
+def test_a_shard_that_is_lost_in_mid_run(folder, name, damage):
+    pipe = streamed(folder, 200_000)
+    (store,) = stores_of(pipe)
+    shard = (
+        next(
+            unit
+            for unit in store.plan.streamed
+            if ".1.mlp" in unit.module and unit.stage != "text" and "experts" in unit.module
+        )
+        .weights[0]
+        .stored.file
+    )
+
+    def lose(*_):
+        shard.unlink()
+        if damage == "truncate":
+            shard.write_bytes((tiny.CHECKPOINTS / name / shard.name).read_bytes()[:9000])
+        elif damage == "make unreadable":
+            shard.mkdir()  # file modes do not stop root
+
+    with pytest.raises(OSError, match=shard.name):
+        draw(pipe, callback_on_step_end=lose)
+    shutil.rmtree(shard, ignore_errors=True)
+    shutil.copy(tiny.CHECKPOINTS / name / shard.name, shard)
+    assert torch.equal(draw(pipe), draw(streamed(name, 200_000)))
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"),
+    [(WeightStore, "_bring"), (WeightStore, "_start_read"), (Tier, "_push"), (torch.nn.functional, "linear")],
+)
+def test_control_c_at_any_point(name, owner, method, monkeypatch):
+    pipe, original, fuse = streamed(name), getattr(owner, method), [0]
+
+    def interrupted(*arguments):
+        result = original(*arguments)
+        fuse[0] -= 1
+        if fuse[0] == 0:
+            raise KeyboardInterrupt
+        return result
+
+    expected = draw(pipe)
+    monkeypatch.setattr(owner, method, interrupted)
+    for calls in (1, 4, 9):
+        stores_of(pipe)[0].reset()
+        fuse[0] = calls
+        with pytest.raises(KeyboardInterrupt):
+            draw(pipe)
+        assert torch.equal(draw(pipe), expected)
+    assert streaming_stats(pipe).peak_bytes <= 400_000
+
+
+def test_deleting_the_pipeline_ends_its_threads_at_once(name):
+    def readers():
+        return {thread for thread in threading.enumerate() if thread.name.startswith("diffusers-unified")}
+
+    before, files = readers(), psutil.Process().open_files()
+    pipe = streamed(name)
+    draw(pipe)
+    (store,), own = stores_of(pipe), readers() - before
+    assert own
+    del pipe
+    assert not own & readers()
+    assert store._host_pool.allocated == len(store._host.kept) == 0
+    assert psutil.Process().open_files() == files
+
+
+def test_two_threads_on_one_pipeline(name):
+    pipe = streamed(name)
+    jobs = [
+        lambda: draw(pipe, "a fox"),
+        lambda: torch.tensor(ask(pipe).token_ids),
+        lambda: draw(pipe, "a dog", width=32),
+    ]
+    expected = [job() for job in jobs]
+    with ThreadPoolExecutor(2) as threads:
+        assert_same(list(threads.map(lambda job: job(), jobs * 2)), expected * 2, atol=0)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("max_memory", [{0: "500KB"}, {0: "500KB", "cpu": "1MB"}, {0: "500KB", "cpu": "1GB"}])
+def test_three_tiers_on_a_gpu(name, max_memory):
+    expected = everything(tiny.load(name, device_map="cuda"))
+    assert_same(everything(tiny.load(name, max_memory=max_memory)), expected, atol=2e-3)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_layers_on_a_second_gpu(name):
+    pipe = tiny.load(name, max_memory={0: "500KB", 1: "500KB"})
+    assert 1 in pipe.hf_device_map.values()
+    assert_same(everything(pipe), everything(tiny.load(name, device_map="cuda")), atol=2e-3)
