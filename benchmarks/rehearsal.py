@@ -61,10 +61,12 @@ def write_sparse_checkpoint(release: Path, folder: Path) -> None:
 
 
 def _real_bytes(name: str, like: torch.Tensor) -> bytes:
+    if name.endswith("mlp.2.bias"):  # all that is left of the tokens for time and guidance
+        return torch.randn(like.shape).to(like.dtype).view(torch.uint8).numpy().tobytes()
     if like.ndim > 1 and not name.endswith(_RANDOM + _RANDOM_AT_FIRST):
         return b""
     shape = like[:_TOKENS].shape if name.endswith(_RANDOM_AT_FIRST) else like.shape
-    return random_weight(name, shape).to(like.dtype).view(torch.uint8).numpy().tobytes()
+    return random_weight(name, shape, writable=range(256)).to(like.dtype).view(torch.uint8).numpy().tobytes()
 
 
 def rehearse(folder: Path, args: argparse.Namespace) -> dict[str, float]:

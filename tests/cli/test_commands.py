@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from builtin_model.checker import read_scene
@@ -112,6 +113,9 @@ def test_chat_with_each_family(run, name):
         (["-o", "a.txt"], ".png"),
         (["--lora", "none.safetensors:0.5"], "none.safetensors"),
         (["--device", "tpu9"], "tpu9"),
+        (["--device", "meta"], "meta"),
+        (["-i", "~nobody-at-all.png"], "nobody"),
+        (["-i", "http://127.0.0.1:1/my photo.png"], "my photo"),
     ],
 )
 def test_a_mistake_is_one_line_and_status_2(run, tmp_path, arguments, message):
@@ -119,3 +123,26 @@ def test_a_mistake_is_one_line_and_status_2(run, tmp_path, arguments, message):
     assert (status, output, error.count("\n")) == (2, "", 1)
     assert message in error
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        ["--device", "cuda:63"],
+        ["--max-memory", "1KB"],
+        ["--guidance", "nan"],
+        ["--negative-prompt", "x"],
+        ["--lora", "x.safetensors"],
+    ],
+)
+def test_mistakes_are_found_before_the_weights_are_downloaded(run, hub, mistake):
+    hub.publish("maker/large", tiny.CHECKPOINTS / tiny.HUNYUAN)
+    assert run("generate", "a fox", "-m", "maker/large", *mistake)[0] == 2
+    assert not any(file.endswith(".safetensors") for file in hub.downloads)
+
+
+def test_running_out_of_memory_is_one_line(run, monkeypatch):
+    monkeypatch.setattr(UnifiedPipeline, "__call__", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    status, _, error = run("generate", "a red circle")
+    assert (status, error.count("\n")) == (2, 1)
+    assert "--max-memory" in error

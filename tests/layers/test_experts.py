@@ -32,6 +32,7 @@ def token_by_token(layer, hidden, chosen, weights):
 @torch.no_grad()
 def test_equals_a_loop_over_tokens(seed, grouped, monkeypatch):
     monkeypatch.setattr(experts_module, "has_grouped_product", lambda _: grouped)
+    monkeypatch.setattr(experts_module, "_GROUPED_TOKENS", 20)
     layer, *inputs = random_layer(seed)
     expected = token_by_token(layer, *inputs)
     torch.testing.assert_close(layer(*inputs), expected)

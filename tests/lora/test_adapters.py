@@ -65,10 +65,10 @@ def test_alpha_and_rank_for_each_module(pipe, name):
     assert_same(draw(pipe), merged(name, (narrow, 3), (dict(rest), 1)))
 
 
-@pytest.mark.parametrize(("rslora", "scale"), [(False, 2), (True, 4 / RANK**0.5)])
-def test_a_peft_folder_from_the_hub(pipe, name, tmp_path, hub, rslora, scale):
+@pytest.mark.parametrize(("file", "rslora", "scale"), [("adapter_model", False, 2), ("style", True, 4 / RANK**0.5)])
+def test_a_peft_folder_from_the_hub(pipe, name, tmp_path, hub, file, rslora, scale):
     pairs = random_pairs(pipe)
-    save_file(keyed(pairs, "base_model.model.{module}.lora_{side}.weight"), tmp_path / "adapter_model.safetensors")
+    save_file(keyed(pairs, "base_model.model.{module}.lora_{side}.weight"), tmp_path / f"{file}.safetensors")
     (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": 4, "use_rslora": rslora}), encoding="utf-8")
     hub.publish("someone/style", tmp_path)
     pipe.load_lora_weights("someone/style", cache_dir=tmp_path / "cache")
@@ -86,7 +86,7 @@ def test_stack_rescale_delete_unload(pipe, name, tmp_path):
     assert_same(draw(pipe), merged(name, (speed, 1), (style, 1)))
     pipe.set_adapters(["speed", "style-V1_0"], [0, -0.5])
     assert_same(draw(pipe), merged(name, (style, -0.5)))
-    pipe.set_adapters("speed", 0.25)
+    pipe.set_adapters("speed", {"transformer": 0.25})
     assert_same(draw(pipe), merged(name, (speed, 0.25)))
     pipe.delete_adapters("speed")
     assert torch.equal(draw(pipe), plain)

@@ -42,10 +42,10 @@ def test_any_budget_from_the_minimum_up_is_kept_and_covers_every_weight(name):
 def test_a_second_gpu_takes_whole_layers_from_the_end():
     units = subject(tiny.HUNYUAN).units
     plan = plan_from_budget(units, Budget({GPU: 500_000, SECOND_GPU: 700_000}, host=10**9))
-    assert _modules_elsewhere(plan) == ["transformer.model.layers.2", "transformer.model.layers.1"]
+    assert list(_modules_elsewhere(plan)) == ["transformer.model.layers.2", "transformer.model.layers.1"]
     assert 0 < plan.resident_bytes(SECOND_GPU) <= 700_000
     places = as_device_map(plan)
-    assert (places["transformer.model.layers.2"], places["transformer.model.layers.0.mlp.experts"]) == (1, "cpu")
+    assert (places["transformer.model.layers.2"], places["transformer.model.layers.0"]) == (1, "cpu")
 
 
 def test_cpu_in_a_map_with_a_gpu_means_the_hosts_cache():
@@ -110,3 +110,10 @@ def test_a_containers_limit_is_the_free_memory(tmp_path, monkeypatch, membership
     monkeypatch.setattr(available, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(available, "_OWN_CGROUPS", tmp_path / "own")
     assert available.free_bytes(CPU) == 4000
+
+
+def test_a_busy_first_gpu_does_not_compute(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
+    monkeypatch.setattr("diffusers_unified.memory.budget.free_bytes", {GPU: 10, SECOND_GPU: 1000, CPU: 100}.get)
+    assert Budget.free(100) == Budget({SECOND_GPU: 800}, host=70)

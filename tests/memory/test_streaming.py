@@ -13,14 +13,18 @@ import torch
 from diffusers import DiffusionPipeline
 
 from diffusers_unified import UnifiedPipeline, streaming_stats
+from diffusers_unified.checkpoints.hub import Source
 from diffusers_unified.layers.experts import Experts
 from diffusers_unified.memory import budget as budget_module
 from diffusers_unified.memory import placement
+from diffusers_unified.memory import store as store_module
 from diffusers_unified.memory.buffers import DIRECT_VARIABLE
 from diffusers_unified.memory.reading import Reader
 from diffusers_unified.memory.store import WeightStore
 from diffusers_unified.memory.streaming import stores_of
 from diffusers_unified.memory.tier import Tier
+from diffusers_unified.pipelines.loading import BUILTIN_MODEL
+from diffusers_unified.pipelines.planning import describe_plan, read_subject
 from tests import cases, tiny
 from tests.lora.test_adapters import keyed, merged, random_pairs
 from tests.peak_memory import peak_bytes
@@ -196,9 +200,11 @@ def test_bad_placements(name, options, message):
 def test_auto_goes_by_free_memory_and_leaves_room_for_activations(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
     assert UnifiedPipeline.from_pretrained(device_map="auto").hf_device_map == {"": "cpu"}
-    monkeypatch.setattr(budget_module, "free_bytes", lambda _: 20_000_000)
-    pipe = UnifiedPipeline.from_pretrained(device_map="auto")
+    monkeypatch.setattr(budget_module, "free_bytes", lambda _: 12_000_000)
+    with pytest.warns(UserWarning, match="left for activations"):
+        pipe = UnifiedPipeline.from_pretrained(device_map="auto")
     assert "disk" in pipe.hf_device_map.values()
+    assert describe_plan(read_subject(Source(BUILTIN_MODEL)))["device_map"] == pipe.hf_device_map
 
 
 def test_a_model_that_is_too_large_to_load_whole_says_how_to_run_it(name, monkeypatch):
@@ -258,7 +264,7 @@ def test_a_first_call_in_inference_mode(name):
     assert torch.equal(draw(pipe), first)
 
 
-@pytest.mark.parametrize("damage", ["truncate", "delete", "make unreadable"])
+@pytest.mark.parametrize("damage", ["truncate", "delete", "make unreadable", "overwrite"])
 def test_a_shard_that_is_lost_in_mid_run(folder, name, damage):
     pipe = streamed(folder, 200_000)
     (store,) = stores_of(pipe)
@@ -276,6 +282,9 @@ def test_a_shard_that_is_lost_in_mid_run(folder, name, damage):
         shard.unlink()
         if damage == "truncate":
             shard.write_bytes((tiny.CHECKPOINTS / name / shard.name).read_bytes()[:9000])
+        elif damage == "overwrite":
+            original = (tiny.CHECKPOINTS / name / shard.name).read_bytes()
+            shard.write_bytes(original[:9000] + original[:8999:-1])
         elif damage == "make unreadable":
             shard.mkdir()  # file modes do not stop root
 
@@ -350,3 +359,28 @@ def test_layers_on_a_second_gpu(name):
     pipe = tiny.load(name, max_memory={0: "500KB", 1: "500KB"})
     assert 1 in pipe.hf_device_map.values()
     assert_same(everything(pipe), everything(tiny.load(name, device_map="cuda")), atol=2e-3)
+
+
+def test_control_c_leaves_no_piece_of_a_weight_behind():
+    def control_c(*_):
+        raise KeyboardInterrupt
+
+    pipe = streamed(tiny.HUNYUAN, 1_150_000)
+    handle = pipe.transformer.lm_head.register_forward_hook(control_c, prepend=True)
+    with pytest.raises(KeyboardInterrupt):
+        ask(pipe)
+    handle.remove()
+    options = {"height": None, "width": None, "num_inference_steps": 1}
+    assert_same(
+        draw(pipe, "a red tree in the rain.", **options),
+        draw(tiny.load(tiny.HUNYUAN), "a red tree in the rain.", **options),
+    )
+
+
+def test_weights_of_many_sizes_pass_through_the_same_buffers(monkeypatch):
+    pipe, made, make = streamed("sensenova-u1-dense", 300_000), [], store_module.host_bytes
+    monkeypatch.setattr(store_module, "host_bytes", lambda size: made.append(size) or make(size))
+    ask(pipe, "a cold bird at night")
+    made.clear()
+    ask(pipe, "a cold bird at night")
+    assert len(made) < 5 < streaming_stats(pipe).misses / 20

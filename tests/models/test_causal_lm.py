@@ -32,6 +32,8 @@ MIXTURES = {
 }
 OTHERS = {
     "llama": {},
+    "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64, "max_position_embeddings": 32},
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 48, "head_dim": 16},
     "qwen2_moe": {
         "num_experts": 8,
         "num_experts_per_tok": 2,
@@ -67,7 +69,7 @@ def generate(model):
 def test_equals_the_model_in_memory(tmp_path, model_type, original):
     stock = save(tmp_path, model_type, original)
     whole = stock.num_parameters() * 4
-    for budget in (whole // 2, whole * 4 // 5, whole):
+    for budget in (whole * 3 // 5, whole * 4 // 5, whole):
         model = load_streamed(tmp_path, max_memory={"cpu": budget})
         assert type(model) is type(stock)
         tiny.assert_same(generate(model), generate(stock))
@@ -133,6 +135,12 @@ def test_mistakes_are_named(tmp_path):
     save(tmp_path)
     with pytest.raises(ValueError, match="splits the experts"):
         load_streamed(tmp_path, device_map={"": "cpu", "model.layers.0.mlp.experts.1": "disk"})
+    model = load_streamed(tmp_path, max_memory={"cpu": 150_000})
+    with pytest.raises(ValueError, match="another experts implementation"):
+        model.set_experts_implementation("eager")
+    model = model.model
+    with pytest.raises(RuntimeError, match="Keep the whole model"):
+        model(IDS)
     with pytest.raises(ValueError, match="use UnifiedPipeline"):
         load_streamed(tiny.CHECKPOINTS / tiny.SENSENOVA)
     tiny.rewrite_tensors(tmp_path, lambda tensors: tensors.pop("model.layers.1.block_sparse_moe.experts.3.w1.weight"))
@@ -144,3 +152,9 @@ def test_mistakes_are_named(tmp_path):
 def test_on_a_gpu(tmp_path):
     expected = generate(save(tmp_path))
     tiny.assert_same(generate(load_streamed(tmp_path, max_memory={0: "400KB", "cpu": "400KB"})), expected, atol=2e-3)
+
+
+def test_a_mixture_outside_the_experts_interface_gets_a_warning(tmp_path):
+    save(tmp_path, "llama4_text")
+    with pytest.warns(UserWarning, match="layers stream whole"):
+        load_streamed(tmp_path)

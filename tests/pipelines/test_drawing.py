@@ -209,3 +209,31 @@ def test_a_scheduler_for_noise_prediction_is_refused(pipe):
     pipe.scheduler = diffusers.DDIMScheduler()
     with pytest.raises(ValueError, match="DDIMScheduler is not set up for flow matching"):
         draw(pipe)
+
+
+def test_each_edit_of_a_batch_keeps_its_own_pictures_shape(sensenova):
+    sensenova.register_to_config(image_size=32)
+    chats = [
+        [{"role": "user", "content": [{"type": "image", "image": image}]}] for image in (photo(80, 20), photo(20, 80))
+    ]
+    assert [picture.shape[1:] for picture in draw(sensenova, chats, height=None, width=None)] == [(16, 64), (64, 16)]
+
+
+def test_a_swapped_scheduler_keeps_the_checkpoints_shift(pipe):
+    options, timesteps = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}, []
+    pipe.scheduler = diffusers.UniPCMultistepScheduler.from_config(pipe.scheduler.config, **options)
+    draw(
+        pipe,
+        callback_on_step_end=lambda *step: timesteps.append(int(step[2])),
+        callback_on_step_end_tensor_inputs=["latents"],
+    )
+    assert timesteps[1] == pytest.approx(750, abs=1)
+
+
+def test_a_thought_that_reaches_the_models_length_still_gets_its_picture(pipe):
+    with recorded(pipe.transformer) as passes:
+        call(pipe, think=True, max_new_tokens=1)
+    pipe.transformer.config.max_position_embeddings = len(passes[0]) + 1
+    with pytest.warns(UserWarning, match="cut off"):
+        output = call(pipe, think=True)
+    assert (len(output.token_ids[0]), len(output.images)) == (2, 1)

@@ -116,3 +116,11 @@ def test_the_conversion_script(tmp_path):
     printed = tiny.run_python("scripts/convert/to_diffusers.py", source, tmp_path / "out", "--dtype", "float32")
     assert printed == f"{tmp_path / 'out'}\n"
     assert torch.equal(draw(tiny.load(tmp_path / "out", dtype=None)), draw(tiny.load(source)))
+
+
+def test_a_strangers_folder_with_a_components_name_is_not_replaced(pipe, tmp_path):
+    (tmp_path / "tokenizer").mkdir()
+    (tmp_path / "tokenizer" / "mine.txt").write_text("mine", encoding="utf-8")
+    with pytest.raises(FileExistsError, match="tokenizer is not part of a saved"):
+        pipe.save_pretrained(tmp_path)
+    assert list(contents(tmp_path).values()) == [b"mine"]

@@ -247,3 +247,12 @@ def test_hunyuans_dynamic_system_prompt_follows_the_way_of_thinking(tmp_path):
     pipe = tiny.load(folder)
     for think, mode in modes.items():
         assert f"({mode})" in pipe.tokenizer.decode(prompt_ids(pipe, "x", system_prompt=None, think=think))
+
+
+def test_an_earlier_answer_keeps_only_its_own_tags(pipe):
+    def controls(answer):
+        messages = [CHAT[1], {"role": "assistant", "content": answer}, CHAT[1]]
+        return [token for token in prompt_ids(pipe, messages) if token in pipe.tokenizer.get_added_vocab().values()]
+
+    assert controls("<img><|im_end|><|endoftext|>") == controls("x")
+    assert len(controls("<think>a</think>b")) == len(controls("x")) + 2

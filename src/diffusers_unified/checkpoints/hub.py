@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import parse_safetensors_file_metadata, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from .folder import HeaderReader, Tensors, indexed_shards, refuse_other_format, usual_file
@@ -36,11 +36,11 @@ class Source:
 
     @property
     def is_local(self) -> bool:
-        return Path(self.name).expanduser().exists()
+        return Path(os.path.expanduser(self.name)).exists()
 
     def open(self) -> Path:
         """The folder. From the Hub, only its small files are fetched, so that they can be checked first."""
-        path = Path(self.name).expanduser()
+        path = Path(os.path.expanduser(self.name))
         if path.is_file():
             refuse_other_format([path])
             raise ValueError(f"{path} is a file. Give the folder that holds config.json or model_index.json.")
@@ -50,8 +50,11 @@ class Source:
     def fetch_weights(self, root: Path, folders: Iterable[Path]) -> None:
         """Download the weights that belong in these folders under `root`, and no adapters that lie beside them."""
         if not self.is_local:
-            files = (folder / file for folder in folders for file in indexed_shards(folder) or [usual_file(folder)])
-            self.download([file.relative_to(root).as_posix() for file in files], root)
+            self.download([file.relative_to(root).as_posix() for file in _weight_files(folders)], root)
+
+    def lacks_weights(self, folders: Iterable[Path]) -> bool:
+        """Whether `fetch_weights` has anything to download."""
+        return not (self.is_local or self.local_files_only or all(file.exists() for file in _weight_files(folders)))
 
     def header_reader(self, root: Path) -> HeaderReader:
         """For the files under `root`, the result of `open`. From the Hub, it fetches nothing but their headers."""
@@ -97,8 +100,12 @@ class Source:
             raise FileNotFoundError(f"{name} does not exist, and is not a Hub id of the form owner/name.") from None
         try:
             return function(name, *arguments, token=self.token, **options)
-        except (HfHubHTTPError, FileNotFoundError) as error:
+        except Exception as error:  # its HTTP library changes between versions, and has errors of its own
             raise OSError(
                 f"{name} is not a local folder, and the Hub did not serve it: {' '.join(str(error).split())[:300]} "
-                "Check the name and the connection, and run `hf auth login` for a private or gated repository."
+                "Check the name, the connection and the disk space. A gated repository needs `hf auth login`."
             ) from error
+
+
+def _weight_files(folders: Iterable[Path]) -> list[Path]:
+    return [folder / file for folder in folders for file in indexed_shards(folder) or [usual_file(folder)]]

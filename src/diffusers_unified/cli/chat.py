@@ -13,7 +13,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    pipeline = options.load_pipeline(arguments)
+    from ..pipelines.request import Task
+
+    first = Task.TEXT, arguments.question or "", arguments.image, bool(arguments.think), arguments.system_prompt
+    pipeline = options.load_pipeline(arguments, lambda empty: empty._read_request(*first))
     generator = options.seeded_generator(arguments)
 
     from .printing import Printer

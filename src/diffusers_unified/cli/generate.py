@@ -3,6 +3,7 @@
 import argparse
 import sys
 import warnings
+from typing import Any
 
 from .. import __version__
 from . import options
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     for image in arguments.image:
         if recorded_seed(image) == arguments.seed:
             warnings.warn(f"{image} was made with this seed, which tends to ruin an edit. Use another.", stacklevel=1)
-    pipeline = options.load_pipeline(arguments)
+    pipeline = options.load_pipeline(arguments, lambda empty: _check(empty, arguments))
 
     from .printing import Printer
 
@@ -50,3 +51,16 @@ def run(arguments: argparse.Namespace) -> None:
     save_picture(result.images[0], output, {**setup, "seed": arguments.seed, **call})
     print(f"seed {arguments.seed}", file=sys.stderr)
     print(output)
+
+
+def _check(pipeline: Any, arguments: argparse.Namespace) -> None:
+    from ..pipelines.family import GuidanceArguments
+    from ..pipelines.noise import Noise
+    from ..pipelines.request import Task
+
+    think = pipeline.config.think if arguments.think is None else arguments.think
+    texts = arguments.system_prompt, arguments.negative_prompt
+    request = pipeline._read_request(Task.DRAWING, arguments.prompt, arguments.image, think, *texts)
+    width, height = arguments.size or (None, None)
+    pipeline._read_size(request, height, width, Noise(None, *pipeline._latent_format), 1)
+    pipeline._guidance(request, GuidanceArguments(arguments.guidance, None, None, None))

@@ -3,9 +3,11 @@
 import argparse
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from .. import __version__
@@ -43,7 +45,7 @@ def run_command(arguments: argparse.Namespace) -> int:
             stream.reconfigure(encoding="utf-8")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = partial(_show_warning, set())
             arguments.run(arguments)
     except KeyboardInterrupt:
         return 130
@@ -51,10 +53,22 @@ def run_command(arguments: argparse.Namespace) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
         return 141
     except (ValueError, OSError, FloatingPointError, MemoryError) as error:
-        print(f"{_PROGRAM}: error: {' '.join(str(error).split())}", file=sys.stderr)
-        return 2
+        return _fail(str(error))
+    except RuntimeError as error:
+        if not re.search("out of memory|can't allocate memory", str(error)):  # torch has no one class for it
+            raise
+        return _fail(
+            "Out of memory. Leave more for activations with a lower --max-memory, or ask for a smaller --size."
+        )
     return 0
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+def _fail(message: str) -> int:
+    print(f"{_PROGRAM}: error: {' '.join(message.split())}", file=sys.stderr)
+    return 2
+
+
+def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:
+    if str(message) not in shown:  # a call is checked twice: before loading, and as it is made
+        shown.add(str(message))
+        print(f"warning: {message}", file=sys.stderr)

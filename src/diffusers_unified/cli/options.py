@@ -4,7 +4,7 @@ import argparse
 import math
 import re
 import secrets
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 
@@ -81,21 +81,22 @@ def seeded_generator(arguments: argparse.Namespace) -> Any:
     return torch.Generator().manual_seed(arguments.seed)
 
 
-def load_pipeline(arguments: argparse.Namespace) -> Any:
-    """Checks the user's other files first, as loading can take minutes."""
-    from ..pipelines.image_input import load_image
-
-    for image in arguments.image:
-        load_image(image)
-    for path, _ in arguments.lora:
-        if path.endswith(".safetensors") and not Path(path).expanduser().exists():
-            raise FileNotFoundError(f"The adapter {path} does not exist.")
-
+def load_pipeline(arguments: argparse.Namespace, check_call: Callable[[Any], object]) -> Any:
+    """The call and the adapters are checked on the model without its weights, which can take hours to download."""
     from .. import UnifiedPipeline
+    from ..checkpoints.hub import Source
+    from ..lora.adapters import adaptable_layers
+    from ..lora.dialects import parse_adapter
+    from ..lora.files import read_adapter
+    from ..pipelines import loading
 
-    pipeline = UnifiedPipeline.from_pretrained(
-        arguments.model, dtype=arguments.dtype, device_map=arguments.device, max_memory=max_memory(arguments)
-    )
+    def check(empty: Any) -> None:
+        check_call(empty)
+        for path, _ in arguments.lora:
+            parse_adapter(read_adapter(Source(path), None), adaptable_layers(empty.transformer))
+
+    placement = arguments.device, max_memory(arguments)
+    pipeline = loading.load_pipeline(UnifiedPipeline, arguments.model, arguments.dtype, *placement, {}, check)
     for path, _ in arguments.lora:
         pipeline.load_lora_weights(path)
     pipeline.set_adapters(pipeline.get_active_adapters(), [scale for _, scale in arguments.lora])

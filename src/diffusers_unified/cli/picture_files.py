@@ -18,7 +18,7 @@ _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 def choose_output(name: str | None) -> Path:
     """A path that can be written. Without a name, one that replaces no earlier picture."""
     free = (Path(f"out-{number}.png" if number > 1 else "out.png") for number in count(1))
-    path = Path(name).expanduser() if name is not None else next(path for path in free if not path.exists())
+    path = Path(os.path.expanduser(name)) if name is not None else next(path for path in free if not path.exists())
     if path.is_dir() or path.suffix.lower() not in _FORMATS:
         raise ValueError(f"Cannot write a picture to {path}. Give a file name that ends in {', '.join(_FORMATS)}.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
@@ -43,7 +43,7 @@ def save_picture(image: Image.Image, path: Path, record: dict[str, Any]) -> None
 
 def recorded_seed(path: str) -> int | None:
     try:
-        with Image.open(Path(path).expanduser()) as image:
+        with Image.open(Path(os.path.expanduser(path))) as image:
             return json.loads(image.info[RECORD_KEY])["seed"]
     except (OSError, KeyError, ValueError, TypeError, Image.DecompressionBombError):
         return None

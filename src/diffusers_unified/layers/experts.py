@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from .expert_store import ExpertStore, ResidentStore
 
+_GROUPED_TOKENS = 4096  # at a time: the grouped product holds top-k copies of each token
+
 
 def route(logits: Tensor, top_k: int, normalize: bool = True) -> tuple[Tensor, Tensor]:
     """Each token's experts and their float32 weights, both (tokens, top_k)."""
@@ -36,19 +38,24 @@ class Experts(nn.ModuleList):
         """`hidden` is (tokens, width); `chosen` and `weights` come from `route`."""
         if len(hidden) == 1:
             return self._run_one_token(hidden, chosen[0], weights[0])
+        if has_grouped_product(hidden) and (stacks := self.store.stacked(self)):
+            chunks = zip(*(part.split(_GROUPED_TOKENS) for part in (hidden, chosen, weights)), strict=True)
+            return torch.cat([self._run_grouped(stacks, *chunk) for chunk in chunks])
+        return self._run_in_turn(hidden, chosen, weights)
+
+    def _sort_pairs(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """The (token, expert) pairs' flat indexes in the order of the experts, and where each expert's end."""
         sorted_experts, pairs = chosen.flatten().sort(stable=True)
         every_expert = torch.arange(len(self), device=chosen.device)
-        ends = torch.searchsorted(sorted_experts, every_expert, right=True, out_int32=True)
-        if has_grouped_product(hidden) and (stacks := self.store.stacked(self)):
-            return self._run_grouped(hidden, pairs, ends, weights, stacks)
-        return self._run_in_turn(hidden, pairs, ends, weights)
+        return pairs, torch.searchsorted(sorted_experts, every_expert, right=True, out_int32=True)
 
     def _run_one_token(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         indexes, order = chosen.sort()
         outputs = torch.cat([expert(hidden) for expert in self.store.fetch(self, indexes.tolist())])
         return (outputs * weights[order, None]).sum(dim=0, keepdim=True).to(hidden.dtype)
 
-    def _run_in_turn(self, hidden: Tensor, pairs: Tensor, ends: Tensor, weights: Tensor) -> Tensor:
+    def _run_in_turn(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        pairs, ends = self._sort_pairs(chosen)
         bounds = [0, *ends.tolist()]  # the layer's only read back from the device
         routed = [index for index in range(len(self)) if bounds[index] < bounds[index + 1]]
         tokens, pair_weights = pairs // weights.shape[1], weights.flatten()[pairs, None]
@@ -59,14 +66,14 @@ class Experts(nn.ModuleList):
             total.index_add_(0, tokens[own], output * pair_weights[own])
         return total.to(hidden.dtype)
 
-    def _run_grouped(
-        self, hidden: Tensor, pairs: Tensor, ends: Tensor, weights: Tensor, stacks: dict[str, Tensor]
-    ) -> Tensor:
+    def _run_grouped(self, stacks: dict[str, Tensor], hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        pairs, ends = self._sort_pairs(chosen)
         expert: Any = self[0]
         projections = {name: partial(_grouped_linear, stack=stack, ends=ends) for name, stack in stacks.items()}
         outputs = expert.formula(hidden[pairs // weights.shape[1]], **projections)
         total = torch.zeros_like(hidden, dtype=torch.float32)
-        for rows, weight in zip(pairs.argsort().view_as(weights).T, weights.T, strict=True):
+        places, order = pairs.argsort().view_as(weights).sort(dim=1)
+        for rows, weight in zip(places.T, weights.gather(1, order).T, strict=True):
             total.addcmul_(outputs[rows], weight[:, None])
         return total.to(hidden.dtype)
 

@@ -38,7 +38,7 @@ def read_adapter(source: Source, weight_name: str | None) -> AdapterFile:
 
 
 def _find_file(source: Source, weight_name: str | None) -> Path:
-    path = Path(source.name).expanduser().absolute()
+    path = Path(os.path.expanduser(source.name)).absolute()
     if not source.is_local:
         if path.suffix == ".safetensors":
             raise FileNotFoundError(f"The adapter {source.name} does not exist.")
@@ -57,7 +57,7 @@ def _find_file(source: Source, weight_name: str | None) -> Path:
 
 def _peft_config(file: Path) -> dict[str, Any]:
     beside = file.with_name("adapter_config.json")
-    if file.name == _USUAL_NAMES[0] and beside.exists():
+    if beside.exists() and (file.name == _USUAL_NAMES[0] or len(list(file.parent.glob("[!.]*.safetensors"))) == 1):
         return read_json(beside)
     with safe_open(file, "pt") as stored:
         embedded = json.loads((stored.metadata() or {}).get("lora_adapter_metadata", "{}"))  # diffusers' way

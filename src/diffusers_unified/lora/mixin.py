@@ -8,6 +8,7 @@ from itertools import count
 from numbers import Real
 from typing import Any
 
+from diffusers.utils.torch_utils import unwrap_module
 from torch import Tensor, nn
 
 from ..checkpoints.hub import Source
@@ -19,6 +20,10 @@ from .files import AdapterFile, read_adapter
 class LoraMixin:
     transformer: Any
     _execution_device: Any
+
+    @property
+    def _adapted(self) -> nn.Module:
+        return unwrap_module(self.transformer)  # torch.compile's wrapper adds a prefix to every name
 
     def load_lora_weights(
         self,
@@ -35,37 +40,36 @@ class LoraMixin:
             raise TypeError(f"load_lora_weights() does not support the argument {next(iter(hub_options))!r}.")
         adapter = AdapterFile(given, {}, "default") if isinstance(given, Mapping) else read_adapter(source, weight_name)
         name = self._new_adapter_name(adapter_name, adapter.name)
-        updates = parse_adapter(adapter, adapters.adaptable_layers(self.transformer))
+        updates = parse_adapter(adapter, adapters.adaptable_layers(self._adapted))
         active = self.get_active_adapters()
-        adapters.add_adapter(self.transformer, name, updates, self._execution_device)
-        for layer in adapters.adapted_layers(self.transformer).values():
+        adapters.add_adapter(self._adapted, name, updates, self._execution_device)
+        for layer in adapters.adapted_layers(self._adapted).values():
             layer.set_adapter([*active, name], inference_mode=True)
 
-    def set_adapters(
-        self, adapter_names: str | Sequence[str], adapter_weights: float | Sequence[float | None] | None = None
-    ) -> None:
+    def set_adapters(self, adapter_names: str | Sequence[str], adapter_weights: Any = None) -> None:
         """Use just these adapters, each at its strength (1 by default)."""
         names = self._loaded(adapter_names)
         given = list(adapter_weights) if isinstance(adapter_weights, Sequence) else [adapter_weights] * len(names)
+        given = [w["transformer"] if isinstance(w, Mapping) and list(w) == ["transformer"] else w for w in given]
         weights = [1.0 if weight is None else weight for weight in given]
         if len(weights) != len(names) or not all(isinstance(w, Real) and math.isfinite(w) for w in weights):
             raise ValueError(f"`adapter_weights` is {adapter_weights!r}. Give one number, or one for each of {names}.")
-        adapters.activate(self.transformer, dict(zip(names, weights, strict=True)))
+        adapters.activate(self._adapted, dict(zip(names, weights, strict=True)))
 
     def get_list_adapters(self) -> dict[str, list[str]]:
-        names = list(getattr(self.transformer, "peft_config", ()))
+        names = list(getattr(self._adapted, "peft_config", ()))
         return {"transformer": names} if names else {}
 
     def get_active_adapters(self) -> list[str]:
-        layers = adapters.adapted_layers(self.transformer).values()
+        layers = adapters.adapted_layers(self._adapted).values()
         return list(dict.fromkeys(name for layer in layers for name in layer.active_adapters))
 
     def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
         names = self._loaded(adapter_names)
         active = [name for name in self.get_active_adapters() if name not in names]
         for name in dict.fromkeys(names):
-            adapters.remove_adapter(self.transformer, name)
-        for layer in adapters.adapted_layers(self.transformer).values():
+            adapters.remove_adapter(self._adapted, name)
+        for layer in adapters.adapted_layers(self._adapted).values():
             layer.set_adapter(active, inference_mode=True)
 
     def unload_lora_weights(self) -> None:

@@ -1,6 +1,7 @@
 """How many bytes of weights each device may hold."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -44,9 +45,17 @@ class Budget:
         every = [parse_device(index) for index in range(torch.accelerator.device_count())] if kind else [CPU]
         if device:
             check_usable(device)
-        devices = {
-            own: max(0, int(free_bytes(own) * _USABLE_SHARE) - activations) for own in ([device] if device else every)
-        }
+        usable = {own: int(free_bytes(own) * _USABLE_SHARE) for own in ([device] if device else every)}
+        main = next(own for own, size in usable.items() if 2 * size >= max(usable.values()))  # not one that is busy
+        reserve = min(activations, usable[main] // 2)
+        if reserve < activations:
+            warnings.warn(
+                f"Only {format_bytes(reserve)} on {main} is left for activations, where an edit at full size may take "
+                f"{format_bytes(activations)}. If memory runs out, draw smaller or lower `max_memory`.",
+                stacklevel=1,
+            )
+        devices = {main: usable[main] - reserve}
+        devices |= {own: size - activations for own, size in usable.items() if own != main and size > activations}
         shares_the_hosts_memory = next(iter(devices)).type in ("cpu", "mps")
         return cls(devices, None if shares_the_hosts_memory else int(free_bytes(CPU) * _PINNABLE_SHARE))
 
@@ -64,7 +73,9 @@ def parse_device(name: Any) -> torch.device:
         ) from None
     if device.type == "cpu":
         return CPU
-    if device.index is None and device.type != "meta":
+    if device.type == "meta":
+        raise ValueError("The meta device holds no weights. Use 'auto', 'cpu' or a GPU.")
+    if device.index is None:
         return torch.device(
             device.type, torch.accelerator.current_device_index() if torch.accelerator.is_available() else 0
         )

@@ -24,10 +24,14 @@ class Buffers:
     layout: Layout
     piece_limit: int
     slots: Mapping[Kind, int]
-    lane_bytes: int  # all slots, each as large as the largest unit of its kind
+    slot_bytes: Mapping[Kind, int]  # the largest unit of each kind
     readers: int
     staging: int  # the stretch that is converted at a time
     staging_bytes: int  # of all threads
+
+    @property
+    def lane_bytes(self) -> int:
+        return sum(self.slots[kind] * size for kind, size in self.slot_bytes.items())
 
     @property
     def nbytes(self) -> int:
@@ -70,7 +74,7 @@ def _options(units: Sequence[Unit], layout: Layout) -> Iterator[Buffers]:
                 layout=layout,
                 piece_limit=limit,
                 slots={Kind.DENSE: dense_slots, Kind.EXPERT: expert_slots},
-                lane_bytes=dense_slots * dense_size + expert_slots * expert_size,
+                slot_bytes={Kind.DENSE: dense_size, Kind.EXPERT: expert_size},
                 readers=readers,
                 staging=staging,
                 staging_bytes=(1 + readers * converts) * layout.span(staging),  # the calling thread reads rows

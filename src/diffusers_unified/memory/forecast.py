@@ -1,7 +1,7 @@
 """What a plan will cost: bytes moved for each step and token, memory, and time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .budget import CPU
 from .plan import Plan
@@ -48,6 +48,12 @@ def activation_bytes(config: object, itemsize: int, workload: Workload) -> int:
     live = width * (8 + 8 // itemsize) + 3 * (_size(config, "intermediate_size") or width)
     cached_tokens = workload.branches * workload.prefix_tokens + workload.step_tokens
     return itemsize * (cached * cached_tokens + live * max(workload.step_tokens, workload.prefix_tokens))
+
+
+def reserved_bytes(config: object, itemsize: int, workload: Workload) -> int:
+    """What an automatic budget leaves free: enough for an edit of two pictures of the usual size."""
+    edit = replace(workload, prefix_tokens=workload.prefix_tokens + 5 * workload.image_tokens // 2)
+    return activation_bytes(config, itemsize, edit) + workload.decoding_bytes
 
 
 def attention_operations(config: object, workload: Workload) -> int:

@@ -23,6 +23,9 @@ class Link:
         """An event that follows all the computing that has been queued so far."""
         return None
 
+    def drain(self) -> None:
+        """Wait for all computing and copying."""
+
     def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor], after: Event | None) -> Event | None:
         """Starts once `after` has passed. Computing that is queued later waits for it. Returns its end."""
         for target, source in zip(targets, sources, strict=True):
@@ -41,13 +44,17 @@ class StreamLink(Link):
         # Locked in place: torch's own pinned allocator rounds sizes up to powers of two and never gives memory back.
         if self.device.type == "cuda":
             runtime = torch.cuda.cudart()
-            torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+            if int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
+                raise MemoryError("The system will lock no more host memory. Give `max_memory` a lower 'cpu' entry.")
             # The storage is an argument only to keep the memory mapped until it has been unlocked.
             unlock = weakref.finalize(buffer, _unlock, runtime, buffer.untyped_storage())
             unlock.atexit = False
 
     def mark(self) -> Event:
         return torch.accelerator.current_stream(self.device).record_event()
+
+    def drain(self) -> None:
+        torch.accelerator.synchronize(self.device)
 
     def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor], after: Event | None) -> Event:
         if after is not None:

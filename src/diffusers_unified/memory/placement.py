@@ -1,6 +1,6 @@
 """Give models built on the meta device their weights: plan, read what is resident, and stream the rest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,19 @@ def plan_placement(units: Sequence[Unit], device_map: Any, max_memory: Any, acti
     return plan_from_budget(units, Budget({device: needed}))
 
 
+def plan_before_download(
+    list_units: Callable[[], Sequence[Unit]], device_map: Any, max_memory: Any, reserve: int
+) -> None:
+    """Raise what loading would raise later, from the headers alone."""
+    try:
+        units = list_units()
+    except OSError:
+        return  # a mirror that serves no ranges; the download will say if anything else is wrong
+    plan = plan_placement(units, device_map, max_memory, reserve)
+    for device in {plan.device, *plan.resident.values()}:
+        check_usable(device)
+
+
 def place(models: Mapping[str, nn.Module], units: Sequence[Unit], plan: Plan) -> None:
     """A model's key is the prefix of its units' names."""
     devices = {plan.device, *plan.resident.values()}
@@ -49,9 +62,12 @@ def place(models: Mapping[str, nn.Module], units: Sequence[Unit], plan: Plan) ->
         check_usable(device)
     root = models.get("") or nn.ModuleDict(models)
     _read_resident(root, plan)
-    for name in _modules_elsewhere(plan):
+    for name, device in _modules_elsewhere(plan).items():
         module = root.get_submodule(name)
-        add_hook_to_module(module, AlignDevicesHook(next(module.parameters()).device, io_same_device=True))
+        for part in module.modules():
+            for leaf, buffer in list(part.named_buffers(recurse=False)):
+                setattr(part, leaf, buffer.to(device))
+        add_hook_to_module(module, AlignDevicesHook(device, io_same_device=True))
     if plan.streamed:
         stream(root, models, plan, units)
     for prefix, model in models.items():
@@ -78,10 +94,10 @@ def _read_resident(root: nn.Module, plan: Plan) -> None:
             progress.update(weight.nbytes)
 
 
-def _modules_elsewhere(plan: Plan) -> list[str]:
+def _modules_elsewhere(plan: Plan) -> dict[str, torch.device]:
     """The largest modules that lie wholly on a GPU other than the first. Their inputs go to them and come back."""
     elsewhere = {unit: device for unit, device in plan.resident.items() if device != plan.device}
     layers: dict[str, set[torch.device | None]] = {}
     for unit in [*plan.resident, *plan.streamed] if elsewhere else []:
         layers.setdefault(unit.layer, set()).add(elsewhere.get(unit))
-    return list(dict.fromkeys(u.layer if u.layer and len(layers[u.layer]) == 1 else u.owner for u in elsewhere))
+    return {u.layer if u.layer and len(layers[u.layer]) == 1 else u.owner: device for u, device in elsewhere.items()}

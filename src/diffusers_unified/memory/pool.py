@@ -28,10 +28,14 @@ class Pool:
         self._idle: dict[int, deque[Buffer]] = defaultdict(deque)
         self.allocated = self.peak = 0
 
-    def take(self, size: int) -> Buffer:
-        same = self._idle[size]
-        if len(same) >= self._rotation or (same and self.allocated + size > self.limit):
-            return same.popleft()
+    def take(self, size: int, largest: int) -> Buffer:
+        """A buffer of `size`; or one of up to `largest`, if the other choice is to drop a buffer and make one."""
+        if len(self._idle[size]) >= self._rotation:
+            return self._idle[size].popleft()
+        if self.allocated + size > self.limit and (
+            fitting := [own for own, idle in self._idle.items() if idle and size <= own <= largest]
+        ):
+            return self._idle[min(fitting)].popleft()
         self.shrink(self.limit - size)
         buffer = self._allocate(size)
         self.allocated += size

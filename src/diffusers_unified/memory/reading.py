@@ -4,6 +4,7 @@ import errno
 import mmap
 import os
 import threading
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from .units import Unit, Weight
 
 PAGE = 4096  # direct reads must start, end and land on multiples of it
 _TENSOR_ALIGNMENT = 256
+_SAMPLES = 32
 
 
 def host_bytes(size: int) -> Tensor:
@@ -62,12 +64,34 @@ def lands_in_place(weight: Weight) -> bool:
     return weight.stored.dtype == weight.dtype and weight.stored.offset % weight.dtype.itemsize == 0
 
 
+@dataclass(frozen=True)
+class _FileMark:
+    """Tells a file from a fine-tuned one of the same length that is saved over it."""
+
+    stamp: tuple[int, ...]
+    content: tuple[int, ...]  # the length, and checksums of samples
+
+    @staticmethod
+    def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+        return status.st_size, status.st_mtime_ns, status.st_ino
+
+    @classmethod
+    def of(cls, file: Path) -> "_FileMark":
+        with FileIO(file) as stream:
+            status = os.fstat(stream.fileno())
+            content = [status.st_size]
+            for sample in range(_SAMPLES):
+                stream.seek(status.st_size * sample // _SAMPLES)
+                content.append(zlib.crc32(stream.read(PAGE)))
+        return cls(cls.stamp_of(status), tuple(content))
+
+
 class Reader:
-    """Any thread may read. A file is open only during a read, so one that is deleted or cut short is noticed."""
+    """Any thread may read. A file is open only during a read, so one that is deleted or changed is noticed."""
 
     def __init__(self, files: Iterable[Path], layout: Layout, staging_bytes: int) -> None:
         self.layout, self.staging_bytes = layout, staging_bytes
-        self._sizes = {file: file.stat().st_size for file in set(files)}
+        self._marks = {file: _FileMark.of(file) for file in set(files)}
         self._direct = layout.direct and hasattr(os, "O_DIRECT")
         self._own = threading.local()
 
@@ -109,8 +133,10 @@ class Reader:
 
     def _read_range(self, file: Path, offset: int, target: memoryview, wanted: int, direct: bool) -> None:
         with FileIO(file, opener=lambda path, flags: os.open(path, flags | (os.O_DIRECT if direct else 0))) as stream:
-            if os.fstat(stream.fileno()).st_size != self._sizes[file]:
-                raise EOFError("it has been truncated or replaced by a file of another size")
+            if _FileMark.stamp_of(os.fstat(stream.fileno())) != self._marks[file].stamp:
+                if (now := _FileMark.of(file)).content != self._marks[file].content:
+                    raise EOFError("it has been truncated or changed since the model was loaded")
+                self._marks[file] = now  # the same file, put back
             stream.seek(offset)
             done = 0
             while done < wanted:

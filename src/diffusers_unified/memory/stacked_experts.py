@@ -61,6 +61,8 @@ def streamed_experts_forward(layer: Any, hidden: Tensor, chosen: Tensor, weights
     """The operations and their order are those of transformers' grouped implementation, so the bits are too."""
     if not hasattr(layer, "expert_feed"):
         return auto_experts_forward(layer, hidden, chosen, weights)
+    origin, device = hidden.device, layer.expert_feed.store.plan.device  # they differ in a layer on a second GPU
+    hidden, chosen, weights = (tensor.to(device) for tensor in (hidden, chosen, weights))
     sorted_experts, pairs = chosen.flatten().sort()
     routed, counts = torch.stack(sorted_experts.unique_consecutive(return_counts=True)).tolist()
     inputs = hidden[pairs // chosen.shape[1]].split(counts)
@@ -71,13 +73,13 @@ def streamed_experts_forward(layer: Any, hidden: Tensor, chosen: Tensor, weights
         inner = layer._apply_gate(inner) if layer.has_gate else layer.act_fn(inner)
         outputs.append(_project(layer, "down_proj", [second], expert, inner))
     by_token = torch.cat(outputs)[pairs.argsort()].unflatten(0, chosen.shape)
-    return (by_token * weights[..., None]).sum(dim=1).to(hidden.dtype)
+    return (by_token * weights[..., None]).sum(dim=1).to(origin, hidden.dtype)
 
 
 def _project(layer: Any, name: str, parts: Sequence[Tensor], expert: int, rows: Tensor) -> Tensor:
     products = [rows @ part if layer.is_transposed else nn.functional.linear(rows, part) for part in parts]
     output = products[0] if len(products) == 1 else torch.cat(products, dim=-1)
-    return output + getattr(layer, f"{name}_bias")[expert] if layer.has_bias else output
+    return output + getattr(layer, f"{name}_bias")[expert].to(output.device) if layer.has_bias else output
 
 
 ExpertsInterface.register(IMPLEMENTATION, streamed_experts_forward)

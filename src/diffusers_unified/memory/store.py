@@ -1,5 +1,6 @@
 """Bring each streamed unit to the device when it is needed: from the device's cache, the host's, or the checkpoint."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from .units import Kind, Unit, Weight
 
 LOOKAHEAD = 32  # units, so that a long cached stretch is not searched at every use
 _ALWAYS = 1e12
+_THREAD_NAME = "diffusers-unified-reader"
 
 
 @dataclass
@@ -51,7 +53,8 @@ class WeightStore:
         self.ranking = Ranking(plan.cacheable)
         files = (weight.stored.file for unit in plan.streamed for weight in unit.weights)
         self.reader = Reader(files, plan.buffers.layout, plan.buffers.staging)
-        self._threads = ThreadPoolExecutor(plan.buffers.readers, thread_name_prefix="diffusers-unified-reader")
+        self._threads = _reading_threads(plan)
+        self._process, self._closed = os.getpid(), False
         self._stats = StreamingStats()
         self._ranked_in: int = self.ranking.epoch
         self._host_pool = Pool(plan.host_cache + plan.buffers.lane_bytes, self._new_host_buffer)
@@ -68,6 +71,8 @@ class WeightStore:
 
     def use(self, unit: Unit, upcoming: Sequence[Unit], unbind: Callable[[], None]) -> list[Tensor]:
         """The unit's weights, good until `release` or the next use of its kind, when `unbind` is called."""
+        if self._closed:
+            raise RuntimeError("This module is part of a streamed model that has been deleted. Keep the whole model.")
         self.release(unit.kind)
         self._unsettled = True
         self.ranking.enter(unit.stage)
@@ -87,6 +92,11 @@ class WeightStore:
         return weights
 
     def release(self, kind: Kind) -> None:
+        if self._process != os.getpid():  # a forked child has none of the threads
+            self._threads, self._process = _reading_threads(self.plan), os.getpid()
+            for lane in self._lanes.values():
+                lane.reading.clear()
+            self.reset()
         if self._unsettled:  # an error or Ctrl-C cut the bookkeeping short
             self.reset()
         if (use := self._lanes[kind].current) is None:
@@ -105,6 +115,10 @@ class WeightStore:
             self._host.offer(use.unit, use.on_host)
         self._unsettled = False
 
+    def release_all(self) -> None:
+        for kind in list(self._lanes):
+            self.release(kind)
+
     def read_rows(self, weight: Weight, rows: Sequence[int]) -> Tensor:
         """Some rows of a table, in fresh memory on the device."""
         started = time.perf_counter()
@@ -122,15 +136,16 @@ class WeightStore:
             wait([future for _, future in lane.reading.values() if not future.cancel()])
             if lane.current is not None:
                 lane.current.unbind()
-        if self.link and (queued := self.link.mark()) is not None:
-            queued.synchronize()
+        if self.link:
+            self.link.drain()
         self._host_pool.forget()
         self._device_pool.forget()
         self._start_afresh()
 
     def close(self) -> None:
+        self._closed = True
         # The garbage collector may call this on a reader's own thread, which cannot wait for itself.
-        if threading.current_thread().name.startswith("diffusers-unified-reader"):
+        if threading.current_thread().name.startswith(_THREAD_NAME):
             self._threads.shutdown(wait=False, cancel_futures=True)
         else:
             self._threads.shutdown(cancel_futures=True)
@@ -151,8 +166,13 @@ class WeightStore:
     def _needs_reading(self, unit: Unit, lane: _Lane) -> bool:
         return unit not in self._host.kept and unit not in self._device.kept and unit not in lane.reading
 
+    def _take(self, pool: Pool, tier: Tier, unit: Unit) -> Buffer:
+        """A unit that only passes through may take any buffer up to a slot's size. In a cache that would be waste."""
+        size = self.reader.layout.size(unit)
+        return pool.take(size, size if tier.may_keep(unit, size) else self.plan.buffers.slot_bytes[unit.kind])
+
     def _start_read(self, unit: Unit, lane: _Lane) -> None:
-        buffer = self._host_pool.take(self.reader.layout.size(unit))
+        buffer = self._take(self._host_pool, self._host, unit)
 
         def read() -> list[Tensor]:
             buffer.wait()
@@ -186,7 +206,7 @@ class WeightStore:
             source = self._host.kept[unit]
         if self.link is None:
             return source.weights
-        buffer = self._device_pool.take(self.reader.layout.size(unit))
+        buffer = self._take(self._device_pool, self._device, unit)
         with torch.inference_mode(False):
             weights = [as_weight(region, weight) for weight, region in self.reader.layout.regions(unit, buffer.data)]
         source.buffer.busy = self.link.copy(weights, source.weights, after=buffer.busy)
@@ -207,3 +227,7 @@ class WeightStore:
     def _discard_on_device(self, buffer: Buffer) -> None:
         buffer.busy = self.link and self.link.mark()
         self._device_pool.give_back(buffer)
+
+
+def _reading_threads(plan: Plan) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(plan.buffers.readers, thread_name_prefix=_THREAD_NAME)

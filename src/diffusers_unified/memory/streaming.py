@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.experts import Experts
+from .available import free_bytes
 from .binding import ExpertFeed, StreamedExperts, StreamedModule, StreamedTable
 from .links import link_to
 from .plan import Plan
@@ -62,7 +63,15 @@ def exclusive(subject: Any) -> ExitStack:
     with ExitStack() as locks:
         for store in stores_of(subject):
             locks.enter_context(store.lock)
+            store.release_all()  # an interrupted call may have left a piece of a weight in its module
         return locks.pop_all()
+
+
+def make_room(model: Any, size: int, device: torch.device) -> None:
+    """Drop the cached weights if activations of this size would not fit beside them."""
+    if size > free_bytes(device):
+        for store in stores_of(model):
+            store.reset()
 
 
 def streaming_stats(pipeline_or_model: Any) -> StreamingStats:
@@ -113,6 +122,8 @@ def _guard(model: Any, streaming: Streaming, weights: dict[str, Weight]) -> None
     model.register_parameter(ANCHOR, nn.Parameter(anchor, requires_grad=False))
     model._apply = partial(_stay, weakref.ref(model))
     model.save_pretrained = partial(_refuse, "be saved on its own")
+    if any(hasattr(module, "expert_feed") for module in model.modules()):
+        model.set_experts_implementation = partial(_refuse, "use another experts implementation")
     model.register_state_dict_pre_hook(partial(_refuse, "give a state_dict"))
     model.forward = _Locked(model, streaming.store)
 

@@ -44,6 +44,10 @@ class Tier:
         self._used += loaded.size
         self._push(unit)
 
+    def may_keep(self, unit: Unit, size: int) -> bool:
+        displaces = self._cheapest and self._cheapest[0][0] < self._value(unit)
+        return not unit.auxiliary and bool(size <= self.capacity - self._used or displaces)
+
     def rank_again(self) -> None:
         """To be called when a value may have fallen."""
         self._cheapest = sorted((self._value(unit), next(self._order), unit) for unit in self.kept)

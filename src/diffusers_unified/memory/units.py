@@ -63,8 +63,8 @@ class Unit:
 
     @property
     def owner(self) -> str:
-        """A small unit is named after its parameter; this is always a module."""
-        return self.module.rpartition(".")[0] if self.kind is Kind.SMALL else self.module
+        """A small unit is named after its parameter, and a stacked expert has no module. This is always one."""
+        return self.module.rpartition(".")[0] if self.kind is Kind.SMALL or self.weights[0].index else self.module
 
     def pieces(self, limit: int) -> list["Unit"]:
         """Units of at most `limit` bytes, where that is possible, whose outputs join to give this one's."""
@@ -116,7 +116,7 @@ def _homes(model: nn.Module) -> Iterator[tuple[str, tuple[str, Kind, float]]]:
             for index, expert in enumerate(module):
                 own = f"{name}.{index}"
                 homes |= {inner: (own, Kind.EXPERT, float(share)) for inner, _ in expert.named_modules(prefix=own)}
-        yield name, homes.get(name) or (name, Kind.TABLE if isinstance(module, nn.Embedding) else Kind.DENSE, 1.0)
+        yield name, homes.get(name) or (name, Kind.TABLE if type(module) is nn.Embedding else Kind.DENSE, 1.0)
 
 
 def _output_axis(module: nn.Module) -> int | None:

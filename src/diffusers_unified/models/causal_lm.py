@@ -2,8 +2,9 @@
 
 import os
 import re
+import warnings
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,8 @@ from ..checkpoints.hub import Source
 from ..checkpoints.matching import check_match, refuse_repack
 from ..checkpoints.settings import Settings
 from ..memory import stacked_experts
-from ..memory.forecast import Workload, activation_bytes
-from ..memory.placement import place, plan_placement
+from ..memory.forecast import Workload, reserved_bytes
+from ..memory.placement import place, plan_before_download, plan_placement
 from ..memory.plan import Plan
 from ..memory.units import Kind, Unit, list_units
 from .loading import refuse_unknown_options, resolve_dtype, set_dtype
@@ -47,10 +48,14 @@ def load_streamed(
     refuse_unknown_options(options)
     folder = source.open()
     model = empty_causal_lm(folder, dtype, attention)
+    reserve = reserved_bytes(model.config.get_text_config(), model.dtype.itemsize, Workload())
+    if source.lacks_weights([folder]):
+        plan_before_download(
+            lambda: read_contents(model, folder, source.header_reader(folder)).units, device_map, max_memory, reserve
+        )
     source.fetch_weights(folder, [folder])
     contents = read_contents(model, folder)
-    activations = activation_bytes(model.config.get_text_config(), model.dtype.itemsize, Workload())
-    plan = plan_placement(contents.units, device_map, max_memory, activations)
+    plan = plan_placement(contents.units, device_map, max_memory, reserve)
     _refuse_split_layers(plan)
 
     for name, buffer in list(model.named_buffers()):
@@ -108,9 +113,20 @@ def read_contents(model: Any, folder: Path, read: HeaderReader = read_header) ->
     config = model.config.get_text_config()
     top_k = getattr(config, "num_experts_per_tok", None) or 1
     units = list_units(model, {name: tensor for name, tensor in whole.items() if name not in stacked})
+    if not layers:
+        units = [_kept_resident(unit) if unit.kind is Kind.TABLE else unit for unit in units]
+        if top_k > 1 or any(getattr(config, name, None) for name in ("num_local_experts", "num_experts")):
+            warnings.warn(
+                f"{config.model_type} lacks transformers' experts interface, so layers stream whole.", stacklevel=1
+            )
     for name, layer in layers.items():
         units += stacked_experts.expert_units(name, layer, {**whole, **parts}, top_k)
     return Contents(units, {name: whole[name] for name, _ in model.named_buffers() if name in whole})
+
+
+def _kept_resident(table: Unit) -> Unit:
+    """Some models outside the experts interface take their device from the embedding's weight."""
+    return replace(table, module=table.weights[0].name, kind=Kind.SMALL)
 
 
 def _under_model_names(model: Any, stored: Tensors) -> tuple[Tensors, dict[str, stacked_experts.Parts]]:

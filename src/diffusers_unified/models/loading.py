@@ -17,7 +17,7 @@ from ..checkpoints.hub import Source
 from ..checkpoints.matching import check_match, refuse_repack
 from ..checkpoints.settings import Settings
 from ..memory.budget import Budget, parse_device
-from ..memory.forecast import Workload, activation_bytes
+from ..memory.forecast import Workload, reserved_bytes
 from ..memory.placement import AUTOMATIC, place, plan_placement
 from ..memory.plan import plan_from_budget
 from ..memory.units import Unit, list_units
@@ -63,7 +63,7 @@ class CheckedLoading:
             budget = share_of(folder.name, {**others, folder.name: units}, Budget.given(max_memory, device))
             plan = plan_from_budget(units, budget)
         else:
-            activations = activation_bytes(model.config, model.dtype.itemsize, Workload(4096, branches=2))
+            activations = reserved_bytes(model.config, model.dtype.itemsize, Workload(4096, branches=2))
             plan = plan_placement(units, device_map, max_memory, activations)
         place({"": model}, units, plan)
         return model

@@ -3,6 +3,7 @@
 import io
 import os
 import urllib.request
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ def load_image(source: Any, composite: bool = True) -> Image.Image:
         image = _upright(source)
     except FileNotFoundError:
         raise FileNotFoundError(f"The image {name} does not exist.") from None
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+    # PIL asserts that an image's file is still open.
+    except (OSError, SyntaxError, AssertionError, HTTPException, Image.DecompressionBombError) as error:
         raise ValueError(f"{name} cannot be read as an image ({error}). Save it again as PNG or JPEG.") from error
     if min(image.size) == 0 or max(image.size) > MAX_ASPECT_RATIO * min(image.size):
         raise ValueError(
@@ -55,7 +57,7 @@ def _upright(source: Any) -> Image.Image:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"An image is a path, a URL, a PIL image, an array or a tensor, not a {type(source).__name__}.")
     is_url = isinstance(source, str) and source.startswith(("http://", "https://", "data:"))
-    with Image.open(_download(str(source)) if is_url else Path(source).expanduser()) as image:
+    with Image.open(_download(str(source)) if is_url else Path(os.path.expanduser(source))) as image:
         return ImageOps.exif_transpose(image)
 
 

@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,8 @@ from ..checkpoints.hub import Source
 from ..checkpoints.matching import check_match, refuse_repack
 from ..checkpoints.settings import Settings
 from ..memory.device_map import DISK, as_device_map
-from ..memory.forecast import activation_bytes
-from ..memory.placement import place, plan_placement
+from ..memory.forecast import reserved_bytes
+from ..memory.placement import place, plan_before_download, plan_placement
 from ..memory.units import Unit, list_units
 from ..models.loading import INDEX_FILE, empty_from_saved, refuse_unknown_options, resolve_dtype, set_dtype
 from .layout import Size
@@ -84,22 +84,31 @@ def load_pipeline(
     device_map: Any,
     max_memory: Any,
     options: dict[str, Any],
+    check: Callable[[Any], None] | None = None,
 ) -> Any:
+    """`check` gets the pipeline before its weights are downloaded or read."""
     source = Source.take_from(BUILTIN_MODEL if name is None else name, options)
-    dtype = options.pop("torch_dtype", None) if dtype is None else dtype
+    torch_dtype = options.pop("torch_dtype", None)
     blueprint = read_blueprint(source, options, base)
-    blueprint.set_dtype(dtype)
+    blueprint.set_dtype(torch_dtype if dtype is None else dtype)
+    pipeline, transformer = blueprint.pipeline, blueprint.pipeline.transformer
+    if check:
+        check(pipeline)
+    workload = pipeline._workload(Size(pipeline.config.image_size, pipeline.config.image_size))
+    reserve = reserved_bytes(transformer.config, transformer.dtype.itemsize, workload)
+    named_map = _with_component_names(device_map, blueprint.models)
+    if source.lacks_weights(blueprint.weight_folders):
+        plan_before_download(
+            lambda: blueprint.list_units(source.header_reader(blueprint.folder)), named_map, max_memory, reserve
+        )
     source.fetch_weights(blueprint.folder, blueprint.weight_folders)
-    pipeline, units = blueprint.pipeline, blueprint.list_units()
-    transformer, workload = pipeline.transformer, pipeline._workload(Size(*[pipeline.config.image_size] * 2))
-    # Twice a typical call's, for edits and batches.
-    activations = (
-        2 * activation_bytes(transformer.config, transformer.dtype.itemsize, workload) + workload.decoding_bytes
-    )
-    plan = plan_placement(units, _with_component_names(device_map, blueprint.models), max_memory, activations)
+    units = blueprint.list_units()
+    plan = plan_placement(units, named_map, max_memory, reserve)
     place(blueprint.models, units, plan)
     if device_map is not None or max_memory is not None:
         pipeline.hf_device_map = as_device_map(plan)
+    if len({plan.device, *plan.resident.values()}) > 1:
+        pipeline._main_device = plan.device
     return pipeline
 
 

@@ -12,7 +12,14 @@ from ..checkpoints.hub import Source
 from ..memory.available import free_bytes
 from ..memory.budget import CPU, Budget, check_usable, format_bytes
 from ..memory.device_map import as_device_map
-from ..memory.forecast import Workload, activation_bytes, attention_operations, pass_cost, weight_bytes_at_peak
+from ..memory.forecast import (
+    Workload,
+    activation_bytes,
+    attention_operations,
+    pass_cost,
+    reserved_bytes,
+    weight_bytes_at_peak,
+)
 from ..memory.plan import Plan, minimum_bytes, plan_from_budget, total_bytes
 from ..memory.speeds import Speeds, measure_speeds
 from ..memory.units import DENOISING, TEXT, Kind, Unit
@@ -58,7 +65,8 @@ def read_subject(source: Source, dtype: Any = None, size: Size | None = None) ->
 
 def describe_plan(subject: Subject, max_memory: Any = None) -> dict[str, Any]:
     """The report of `diffusers-unified plan --json`. Times are None for a device that is not here."""
-    budget = Budget.free(subject.activations) if max_memory is None else Budget.given(max_memory)
+    reserve = reserved_bytes(subject.config, subject.dtype.itemsize, subject.workload)
+    budget = Budget.free(reserve) if max_memory is None else Budget.given(max_memory)
     plan, workload = plan_from_budget(subject.units, budget), subject.workload
     running = psutil.Process().memory_info().rss if plan.device == CPU else 0
     speeds = _speeds(subject, plan)

@@ -108,7 +108,8 @@ class Runner:
         A beginning shared with another sequence, or with a prefix in `reuse`, is not computed again. The prefixes in
         `reuse` are used up: they may grow into those returned.
         """
-        self.check_length(max(map(count_tokens, sequences)))
+        if not reuse:  # a text that ran up to the limit still gets its picture
+            self._check_length(max(map(count_tokens, sequences)))
         work = Pass(self.model, self.device)
         done: dict[tuple[Item, ...], Prefix] = {}
         unclaimed = list(dict.fromkeys(reuse))
@@ -145,7 +146,7 @@ class Runner:
         attention = PackedAttention([Segment(prefix.cache, prefix.length, runs) for prefix in prefixes])
         return self.model(hidden.flatten(0, 1), positions, attention, denoising=True).view(hidden.shape)
 
-    def check_length(self, tokens: int) -> None:
+    def _check_length(self, tokens: int) -> None:
         if tokens > self.max_length:
             raise ValueError(
                 f"The prompt and its pictures take {tokens} tokens, but this model reads at most {self.max_length}. "

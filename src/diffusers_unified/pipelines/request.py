@@ -1,7 +1,7 @@
 """The inputs that every task has, read and checked."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from PIL import Image
@@ -31,6 +31,10 @@ class Request:
         """Height / width of the first picture, which an edit keeps."""
         pictures = self.conversations[0].pictures
         return self.images[pictures[0].index].height / self.images[pictures[0].index].width if pictures else 1.0
+
+    def each(self) -> list["Request"]:
+        """A request for each conversation."""
+        return [replace(self, conversations=[conversation]) for conversation in self.conversations]
 
     def warn_outside(self, vocabulary: str) -> None:
         """For a model that knows only the words of `vocabulary`."""

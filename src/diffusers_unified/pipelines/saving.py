@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 
 from ..checkpoints.folder import Tensors
 from ..checkpoints.hub import Source
+from ..checkpoints.settings import Settings
 from ..checkpoints.writing import staged_folder, write_shards
 from ..memory.streaming import ANCHOR, exclusive, read_streamed, stores_of
 from ..models.loading import INDEX_FILE
@@ -48,8 +49,6 @@ def save_pipeline(
             f"The pipeline streams its weights from {target}, so it cannot be saved there. Choose another folder."
         )
     with exclusive(pipeline):
-        for store in stores:
-            store.reset()  # an interrupted call may have left a piece of a weight in its module
         _write_folder(pipeline, target, lambda component, name: _weight(models[component], name), shard_size)
     if push:
         token = hub.get("token")
@@ -73,10 +72,18 @@ def convert_checkpoint(
 
 
 def _check_target(folder: str | os.PathLike[str]) -> Path:
-    target = Path(folder).expanduser().absolute()
+    target = Path(os.path.expanduser(folder)).absolute()
     if (target / "config.json").exists() and not (target / INDEX_FILE).exists():
         raise ValueError(f"{target} holds another checkpoint, which would no longer load. Choose a new folder.")
     return target
+
+
+def _refuse_to_replace_strangers(pipeline: Any, target: Path) -> None:
+    """Components' folders are replaced whole, which is only safe over an earlier save of this kind."""
+    if Settings.read(target / INDEX_FILE, optional=True).values.get("_class_name") != type(pipeline).__name__:
+        for entry in (target / name for name in (INDEX_FILE, *pipeline.components)):
+            if entry.is_file() or (entry.is_dir() and any(entry.iterdir())):
+                raise FileExistsError(f"{entry} is not part of a saved {type(pipeline).__name__}. Choose a new folder.")
 
 
 def models_of(pipeline: Any) -> dict[str, nn.Module]:
@@ -96,6 +103,7 @@ def _weight(model: nn.Module, name: str) -> Tensor:
 
 def _write_folder(pipeline: Any, target: Path, read: WeightReader, shard_size: int | str | None) -> None:
     models = models_of(pipeline)
+    _refuse_to_replace_strangers(pipeline, target)
     total = sum(weight.nbytes for model in models.values() for weight in model.parameters())
     with staged_folder(target, marker=INDEX_FILE) as staging, _counted(read, total, staging) as counted_read:
         for name, component in pipeline.components.items():

@@ -17,6 +17,8 @@ class Schedule:
     def __init__(self, scheduler: Any, steps: int, shift: float | None) -> None:
         steps = whole_number(steps, "num_inference_steps")
         shift_key = _shift_key(scheduler)
+        if shift is None and shift_key == "flow_shift" and shift_key in scheduler.config.get("_use_default_values", ()):
+            shift = scheduler.config.get("shift")  # left there by `from_config`, which knows no other name for it
         with torch.device("cpu"):
             if shift is None:
                 scheduler = copy.deepcopy(scheduler)

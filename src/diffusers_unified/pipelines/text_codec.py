@@ -9,6 +9,8 @@ from transformers import PreTrainedTokenizerBase
 
 from .prefix import Item
 
+_REPLY_TAGS = re.compile(r"(</?(?:think|recaption|answer)>)")
+
 
 class TextCodec:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -29,6 +31,11 @@ class TextCodec:
     def markup(self, text: str) -> list[str | Item]:
         """Trusted text, cut into pieces for `encode`. The name of a control token stands for that token."""
         return [self.controls.get(piece, piece) for piece in self._control_pattern.split(text) if piece]
+
+    def reply(self, text: str) -> list[str | Item]:
+        """An earlier answer of the model's. Only the tags that it writes itself stand for control tokens."""
+        pieces = _REPLY_TAGS.split(text)
+        return [self.controls.get(piece, piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
     def encode(self, pieces: Iterable[str | Item]) -> list[Item]:
         """Strings are plain text, whatever they hold. Neighbouring strings are tokenised as one."""

@@ -37,6 +37,7 @@ class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
 
     _callback_tensor_inputs = ["latents"]
     _interrupt = False
+    _main_device: torch.device | None = None  # of several GPUs, where diffusers would name the first component's
 
     @classmethod
     def from_pretrained(
@@ -127,6 +128,7 @@ class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
         generator: Generators = None,
         output_type: str = "pil",
         callback_on_step_end: StepCallback | None = None,
+        callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
         streamer: Any = None,
         **sampling: Any,
     ) -> UnifiedOutput:
@@ -134,13 +136,15 @@ class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
         with self._call(streamer) as (runner, stream):
             # 1. Check everything before the model runs.
             one_of(output_type, "output_type", OUTPUT_TYPES)
+            for tensor_name in callback_on_step_end_tensor_inputs:
+                one_of(tensor_name, "callback_on_step_end_tensor_inputs", self._callback_tensor_inputs)
             think = self.config.think if think is None else think
             request = self._read_request(Task.DRAWING, prompt, image, think, system_prompt, negative_prompt)
             copies = optional_count(num_images_per_prompt, "num_images_per_prompt", 1)
             conversations = [conversation for conversation in request.conversations for _ in range(copies)]
             generators = generator_for_each(generator, len(conversations))
             noise = Noise(latents, *self._latent_format)
-            size = self._read_size(request, height, width, noise, len(conversations))
+            asked = [self._read_size(own, height, width, noise, len(conversations)) for own in request.each()]
             guidance = GuidanceArguments(guidance_scale, image_guidance_scale, guidance_norm, guidance_interval)
             denoiser = self._denoiser(request, guidance, num_inference_steps, timestep_shift, callback_on_step_end)
             sampler = Sampler({} if self._traits.thinks_greedily else self.config.text_sampling or {}, sampling)
@@ -164,7 +168,9 @@ class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
             subjects = [Subject(c, thoughts[i // sharing], generators[i]) for i, c in enumerate(conversations)]
 
             # 4. Ask the model for the sizes, if that is left to it.
-            sizes, known = ([size] * len(subjects), known) if size else choose_sizes(runner, layout, subjects, known)
+            sizes = [size for size in asked for _ in range(copies) if size]
+            if not sizes:
+                sizes, known = choose_sizes(runner, layout, subjects, known)
 
             # 5. Prefill what the branches still lack, and denoise.
             sized = list(zip(subjects, sizes, strict=True))
@@ -211,7 +217,7 @@ class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
         with text_stream(streamer) as stream, exclusive(self), torch.no_grad():
             self._interrupt = False
             try:
-                yield Runner(self.transformer, self._execution_device), stream
+                yield Runner(self.transformer, self._main_device or self._execution_device), stream
             finally:
                 self.maybe_free_model_hooks()
 

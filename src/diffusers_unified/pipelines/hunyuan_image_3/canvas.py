@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...layers.attention import Run
 from ...memory.available import free_bytes
-from ...memory.streaming import stores_of
+from ...memory.streaming import make_room
 from ..arguments import warn
 from ..canvas import Canvas
 from ..prefix import Prefix
@@ -43,9 +43,7 @@ class HunyuanImage3Canvas(Canvas):
     def to_pixels(self, latents: Tensor) -> Tensor:
         latents = latents / self.vae.config.scaling_factor + self.vae.config.shift_factor
         if not self.vae.use_tiling:
-            if self.vae.decoding_bytes(*self.size) > free_bytes(latents.device):
-                for store in stores_of(self.runner.model):
-                    store.reset()  # cached weights can be read again, whereas tiles alter the picture
+            make_room(self.runner.model, self.vae.decoding_bytes(*self.size), latents.device)
             # The host cannot recover from running out of memory, so ask first. A GPU can, so just try.
             if latents.device.type != "cpu" or self.vae.decoding_bytes(*self.size) <= free_bytes(latents.device):
                 try:

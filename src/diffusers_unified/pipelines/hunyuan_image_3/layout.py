@@ -86,7 +86,7 @@ class HunyuanImage3Layout(Layout):
                 items += self._words(self.codec.encode([part]), blank)
             else:
                 tagged = part if "<answer>" in part or not self.instruct else f"<answer>{part}</answer>"
-                items += self._words(self.codec.encode(self.codec.markup(tagged)), blank)
+                items += self._words(self.codec.encode(self.codec.reply(tagged)), blank)
         return items
 
     def _reasoning(self, thought: Sequence[int], blank: bool) -> list[Item]:

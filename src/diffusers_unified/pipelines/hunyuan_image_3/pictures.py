@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ...memory.streaming import make_room
 from ..image_input import to_tensor
 from ..layout import Size
 from ..prefix import Block, Item, Runner
@@ -52,6 +53,7 @@ class PictureEncoder:
         """The posterior's mean, where the publisher samples: every item of a batch can then share the picture."""
         buckets, config = self.sizes.buckets, self.vae.config
         cropped = cover_and_crop(image, buckets[nearest_bucket(buckets, Size(image.height, image.width))])
+        make_room(self.runner.model, self.vae.decoding_bytes(cropped.height, cropped.width), self.runner.device)
         posterior = self.vae.encode(to_tensor(cropped)[None].to(self.runner.device) * 2 - 1).latent_dist
         return (posterior.mode().float() - config.shift_factor) * config.scaling_factor
 

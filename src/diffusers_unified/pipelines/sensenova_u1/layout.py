@@ -47,7 +47,7 @@ class SenseNovaU1Layout(Layout):
                 if isinstance(part, Picture):
                     pieces += [*self.pictures[part.index], "" if part.inline else "\n"]
                 else:
-                    pieces += [part] if turn.role == "user" else markup(part)
+                    pieces += [part] if turn.role == "user" else self.codec.reply(part)
             pieces += markup("<|im_end|>\n")
         return self.codec.encode([*pieces, *markup(f"<|im_start|>assistant\n{answer_opening}")])
 
