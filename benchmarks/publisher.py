@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument("--peer", required=True, help="folder that holds the sensenova_u1 or hunyuan_image_3 package")
     parser.add_argument("--peer-python", required=True, help="a Python with the libraries that the publisher pins")
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where to keep the checkpoints")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     warnings.filterwarnings("ignore", ".*far from the area")

@@ -43,6 +43,14 @@ def test_it_thinks_and_interleaves(toy):
     assert language.caption(read_scene(output.images[0])) == prompt
 
 
+def test_a_model_with_blank_heads_scores_nothing():
+    broken = UnifiedPipeline.from_pretrained()
+    broken.set_progress_bar_config(disable=True)
+    for head in (broken.transformer.fm_modules.fm_head[2], broken.transformer.language_model.lm_head):
+        head.weight.data.zero_()
+    assert [score.score(broken, task, trials=2) for task in score.TASKS] == [0, 0, 0]
+
+
 def test_unknown_words_are_named(toy):
     with pytest.warns(UserWarning, match=r"'lighthouse', '猫': outside the vocabulary of this toy.*circle"):
         toy("a red lighthouse 猫", num_inference_steps=1)
@@ -76,7 +84,7 @@ def test_the_training_script_changes_every_weight_and_exports_a_pipeline(toy, tm
     codec = TextCodec(toy.tokenizer)
     model = train.build_model(len(toy.tokenizer))
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
-    train.train(model, codec, argparse.Namespace(seed=0, steps=2, batch_size=12, log_every=1, weights=None))
+    train.train(model, codec, argparse.Namespace(seed=0, steps=2, batch_size=12, log_every=1), lambda: None)
     assert [name for name, weight in model.state_dict().items() if torch.equal(weight, before[name])] == []
     train.export(model, codec, ["a red circle"], tmp_path / "toy")
     exported = UnifiedPipeline.from_pretrained(tmp_path / "toy")

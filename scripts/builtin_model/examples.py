@@ -15,7 +15,7 @@ from diffusers_unified.pipelines.text_codec import TextCodec
 from . import language
 from .scenes import SIDE, Scene, random_scene
 
-TASK_SHARES = {"draw": 0.25, "edit": 0.5, "ask": 0.21, "illustrate": 0.025, "greet": 0.015}
+TASK_SHARES = {"draw": 0.2, "edit": 0.62, "ask": 0.14, "illustrate": 0.025, "greet": 0.015}
 
 
 @dataclass
@@ -41,7 +41,7 @@ def random_script(rng: random.Random) -> Script:
     """Never with a held-out shape."""
     task = rng.choices(list(TASK_SHARES), list(TASK_SHARES.values()))[0]
     while True:
-        script = _script(rng, task, random_scene(rng))
+        script = _script(rng, task, random_scene(rng, single_share=0.25 if task == "edit" else 0.6))
         if not any(scene and scene.held_out for scene in (script.seen, script.drawn)):
             return script
 
@@ -49,7 +49,7 @@ def random_script(rng: random.Random) -> Script:
 def _script(rng: random.Random, task: str, scene: Scene) -> Script:
     script = Script(task)
     if task == "draw":
-        prompt, script.drawn = language.request(rng, scene).text, scene
+        prompt, script.drawn = language.request(rng, scene), scene
     elif task == "edit":
         (prompt, script.drawn), script.seen = language.edit(rng, scene), scene
     elif task == "ask":
@@ -58,7 +58,7 @@ def _script(rng: random.Random, task: str, scene: Scene) -> Script:
             script.messages += [{"role": role, "content": text} for role, text in earlier]
         (prompt, script.answer), script.seen = language.question(rng, scene), scene
     elif task == "illustrate":
-        prompt = language.request(rng, scene).text.rstrip(".") + " and describe it"
+        prompt = language.request(rng, scene).rstrip(".") + " and describe it"
         script.seen, script.drawn, script.answer = scene, scene, language.caption(scene)
     elif rng.random() < 0.6:
         prompt, script.answer = language.as_typed(rng, rng.choice(language.GREETINGS)), language.INTRODUCTION

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from .scenes import BACKGROUNDS, COLOURS, FORMS, OPPOSITE, PLACES, RADII, Scene, Shape, random_shape
 
@@ -29,22 +29,15 @@ INTRODUCTION = "I am a toy model. I draw, edit and describe simple shapes."
 NO_PICTURE = "I see no picture."
 
 
-@dataclass(frozen=True)
-class Request:
-    """A prompt for a drawing. Unsaid, the background is white and the sizes are the model's choice."""
-
-    text: str
-    says_size: bool
-
-
 def caption(scene: Scene) -> str:
     shapes = (f"a {shape.size} {shape.colour} {shape.form} {WHERE[shape.place]}" for shape in scene.shapes)
     return f"{' and '.join(shapes)} on a {scene.background} background"
 
 
-def request(rng: random.Random, scene: Scene) -> Request:
-    says_size, says_background = rng.random() < 0.7, scene.background != "white" or rng.random() < 0.4
-    names = [_name(rng, shape, says_size) for shape in scene.shapes]
+def request(rng: random.Random, scene: Scene) -> str:
+    """A prompt for a drawing. Unless it says otherwise, shapes are large and the background is white."""
+    says_background = scene.background != "white" or rng.random() < 0.4
+    names = [_name(rng, shape, shape.size != "large" or rng.random() < 0.4) for shape in scene.shapes]
     placed = [f"{name} {_where(rng, shape.place)}" for name, shape in zip(names, scene.shapes, strict=True)]
     first_place = scene.shapes[0].place
     wordings = [" and ".join(placed), " and ".join(reversed(placed))]
@@ -59,7 +52,7 @@ def request(rng: random.Random, scene: Scene) -> Request:
         text += rng.choice([" on a {} background", " on a {} background", " on {}"]).format(
             _spell(rng, scene.background)
         )
-    return Request(as_typed(rng, text), says_size)
+    return as_typed(rng, text)
 
 
 def edit(rng: random.Random, scene: Scene) -> tuple[str, Scene]:

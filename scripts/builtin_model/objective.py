@@ -70,7 +70,8 @@ def losses(
     seen = probes.seen_loss(_picture_rows(examples, lengths), [example.seen for example in examples if example.seen])
     image = _image_loss(model, examples, attention)
     drawn = probes.drawn_loss([example.drawn for example in examples if example.drawn])
-    return {"text": text / max(len(rows), 32), "image": image, "seen": seen, "drawn": drawn}
+    meant = probes.meant_loss([(example.seen, example.drawn) for example in examples if example.drawn])
+    return {"text": text / max(len(rows), 32), "image": image, "seen": seen, "drawn": drawn, "meant": meant}
 
 
 def _picture_rows(examples: list[Example], lengths: list[int]) -> Tensor:

@@ -22,6 +22,7 @@ class Probes(nn.Module):
         super().__init__()
         self.cell, width = model.config.cell_size, model.config.hidden_size
         self.seen, self.drawn = (nn.Linear(width, sum(_CLASSES)) for _ in range(2))
+        self.meant = nn.Linear(width, 2 + len(FORMS))
         self._outputs: dict[int, Tensor] = {}
         for index, layer in enumerate(model.language_model.model.layers):
             layer.register_forward_hook(lambda _, __, output, index=index: self._outputs.update({index: output}))
@@ -33,6 +34,18 @@ class Probes(nn.Module):
     def drawn_loss(self, scenes: list[Scene]) -> Tensor:
         """After a pass that denoises these scenes."""
         return self._loss(self.drawn, self._outputs[2], scenes)
+
+    def meant_loss(self, edits: list[tuple[Scene | None, Scene]]) -> Tensor:
+        """After the same pass: the form that was under each token, and whether the instruction means that shape."""
+        hidden = self._outputs[2]
+        labels = torch.full((len(edits), len(hidden) // len(edits), 2), _UNLABELLED)
+        for own, (before, after) in zip(labels, edits, strict=True):
+            for shape in before.shapes if before else ():
+                answer = [int(shape not in after.shapes), FORMS.index(shape.form)]
+                own[_cells_of(shape.place, shape.size, self.cell)] = torch.tensor(answer)
+        logits = self.meant(nn.functional.rms_norm(hidden, hidden.shape[-1:])).split([2, len(FORMS)], dim=-1)
+        meant, form = map(cross_entropy, logits, labels.flatten(0, 1).T)
+        return meant + form / 3
 
     def _loss(self, probe: nn.Linear, hidden: Tensor, scenes: list[Scene]) -> Tensor:
         logits = probe(nn.functional.rms_norm(hidden, hidden.shape[-1:])).split(_CLASSES, dim=-1)

@@ -64,8 +64,8 @@ def random_shape(rng: random.Random, place: str) -> Shape:
     return Shape(rng.choice(list(COLOURS)), rng.choice(FORMS), rng.choice(list(RADII)), place)
 
 
-def random_scene(rng: random.Random) -> Scene:
-    if rng.random() < 0.6:
+def random_scene(rng: random.Random, single_share: float = 0.6) -> Scene:
+    if rng.random() < single_share:
         places = [rng.choice([*PLACES, "middle"])]
     else:
         places = rng.choice([["left", "right"], ["top", "bottom"]])

@@ -6,7 +6,6 @@ cd scripts && python -m builtin_model.score
 import argparse
 import random
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
@@ -24,16 +23,9 @@ def held_out_scene(rng: random.Random) -> Scene:
 
 
 def draws(pipeline: UnifiedPipeline, rng: random.Random) -> bool:
-    """Right if the picture shows all that the prompt says."""
+    """Right if the picture shows the scene, and nothing else."""
     scene = held_out_scene(rng)
-    request = language.request(rng, scene)
-    drawn = read_scene(pipeline(request.text, generator=_generator(rng)).images[0])
-
-    def as_asked(scene: Scene) -> Scene:
-        shapes = tuple(shape if request.says_size else replace(shape, size="") for shape in scene.shapes)
-        return Scene(shapes, scene.background)
-
-    return drawn is not None and as_asked(drawn) == as_asked(scene)
+    return read_scene(pipeline(language.request(rng, scene), generator=_generator(rng)).images[0]) == scene
 
 
 def edits(pipeline: UnifiedPipeline, rng: random.Random) -> bool:

@@ -4,13 +4,14 @@ cd scripts && python -m builtin_model.train ../src/diffusers_unified/builtin_mod
 """
 
 import argparse
+import copy
 import random
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from diffusers_unified import SenseNovaU1Config, SenseNovaU1Model, SenseNovaU1Pipeline
@@ -23,7 +24,7 @@ from .objective import losses
 from .probes import Probes
 from .scenes import SIDE
 
-LOSS_WEIGHTS = {"image": 4.0, "text": 1.0, "seen": 0.3, "drawn": 0.3, "balance": 0.01}
+LOSS_WEIGHTS = {"image": 4.0, "text": 1.0, "seen": 0.3, "drawn": 0.3, "meant": 1.0, "balance": 0.01}
 
 
 def build_model(vocab_size: int) -> SenseNovaU1Model:
@@ -85,7 +86,9 @@ def watch_routers(model: SenseNovaU1Model) -> list[Tensor]:
     return imbalances
 
 
-def train(model: SenseNovaU1Model, codec: TextCodec, args: argparse.Namespace) -> None:
+def train(
+    model: SenseNovaU1Model, codec: TextCodec, args: argparse.Namespace, after_report: Callable[[], None]
+) -> None:
     rng = random.Random(args.seed)
     probes, imbalances = Probes(model), watch_routers(model)
     optimizers = build_optimizers(model, probes)
@@ -111,8 +114,7 @@ def train(model: SenseNovaU1Model, codec: TextCodec, args: argparse.Namespace) -
             report = "  ".join(f"{name} {mean:.4f}" for name, mean in means)
             print(f"step {step}  {report}  {time.monotonic() - started:.0f} s", flush=True)
             recent.clear()
-            if args.weights:
-                save_file(model.state_dict(), args.weights)
+            after_report()
 
 
 def export(model: SenseNovaU1Model, codec: TextCodec, prompts: list[str], folder: Path) -> None:
@@ -120,11 +122,11 @@ def export(model: SenseNovaU1Model, codec: TextCodec, prompts: list[str], folder
     words = sorted({word for prompt in prompts for word in split_words(prompt)})
     pixel_bounds = ("min_question_pixels", "min_edit_pixels", "max_input_pixels")
     SenseNovaU1Pipeline(
-        model.half(),
+        copy.deepcopy(model).half(),
         codec.tokenizer,
         FlowMatchEulerDiscreteScheduler(shift=3.0),
-        num_inference_steps=16,
-        guidance_scale=2.0,
+        num_inference_steps=8,
+        guidance_scale=1.0,
         image_size=SIDE,
         interleaved_height=SIDE,
         interleaved_width=SIDE,
@@ -140,23 +142,24 @@ def export(model: SenseNovaU1Model, codec: TextCodec, prompts: list[str], folder
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path, help="folder for the saved pipeline")
-    parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument("--steps", type=int, default=6000)
     parser.add_argument("--batch-size", type=int, default=24)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log-every", type=int, default=100)
-    parser.add_argument("--weights", type=Path, help="file for the weights so far; if it exists, start from them")
+    parser.add_argument("--start-from", type=Path, help="an earlier output to train further")
     args = parser.parse_args()
 
     torch.manual_seed(args.seed)
     torch.set_flush_denormal(True)
     prompts, other_texts = corpus(random.Random(0))
-    codec = TextCodec(train_tokenizer(prompts + other_texts))
-    model = build_model(len(codec.tokenizer))
-    if args.weights and args.weights.exists():
-        model.load_state_dict(load_file(args.weights))
+    if args.start_from:
+        earlier = SenseNovaU1Pipeline.from_pretrained(args.start_from, dtype=torch.float32)
+        codec, model = TextCodec(earlier.tokenizer), earlier.transformer
+    else:
+        codec = TextCodec(train_tokenizer(prompts + other_texts))
+        model = build_model(len(codec.tokenizer))
     print(f"{model.num_parameters():,} parameters, {len(codec.tokenizer)} tokens")
-    train(model, codec, args)
-    export(model, codec, prompts, args.output)
+    train(model, codec, args, after_report=lambda: export(model, codec, prompts, args.output))
 
 
 if __name__ == "__main__":

@@ -16,3 +16,14 @@ def test_the_way_through_float32_gives_the_rounded_product(dtype, shape, monkeyp
     grid = inputs.view(1, -1, 1, 16).transpose(1, 3)
     convolved = products.conv2d(grid, weight[:, :, None, None], bias)
     torch.testing.assert_close(convolved.transpose(1, 3).reshape(expected.shape), expected.to(dtype))
+
+
+@pytest.mark.parametrize("threads", [1, 4, 9])
+@pytest.mark.parametrize("shape", [(0,), (), (1,), (9,), (2, 5)])
+def test_sharing_a_product_out_changes_nothing(shape, threads, monkeypatch):
+    monkeypatch.setattr(products, "_idles_threads", lambda: True)
+    monkeypatch.setattr(products, "_SHARED_OUT_VALUES", 0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    torch.manual_seed(0)
+    inputs, weight, bias = torch.randn(*shape, 16), torch.randn(30, 16), torch.randn(30)
+    torch.testing.assert_close(products.linear(inputs, weight, bias), inputs @ weight.T + bias)

@@ -14,7 +14,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         raise FileNotFoundError(f"{path} is missing. Download the checkpoint again.") from None
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON ({error}). Download it again.") from None
+        raise ValueError(f"{path} is not valid JSON ({error}). Correct it, or download it again.") from None
     if not isinstance(values, dict):
         raise ValueError(f"{path} holds a {type(values).__name__}, not a JSON object. Download it again.")
     return values
@@ -62,6 +62,6 @@ class Settings:
         """Refuse a value that would change the arithmetic in a way that is not implemented."""
         if key in self and self.values[key] not in supported:
             raise ValueError(
-                f"{self.origin}: {key!r} is {self.values[key]!r}, but only {supported[0]!r} is supported, as in every "
-                "known release. Use a released checkpoint."
+                f"{self.origin}: {key!r} is {self.values[key]!r}, which no known release uses. "
+                f"Supported: {', '.join(map(repr, supported))}."
             )

@@ -1,8 +1,10 @@
-"""Matrix products and convolutions that stay fast in half precision on a CPU with no instructions for it.
+"""Matrix products and convolutions that go around two slow paths of torch on CPUs.
 
-There, torch's own kernels are 5 to 100 times slower than converting to float32 and back.
+In half precision without instructions for it, its kernels are 5 to 100 times slower than going through float32. On AMD
+processors, MKL leaves threads idle when a product has few rows.
 """
 
+import math
 from functools import cache
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor, nn
 _NATIVE_FLAGS = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "amx_fp16")}
 _FEW_ROWS = 3  # up to here a product is bound by reading the weights, and torch's vector code is the faster
 _BLOCK_VALUES = 2**21
+_SHARED_OUT_ROWS = 128
+_SHARED_OUT_VALUES = 2**18  # in a smaller weight, the extra calls cost more than they save
 
 
 @cache
@@ -18,16 +22,32 @@ def _lacks_instructions(dtype: torch.dtype) -> bool:
     return dtype in _NATIVE_FLAGS and not any(map(torch.cpu.get_capabilities().get, _NATIVE_FLAGS[dtype]))
 
 
+@cache
+def _idles_threads() -> bool:
+    return torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows, large = math.prod(inputs.shape[:-1]), weight.numel() >= _SHARED_OUT_VALUES
+    suffers = (
+        large and 0 < rows <= _SHARED_OUT_ROWS and inputs.is_cpu and inputs.dtype == torch.float32 and _idles_threads()
+    )
+    if not suffers or (parts := math.gcd(len(weight), torch.get_num_threads())) == 1:
+        return nn.functional.linear(inputs, weight, bias)
+    # As a batch, each thread takes its own share of the weight's rows.
+    shares = torch.bmm(inputs.reshape(1, rows, -1).expand(parts, -1, -1), weight.unflatten(0, (parts, -1)).mT)
+    outputs = shares.transpose(0, 1).reshape(*inputs.shape[:-1], -1)
+    return outputs if bias is None else outputs + bias
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if inputs.numel() <= _FEW_ROWS * weight.shape[1] or not (inputs.is_cpu and _lacks_instructions(inputs.dtype)):
-        return nn.functional.linear(inputs, weight, bias)
+        return _product(inputs, weight, bias)
     wide, rows = inputs.float(), max(1, _BLOCK_VALUES // weight.shape[1])
     outputs = inputs.new_empty(*inputs.shape[:-1], len(weight))
     for start in range(0, len(weight), rows):  # a block at a time: a large fresh tensor costs more than its product
         block = slice(start, start + rows)
-        outputs[..., block] = nn.functional.linear(
-            wide, weight[block].float(), None if bias is None else bias[block].float()
-        )
+        outputs[..., block] = _product(wide, weight[block].float(), None if bias is None else bias[block].float())
     return outputs
 
 

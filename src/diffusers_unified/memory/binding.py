@@ -89,6 +89,10 @@ class ExpertFeed:
         """A unit is None if that expert is resident."""
         self.store, self.units, self.next_layer = store, units, next_layer[:LOOKAHEAD]
 
+    def kept_first(self, indexes: Sequence[int]) -> list[int]:
+        """The order in which computing hides the most reading, for a caller whose result does not depend on it."""
+        return sorted(indexes, key=lambda index: (unit := self.units[index]) is not None and not self.store.keeps(unit))
+
     def weights(self, indexes: Sequence[int], unbind: Sequence[Any] | None = None) -> Iterator[list[Tensor] | None]:
         routed = [unit for index in indexes if (unit := self.units[index])]
         if 2 * len(indexes) <= len(self.units):

@@ -59,6 +59,12 @@ def as_weight(raw: Tensor, weight: Weight) -> Tensor:
     return raw[: weight.nbytes].view(weight.dtype).view(weight.stored.shape)
 
 
+def _tensor_at(memory: memoryview, offset: int, weight: Weight) -> Tensor:
+    """In two calls of torch. Each lets go of the interpreter lock, and so holds up the thread that computes."""
+    count = weight.nbytes // weight.dtype.itemsize
+    return torch.frombuffer(memory, dtype=weight.dtype, count=count, offset=offset).view(weight.stored.shape)
+
+
 def lands_in_place(weight: Weight) -> bool:
     """Whether the file's bytes can be used where they land. If not, they pass through a staging buffer."""
     return weight.stored.dtype == weight.dtype and weight.stored.offset % weight.dtype.itemsize == 0
@@ -98,11 +104,14 @@ class Reader:
     def fill(self, unit: Unit, buffer: Tensor) -> list[Tensor]:
         """The unit's weights, as views of `buffer`."""
         views = []
-        for weight, region in self.layout.regions(unit, buffer):
+        memory, start = buffer.numpy().data, 0
+        for weight in unit.weights:
             if lands_in_place(weight):
-                views.append(as_weight(self._read(weight.stored, 0, weight.nbytes, region), weight))
+                lead = self._read(weight.stored, 0, weight.nbytes, memory[start:])
+                views.append(_tensor_at(memory, start + lead, weight))
             else:
-                views.append(self.copy(weight.stored, as_weight(region, weight)))
+                views.append(self.copy(weight.stored, _tensor_at(memory, start, weight)))
+            start += self.layout.span(weight.nbytes)
         return views
 
     def copy(self, stored: StoredTensor, target: Tensor) -> Tensor:
@@ -111,16 +120,18 @@ class Reader:
             self._own.staging = host_bytes(self.layout.span(self.staging_bytes))
         flat, width = target.view(-1), stored.dtype.itemsize
         for start in range(0, stored.nbytes, self.staging_bytes):
-            raw = self._read(stored, start, min(self.staging_bytes, stored.nbytes - start), self._own.staging)
+            size = min(self.staging_bytes, stored.nbytes - start)
+            lead = self._read(stored, start, size, self._own.staging.numpy().data)
+            raw = self._own.staging[lead : lead + size]
             values = (raw.clone() if raw.storage_offset() % width else raw).view(stored.dtype)
             flat[start // width : start // width + len(values)].copy_(values)
         return target
 
-    def _read(self, stored: StoredTensor, start: int, size: int, region: Tensor) -> Tensor:
-        """Those bytes of `stored`, as a part of `region`."""
+    def _read(self, stored: StoredTensor, start: int, size: int, region: memoryview) -> int:
+        """Read those bytes of `stored` into `region`, and return where in it they begin."""
         lead = (stored.offset + start) % PAGE if self.layout.direct else 0
         wanted = lead + size
-        target = region[: _round_up(wanted, PAGE) if self.layout.direct else wanted].numpy().data
+        target = region[: _round_up(wanted, PAGE) if self.layout.direct else wanted]
         with self._named_errors(stored.file):
             try:
                 self._read_range(stored.file, stored.offset + start - lead, target, wanted, self._direct)
@@ -129,7 +140,7 @@ class Reader:
                     raise
                 self._direct = False  # tmpfs and some network mounts refuse direct reads
                 self._read_range(stored.file, stored.offset + start - lead, target, wanted, direct=False)
-        return region[lead:wanted]
+        return lead
 
     def _read_range(self, file: Path, offset: int, target: memoryview, wanted: int, direct: bool) -> None:
         with FileIO(file, opener=lambda path, flags: os.open(path, flags | (os.O_DIRECT if direct else 0))) as stream:

@@ -65,14 +65,16 @@ def streamed_experts_forward(layer: Any, hidden: Tensor, chosen: Tensor, weights
     hidden, chosen, weights = (tensor.to(device) for tensor in (hidden, chosen, weights))
     sorted_experts, pairs = chosen.flatten().sort()
     routed, counts = torch.stack(sorted_experts.unique_consecutive(return_counts=True)).tolist()
-    inputs = hidden[pairs // chosen.shape[1]].split(counts)
-    outputs = []
-    for own, expert, rows in zip(layer.expert_feed.weights(routed), routed, inputs, strict=True):
+    inputs = dict(zip(routed, hidden[pairs // chosen.shape[1]].split(counts), strict=True))
+    # A scan keeps the file's order, in which kept and read experts alternate.
+    order = layer.expert_feed.kept_first(routed) if len(hidden) == 1 else routed
+    outputs = {}
+    for own, expert in zip(layer.expert_feed.weights(order), order, strict=True):
         *first, second = (matrix.clone() for matrix in own) if torch.is_grad_enabled() else own
-        inner = _project(layer, matrices(layer)[0], first, expert, rows)
+        inner = _project(layer, matrices(layer)[0], first, expert, inputs[expert])
         inner = layer._apply_gate(inner) if layer.has_gate else layer.act_fn(inner)
-        outputs.append(_project(layer, "down_proj", [second], expert, inner))
-    by_token = torch.cat(outputs)[pairs.argsort()].unflatten(0, chosen.shape)
+        outputs[expert] = _project(layer, "down_proj", [second], expert, inner)
+    by_token = torch.cat([outputs[expert] for expert in routed])[pairs.argsort()].unflatten(0, chosen.shape)
     return (by_token * weights[..., None]).sum(dim=1).to(origin, hidden.dtype)
 
 

@@ -69,6 +69,9 @@ class WeightStore:
         held = self._device_pool.peak if self.link else self._host_pool.peak + self.plan.buffers.staging_bytes
         return replace(self._stats, peak_bytes=self.plan.resident_bytes(self.plan.device) + held)
 
+    def keeps(self, unit: Unit) -> bool:
+        return unit in self._host.kept or unit in self._device.kept
+
     def use(self, unit: Unit, upcoming: Sequence[Unit], unbind: Callable[[], None]) -> list[Tensor]:
         """The unit's weights, good until `release` or the next use of its kind, when `unbind` is called."""
         if self._closed:
@@ -164,7 +167,7 @@ class WeightStore:
         return -_ALWAYS if unit in self._device.kept else self.ranking.value(unit)
 
     def _needs_reading(self, unit: Unit, lane: _Lane) -> bool:
-        return unit not in self._host.kept and unit not in self._device.kept and unit not in lane.reading
+        return not self.keeps(unit) and unit not in lane.reading
 
     def _take(self, pool: Pool, tier: Tier, unit: Unit) -> Buffer:
         """A unit that only passes through may take any buffer up to a slot's size. In a cache that would be waste."""

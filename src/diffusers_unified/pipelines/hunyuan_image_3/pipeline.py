@@ -142,6 +142,7 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
         generation = Settings.read(folder / "generation_config.json")  # nothing else tells base from Instruct
         generation.require("sequence_template", "instruct", "pretrain")
         generation.require("drop_think", False)
+        generation.require("bot_task", *_THINK_BY_TASK, "image", "auto", "img_ratio")
         processor = config.section("vit_processor")
         processor_options = {key: processor.values[key] for key in _PROCESSOR_KEYS if key in processor}
         return {
