@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -64,8 +65,11 @@ def streamed_experts_forward(layer: Any, hidden: Tensor, chosen: Tensor, weights
     origin, device = hidden.device, layer.expert_feed.store.plan.device  # they differ in a layer on a second GPU
     hidden, chosen, weights = (tensor.to(device) for tensor in (hidden, chosen, weights))
     sorted_experts, pairs = chosen.flatten().sort()
-    routed, counts = torch.stack(sorted_experts.unique_consecutive(return_counts=True)).tolist()
-    inputs = dict(zip(routed, hidden[pairs // chosen.shape[1]].split(counts), strict=True))
+    every_expert = torch.arange(len(layer.expert_feed.units) + 1, device=device)
+    bounds = torch.searchsorted(sorted_experts, every_expert).tolist()  # the layer's only read back from the device
+    counts = {expert: end - start for expert, (start, end) in enumerate(pairwise(bounds)) if start < end}
+    routed = list(counts)
+    inputs = dict(zip(routed, hidden[pairs // chosen.shape[1]].split(list(counts.values())), strict=True))
     # A scan keeps the file's order, in which kept and read experts alternate.
     order = layer.expert_feed.kept_first(routed) if len(hidden) == 1 else routed
     outputs = {}
