@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from diffusers_unified.checkpoints.hub import Source
-from diffusers_unified.checkpoints.writing import staged_folder, write_shards
+from diffusers_unified.checkpoints.writing import lay_out_shards, staged_folder, write_tensor
 from diffusers_unified.pipelines.loading import read_blueprint
 
 TEMPLATES = Path(__file__).parents[1] / "tests" / "data" / "checkpoints"
@@ -66,7 +66,8 @@ def mid_size(name: str, parent: Path) -> Path:
             copy_small_files(name, staging, MID_SIZE[name])
             shapes = published_shapes(staging)
             torch.manual_seed(0)
-            write_shards(staging, "model", shapes, lambda name: random_weight(name, shapes[name].shape), "1GB")
+            for name, place in lay_out_shards(staging, "model", shapes, "1GB").items():
+                write_tensor(place, random_weight(name, place.shape))
     return folder
 
 

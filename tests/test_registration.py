@@ -4,6 +4,8 @@ from tests.tiny import run_python
 
 CHECK = """
 import diffusers, diffusers.pipelines, diffusers_unified
+from transformers.quantizers import AutoHfQuantizer
+assert AutoHfQuantizer.supports_quant_method({"quant_method": "diffusers_unified"})
 assert diffusers.SenseNovaU1Pipeline is diffusers_unified.SenseNovaU1Pipeline
 assert diffusers.HunyuanImage3Pipeline is diffusers_unified.HunyuanImage3Pipeline
 assert diffusers.pipelines.diffusers_unified is diffusers_unified

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .pipelines.output import UnifiedOutput
     from .pipelines.sensenova_u1.pipeline import SenseNovaU1Pipeline
     from .pipelines.unified import UnifiedPipeline
+    from .quantization.config import QuantizationConfig
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "HunyuanImage3Model",
     "HunyuanImage3Pipeline",
     "HunyuanImage3VisionModel",
+    "QuantizationConfig",
     "SenseNovaU1Config",
     "SenseNovaU1Model",
     "SenseNovaU1Pipeline",
@@ -52,6 +54,7 @@ _MODULES = {
     "SenseNovaU1Pipeline": ".pipelines.sensenova_u1.pipeline",
     "UnifiedOutput": ".pipelines.output",
     "UnifiedPipeline": ".pipelines.unified",
+    "QuantizationConfig": ".quantization.config",
 }
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import parse_safetensors_file_metadata, snapshot_download
+from huggingface_hub import hf_hub_download, parse_safetensors_file_metadata, snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
@@ -14,7 +14,7 @@ from .folder import HeaderReader, Tensors, indexed_shards, refuse_other_format, 
 from .header import DTYPES, StoredTensor, read_header
 
 # Two of the publishers' Python files hold their system prompts. They are parsed, never run.
-_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "utils.py", "system_prompt.py")
+_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "utils.py", "system_prompt.py")
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,18 @@ class Source:
         """Whether `fetch_weights` has anything to download."""
         return not (self.is_local or self.local_files_only or all(file.exists() for file in _weight_files(folders)))
 
+    def fetch_file(self, root: Path, file: Path, folder: Path) -> Path:
+        """Download a file that belongs under `root` into `folder`, and not into the cache."""
+        name = (Path(self.subfolder or "") / file.relative_to(root)).as_posix()
+        options = {"revision": self._commit(root), "local_dir": folder, "local_files_only": self.local_files_only}
+        return Path(self.ask_hub(hf_hub_download, name, **options))
+
     def header_reader(self, root: Path) -> HeaderReader:
-        """For the files under `root`, the result of `open`. From the Hub, it fetches nothing but their headers."""
-        if self.is_local:
+        """For the files under `root`, the result of `open`. From the Hub, it fetches nothing but their headers.
+
+        Offsets in a file that is not downloaded yet count from the start of its data.
+        """
+        if self.is_local or self.local_files_only:
             return read_header
         subfolder = Path(self.subfolder or "")
 

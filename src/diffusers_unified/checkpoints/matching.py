@@ -3,42 +3,35 @@
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor
 
 from .folder import Tensors
-from .settings import Settings
 
 _WEIGHT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-_USE_THE_ORIGINAL = "Use the publisher's original checkpoint."
+USE_THE_ORIGINAL = (
+    "Use the publisher's original checkpoint; `diffusers-unified convert MODEL OUT --quantize int4` makes it small."
+)
 
 
-def refuse_repack(config: Settings) -> None:
-    """Refuse a quantised copy by its config, before its weights are downloaded."""
-    if "quantization_config" in config:
-        repack = config.section("quantization_config").values
-        method = repack.get("quant_method") or "an unnamed method"
-        if repack.get("load_in_4bit") or repack.get("load_in_8bit"):
-            method = (
-                f"bitsandbytes {repack.get('bnb_4bit_quant_type', '4-bit') if repack.get('load_in_4bit') else 'int8'}"
-            )
-        raise ValueError(
-            f"{config.origin} describes weights quantised with {method}: not supported. {_USE_THE_ORIGINAL}"
-        )
-
-
-def check_match(wanted: Mapping[str, Sequence[int]], stored: Tensors, origin: object) -> None:
-    """`wanted` has the shape of each of the model's tensors."""
+def check_match(wanted: Mapping[str, Tensor], stored: Tensors, origin: object) -> None:
+    """`wanted` has the model's tensors, on the meta device."""
     if packed := _packed_format(wanted, stored):
-        raise ValueError(f"{origin} holds {packed}: not supported. {_USE_THE_ORIGINAL}")
+        raise ValueError(f"{origin} holds {packed}: not supported. {USE_THE_ORIGINAL}")
     missing = [name for name in wanted if name not in stored]
     if missing and all("lm_head" in name for name in missing):
-        raise ValueError(f"{origin} is a repack with the text head removed ({missing[0]}). {_USE_THE_ORIGINAL}")
+        raise ValueError(f"{origin} is a repack with the text head removed ({missing[0]}). {USE_THE_ORIGINAL}")
     faults = {
         "missing": missing,
         "unexpected": [name for name in stored if name not in wanted],
         "misshapen": [
-            f"{name} is {stored[name].shape}, not {tuple(shape)}"
-            for name, shape in wanted.items()
-            if name in stored and stored[name].shape != tuple(shape)
+            f"{name} is {stored[name].shape}, not {tuple(own.shape)}"
+            for name, own in wanted.items()
+            if name in stored and stored[name].shape != tuple(own.shape)
+        ],
+        "not packed": [
+            name
+            for name, own in wanted.items()
+            if name in stored and own.dtype in (torch.uint8, torch.int8) and stored[name].dtype != own.dtype
         ],
     }
     if any(faults.values()):
@@ -53,13 +46,14 @@ def describe(kind: str, names: Sequence[str]) -> str:
     return f"{len(names)} {kind} ({', '.join(names[:3])}{', ...' if len(names) > 3 else ''})"
 
 
-def _packed_format(wanted: Mapping[str, Sequence[int]], stored: Tensors) -> str | None:
-    for name in stored:
-        if "bitsandbytes__" in name:
-            return f"bitsandbytes {name.rpartition('__')[2].upper()} weights"
-        if name.endswith(".SCB"):
-            return "bitsandbytes INT8 weights"
+def _packed_format(wanted: Mapping[str, Tensor], stored: Tensors) -> str | None:
+    for name in (name for name in stored if name not in wanted):
+        if "bitsandbytes__" in name or name.endswith(".SCB"):
+            kind = "INT8" if name.endswith(".SCB") else name.rpartition("__")[2].upper()
+            return f"bitsandbytes {kind} weights in {name.partition('.weight')[0].removesuffix('.SCB')}"
     for name, tensor in stored.items():
+        if name in wanted and tensor.dtype == wanted[name].dtype:
+            continue
         if tensor.dtype not in _WEIGHT_DTYPES and (name in wanted or "weight" in name):
             kind = "FP8" if tensor.dtype.is_floating_point else str(tensor.dtype).removeprefix("torch.").upper()
             return f"quantised {kind} weights, such as {name}"

@@ -2,8 +2,9 @@
 
 import json
 import shutil
+import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,8 +12,9 @@ import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from torch import Tensor
 
-from .header import DTYPES
+from .header import DTYPES, StoredTensor
 
+_ALIGNMENT = 64  # of the data, for vector code that works in a read buffer
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -25,15 +27,21 @@ def staged_folder(target: Path, marker: str) -> Iterator[Path]:
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"{target} is a file. Give a folder.")
     staging = (target if target.exists() else target.parent) / f".partial-{uuid.uuid4().hex[:8]}"
-    new, old = staging / "new", staging / "old"
+    new = staging / "new"
     new.mkdir(parents=True)
     try:
         yield new
     except BaseException:
         shutil.rmtree(staging)
         raise
+    publish(new, target, marker)
+    shutil.rmtree(staging)
+
+
+def publish(new: Path, target: Path, marker: str) -> None:
+    """Move the entries of `new` into `target`. Those that they replace go to a folder beside `new`."""
     if target.exists():
-        old.mkdir()
+        old = Path(tempfile.mkdtemp(dir=new.parent))
         names = sorted((entry.name for entry in new.iterdir()), key=lambda name: name == marker)
         for name in reversed(names):
             if (target / name).exists():
@@ -42,25 +50,46 @@ def staged_folder(target: Path, marker: str) -> Iterator[Path]:
             (new / name).rename(target / name)
     else:
         new.rename(target)
-    shutil.rmtree(staging)
 
 
-def write_shards(
-    folder: Path, stem: str, shapes: Mapping[str, Tensor], read: Callable[[str], Tensor], max_shard_size: int | str
-) -> None:
-    """Write a checkpoint with one tensor in memory at a time. `shapes` holds stand-ins on the meta device."""
+def lay_out_shards(
+    folder: Path, stem: str, shapes: Mapping[str, Tensor], max_shard_size: int | str
+) -> dict[str, StoredTensor]:
+    """Write a checkpoint's index and headers, and return the place of each tensor. Data that is there already stays.
+
+    `shapes` holds stand-ins on the meta device.
+    """
     pattern = f"{stem}{{suffix}}.safetensors"
     split = split_torch_state_dict_into_shards(dict(shapes), filename_pattern=pattern, max_shard_size=max_shard_size)
+    places = {}
     for file, names in split.filename_to_tensors.items():
         names = sorted(names, key=lambda name: -shapes[name].itemsize)  # keeps every tensor aligned
-        with (folder / file).open("wb") as stream:
-            stream.write(encode_header({name: shapes[name] for name in names}))
+        (folder / file).touch()
+        with (folder / file).open("r+b") as stream:
+            end = stream.write(encode_header({name: shapes[name] for name in names}))
             for name in names:
-                tensor = read(name).detach().to("cpu", shapes[name].dtype).contiguous()
-                stream.write(tensor.view(-1).view(torch.uint8).numpy().data)
+                places[name] = StoredTensor(folder / file, end, shapes[name].dtype, tuple(shapes[name].shape))
+                end += shapes[name].nbytes
+            stream.truncate(end)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+    return places
+
+
+def write_tensor(place: StoredTensor, tensor: Tensor) -> None:
+    with place.file.open("r+b") as stream:
+        stream.seek(place.offset)
+        stream.write(tensor.detach().to("cpu", place.dtype).reshape(-1).contiguous().view(torch.uint8).numpy().data)
+
+
+def check_disk_space(folder: Path, needed: int, purpose: str) -> None:
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if (free := shutil.disk_usage(existing).free) < needed:
+        raise OSError(
+            f"{purpose} needs {needed / 1e9:.1f} GB, but only {free / 1e9:.1f} GB are free at {existing}. "
+            "Free some space, or choose another disk."
+        )
 
 
 def encode_header(tensors: Mapping[str, Tensor]) -> bytes:
@@ -71,5 +100,5 @@ def encode_header(tensors: Mapping[str, Tensor]) -> bytes:
         start, end = end, end + tensor.nbytes
         entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
     header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
+    header += b" " * (-(8 + len(header)) % _ALIGNMENT)
     return len(header).to_bytes(8, "little") + header

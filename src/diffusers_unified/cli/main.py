@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import chat, generate, plan
+from . import chat, convert, generate, plan
 
-_COMMANDS = (generate, chat, plan)
+_COMMANDS = (generate, chat, plan, convert)
 _PROGRAM = "diffusers-unified"
 
 

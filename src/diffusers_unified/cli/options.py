@@ -24,6 +24,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 def add_memory_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the checkpoint's")
+    add("--quantize", choices=("int8", "int4", "svdquant-int4"), help="store the large matrices in fewer bits")
     add(
         "--max-memory",
         metavar="SIZE",
@@ -95,8 +96,8 @@ def load_pipeline(arguments: argparse.Namespace, check_call: Callable[[Any], obj
         for path, _ in arguments.lora:
             parse_adapter(read_adapter(Source(path), None), adaptable_layers(empty.transformer))
 
-    placement = arguments.device, max_memory(arguments)
-    pipeline = loading.load_pipeline(UnifiedPipeline, arguments.model, arguments.dtype, *placement, {}, check)
+    placement, options = (arguments.device, max_memory(arguments)), {"quantization_config": arguments.quantize}
+    pipeline = loading.load_pipeline(UnifiedPipeline, arguments.model, arguments.dtype, *placement, options, check)
     for path, _ in arguments.lora:
         pipeline.load_lora_weights(path)
     pipeline.set_adapters(pipeline.get_active_adapters(), [scale for _, scale in arguments.lora])

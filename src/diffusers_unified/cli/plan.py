@@ -18,11 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ..checkpoints.hub import Source
     from ..pipelines.layout import Size
-    from ..pipelines.planning import describe_plan, read_subject
+    from ..pipelines.planning import describe_plan, describe_with_int4, read_subject
 
     max_memory = options.max_memory(arguments)
-    subject = read_subject(Source(arguments.model), arguments.dtype, arguments.size and Size(*arguments.size[::-1]))
-    report = describe_plan(subject, max_memory)
+    model = Source(arguments.model), arguments.dtype, arguments.size and Size(*arguments.size[::-1])
+    if arguments.quantize:
+        report = describe_plan(read_subject(*model, arguments.quantize), max_memory)
+    else:
+        report = describe_with_int4(*model, max_memory)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
 
 
@@ -33,7 +36,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         if parts := [f"{format_bytes(size)} {link} {name}" for name, size in sizes.items() if size]:
             yield f"{label:<13}{', '.join(parts)}"
 
-    yield f"{'Weights':<13}{format_bytes(report['weight_bytes'])} in {report['dtype']}, computed on {report['device']}"
+    form = f"quantised, the rest in {report['dtype']}" if report["quantized"] else f"in {report['dtype']}"
+    yield f"{'Weights':<13}{format_bytes(report['weight_bytes'])} {form}, computed on {report['device']}"
     yield from listed("Budget", report["budget_bytes"])
     yield f"{'Minimum':<13}{format_bytes(report['minimum_bytes'])} ({report['minimum_bytes']} bytes)"
     yield from listed("Resident", report["resident_bytes"])
@@ -53,4 +57,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield line + (
             " ({width} x {height}, {steps} steps)".format(**report["size"], **report) if name == "step" else ""
         )
+    if packed := report.get("int4"):
+        reads = (f"each {n} reads {format_bytes(packed[n]['disk_bytes'])}" for n in ("token", "step") if n in packed)
+        yield f"{'With int4':<13}weights {format_bytes(packed['weight_bytes'])}, {', '.join(reads)}"
     yield from (f"- {advice}" for advice in report["advice"])

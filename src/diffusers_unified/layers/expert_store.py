@@ -41,10 +41,11 @@ class ResidentStore:
 
 
 def _is_plain(projection: nn.Module) -> bool:
-    """Adapters replace the module and offloading replaces its `forward`: neither may be bypassed."""
+    """Adapters replace the module, offloading replaces its `forward` and calibration hooks it: none may be bypassed."""
     return (
         type(projection) is Linear
         and "forward" not in vars(projection)
+        and not projection._forward_pre_hooks
         and projection.in_features * projection.weight.itemsize % _GROUPED_ALIGNMENT == 0
         and projection.out_features * projection.weight.itemsize % _GROUPED_ALIGNMENT == 0
     )

@@ -33,6 +33,7 @@ class Experts(nn.ModuleList):
     def __init__(self, experts: Iterable[nn.Module]) -> None:
         super().__init__(experts)
         self.store: ExpertStore = ResidentStore()
+        self.top_k: int | None = None  # for the planner, if the parent module does not have it
 
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """`hidden` is (tokens, width); `chosen` and `weights` come from `route`."""

@@ -5,7 +5,9 @@ processors, MKL leaves threads idle when a product has few rows.
 """
 
 import math
+from collections.abc import Callable, Mapping
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,8 +42,17 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return outputs if bias is None else outputs + bias
 
 
+def product_dtype(inputs: Tensor) -> torch.dtype:
+    """In which many rows are multiplied fastest."""
+    return torch.float32 if inputs.is_cpu and _lacks_instructions(inputs.dtype) else inputs.dtype
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if inputs.numel() <= _FEW_ROWS * weight.shape[1] or not (inputs.is_cpu and _lacks_instructions(inputs.dtype)):
+    widens = inputs.is_cpu and _lacks_instructions(inputs.dtype)
+    if torch.is_grad_enabled() and (hasattr(weight, "again") or (widens and not weight.requires_grad)):
+        outputs = frozen_product(inputs, {"weight": weight}, _multiply, _multiply_back)
+        return outputs if bias is None else outputs + bias
+    if not widens or inputs.numel() <= _FEW_ROWS * weight.shape[1]:
         return _product(inputs, weight, bias)
     wide, rows = inputs.float(), max(1, _BLOCK_VALUES // weight.shape[1])
     outputs = inputs.new_empty(*inputs.shape[:-1], len(weight))
@@ -49,6 +60,51 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         block = slice(start, start + rows)
         outputs[..., block] = _product(wide, weight[block].float(), None if bias is None else bias[block].float())
     return outputs
+
+
+Product = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
+
+
+def frozen_product(inputs: Tensor, weights: Mapping[str, Any], forward: Product, backward: Product) -> Tensor:
+    """`forward(inputs, weights)`, of which autograd keeps nothing: no unpacked or widened copy, and no read buffer.
+
+    A weight that is only borrowed has its value in `plain`, and `again()` fetches it for the backward pass.
+    """
+    sources = {name: getattr(weight, "again", None) or weight.detach for name, weight in weights.items()}
+    plain = {name: getattr(weight, "plain", weight) for name, weight in weights.items()}
+    return _Frozen.apply(
+        inputs,
+        lambda own: forward(own, plain),
+        lambda gradient: backward(gradient, {name: source() for name, source in sources.items()}),
+    )
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, forward: Any, backward: Any) -> Tensor:
+        context.multiply_back = backward
+        return forward(inputs).detach()  # a view could not be changed in place
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.multiply_back(gradient), None, None
+
+
+def _multiply(inputs: Tensor, weights: Mapping[str, Tensor]) -> Tensor:
+    return linear(inputs, weights["weight"])
+
+
+def _multiply_back(gradient: Tensor, weights: Mapping[str, Tensor]) -> Tensor:
+    weight = weights["weight"]
+    gradient = gradient.to(weight.dtype)  # autocast may have changed it
+    if product_dtype(gradient) == weight.dtype:
+        return gradient @ weight
+    wide, rows = gradient.float().reshape(-1, len(weight)), max(1, _BLOCK_VALUES // weight.shape[1])
+    total = wide.new_zeros(len(wide), weight.shape[1])
+    for start in range(0, len(weight), rows):
+        total.addmm_(wide[:, start : start + rows], weight[start : start + rows].float())
+    return total.view(*gradient.shape[:-1], -1).to(weight.dtype)
 
 
 def conv2d(inputs: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1, padding: int = 0) -> Tensor:

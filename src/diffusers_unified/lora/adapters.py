@@ -23,7 +23,7 @@ def adaptable_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {name.removesuffix(".base_layer"): module for name, module in plain.items() if ".lora_" not in name}
 
 
-def add_adapter(model: nn.Module, name: str, updates: Mapping[str, LowRankUpdate], device: torch.device) -> None:
+def add_adapter(model: Any, name: str, updates: Mapping[str, LowRankUpdate], device: torch.device) -> None:
     """`device` is where the adapter goes for a layer whose own weights are offloaded."""
     (rank, alpha), _ = Counter((update.rank, update.alpha) for update in updates.values()).most_common(1)[0]
     config = LoraConfig(
@@ -41,7 +41,8 @@ def add_adapter(model: nn.Module, name: str, updates: Mapping[str, LowRankUpdate
         layer: Any = model.get_submodule(module)
         base = layer.get_base_layer().weight
         for matrices, weight in ((layer.lora_A, update.down), (layer.lora_B, update.up)):
-            weight = weight.to(device if base.is_meta else base.device, base.dtype, copy=True)
+            dtype = base.dtype if base.is_floating_point() else model.dtype  # the base may be packed
+            weight = weight.to(device if base.is_meta else base.device, dtype, copy=True)
             matrices[name].weight = nn.Parameter(weight, requires_grad=False)
 
 

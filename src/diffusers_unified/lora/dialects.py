@@ -69,7 +69,7 @@ def parse_adapter(adapter: AdapterFile, targets: Mapping[str, nn.Module]) -> dic
 
 
 def _fits(own: Mapping[str, Tensor], layer: Any) -> bool:
-    outputs, *inputs = layer.weight.shape
+    outputs, *inputs = (layer.out_features, layer.in_features) if isinstance(layer, nn.Linear) else layer.weight.shape
     down, up = own["down"], own["up"]
     return (
         list(down.shape[1:]) == inputs

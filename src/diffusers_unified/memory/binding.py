@@ -18,14 +18,10 @@ class Slots:
         self._places = [(root.get_submodule(owner)._parameters, leaf) for owner, _, leaf in owners]
         self._standing = [parameters[leaf] for parameters, leaf in self._places]
 
-    def bind(self, weights: Sequence[Tensor]) -> None:
-        # Autograd would save the buffer, which is soon refilled, and the gradients would be silently wrong.
-        self._put([weight.clone() for weight in weights] if torch.is_grad_enabled() else weights)
-
     def unbind(self) -> None:
-        self._put(self._standing)
+        self.bind(self._standing)
 
-    def _put(self, weights: Sequence[Any]) -> None:
+    def bind(self, weights: Sequence[Any]) -> None:
         for (parameters, leaf), weight in zip(self._places, weights, strict=True):
             parameters[leaf] = weight
 

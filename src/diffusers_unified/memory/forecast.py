@@ -87,7 +87,7 @@ def pass_cost(plan: Plan, stage: str, tokens: int, extra_operations: int = 0) ->
     for unit in _in_stage([*plan.resident, *plan.streamed], stage):
         chance = 1 - (1 - unit.share) ** tokens  # that any token needs it
         used += chance * unit.nbytes
-        operations += 2 * unit.share * tokens * unit.nbytes / unit.weights[0].dtype.itemsize
+        operations += 2 * unit.share * tokens * sum(weight.multiplications for weight in unit.weights)
         if unit not in plan.resident and unit not in on_device:
             link += chance * unit.nbytes if plan.device != CPU else 0
             disk += 0 if unit in on_host else chance * sum(weight.stored.nbytes for weight in unit.weights)

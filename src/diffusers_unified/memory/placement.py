@@ -20,6 +20,9 @@ from .units import Unit
 AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 _LOADING_STRETCH = 8 * 2**20
 
+# Makes the weights that no file holds yet, and returns the names of those that it has put in their place.
+Fill = Callable[[Mapping[str, nn.Module], Plan], set[str]]
+
 
 def plan_placement(units: Sequence[Unit], device_map: Any, max_memory: Any, activations: int) -> Plan:
     """`activations` is the room to leave where no `max_memory` is given."""
@@ -55,13 +58,13 @@ def plan_before_download(
         check_usable(device)
 
 
-def place(models: Mapping[str, nn.Module], units: Sequence[Unit], plan: Plan) -> None:
+def place(models: Mapping[str, nn.Module], units: Sequence[Unit], plan: Plan, fill: Fill | None = None) -> None:
     """A model's key is the prefix of its units' names."""
     devices = {plan.device, *plan.resident.values()}
     for device in devices:
         check_usable(device)
     root = models.get("") or nn.ModuleDict(models)
-    _read_resident(root, plan)
+    _read_resident(root, plan, fill(models, plan) if fill else set())
     for name, device in _modules_elsewhere(plan).items():
         module = root.get_submodule(name)
         for part in module.modules():
@@ -74,13 +77,14 @@ def place(models: Mapping[str, nn.Module], units: Sequence[Unit], plan: Plan) ->
         model.hf_device_map = as_device_map(plan, prefix)  # type: ignore[assignment]
 
 
-def _read_resident(root: nn.Module, plan: Plan) -> None:
+def _read_resident(root: nn.Module, plan: Plan, filled: set[str]) -> None:
     """Straight into each parameter, so that no weight is ever held twice."""
-    weights = [(weight, device) for unit, device in plan.resident.items() for weight in unit.weights]
+    weights = [(w, device) for unit, device in plan.resident.items() for w in unit.weights if w.name not in filled]
     stretch = plan.buffers.staging if plan.streamed else _LOADING_STRETCH
     reader = Reader((weight.stored.file for weight, _ in weights), Layout(direct=False), stretch)
     read: dict[tuple[StoredTensor, torch.device], nn.Parameter] = {}
-    with tqdm(total=total_bytes(plan.resident), desc="Loading weights", unit="B", unit_scale=True, delay=2) as progress:
+    total = sum({weight.stored: weight.nbytes for weight, _ in weights}.values())
+    with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, delay=2) as progress:
         for weight, device in weights:
             owner, _, leaf = weight.name.rpartition(".")
             module = root.get_submodule(owner)
@@ -88,7 +92,8 @@ def _read_resident(root: nn.Module, plan: Plan) -> None:
                 setattr(module, leaf, read[weight.stored, device])
                 continue
             if (parameter := getattr(module, leaf)).is_meta:
-                setattr(module, leaf, parameter := nn.Parameter(torch.empty_like(parameter, device=device)))
+                parameter = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
+                setattr(module, leaf, parameter)
             reader.copy(weight.stored, parameter.data[weight.index])
             read[weight.stored, device] = parameter
             progress.update(weight.nbytes)

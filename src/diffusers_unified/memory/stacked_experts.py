@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from transformers.integrations.moe import ExpertsInterface, auto_experts_forward
 
 from ..checkpoints.header import StoredTensor
+from .borrowing import Borrowed
 from .units import Kind, Unit, Weight
 
 IMPLEMENTATION = "diffusers_unified_streamed"
@@ -46,12 +48,16 @@ def stacked_shape(parts: Parts) -> tuple[int, ...] | None:
     return experts, patterns * rows, *rest
 
 
+def expert_parts(source: StoredTensor | Parts) -> Parts:
+    if not isinstance(source, StoredTensor):
+        return source
+    return {(0, e): replace(source.rows(e, e + 1), shape=source.shape[1:]) for e in range(source.shape[0])}
+
+
 def expert_units(name: str, layer: Any, stored: Mapping[str, StoredTensor | Parts], top_k: int) -> list[Unit]:
     weights: dict[int, list[Weight]] = defaultdict(list)
     for leaf in matrices(layer):
-        source, parameter = stored[f"{name}.{leaf}"], getattr(layer, leaf)
-        if isinstance(source, StoredTensor):
-            source = {(0, e): replace(source.rows(e, e + 1), shape=source.shape[1:]) for e in range(len(parameter))}
+        source, parameter = expert_parts(stored[f"{name}.{leaf}"]), getattr(layer, leaf)
         for (position, expert), part in sorted(source.items()):
             rows = slice(position * part.shape[0], (position + 1) * part.shape[0])
             weights[expert].append(Weight(f"{name}.{leaf}", part, parameter.dtype, (expert, rows)))
@@ -62,6 +68,11 @@ def streamed_experts_forward(layer: Any, hidden: Tensor, chosen: Tensor, weights
     """The operations and their order are those of transformers' grouped implementation, so the bits are too."""
     if not hasattr(layer, "expert_feed"):
         return auto_experts_forward(layer, hidden, chosen, weights)
+    if parametrize.is_parametrized(layer):
+        raise ValueError(
+            "An adapter on stacked experts (peft's `target_parameters`) cannot be streamed. Load the model with a "
+            "`quantization_config`, and name gate_up_proj and down_proj in `target_modules`."
+        )
     origin, device = hidden.device, layer.expert_feed.store.plan.device  # they differ in a layer on a second GPU
     hidden, chosen, weights = (tensor.to(device) for tensor in (hidden, chosen, weights))
     sorted_experts, pairs = chosen.flatten().sort()
@@ -74,7 +85,7 @@ def streamed_experts_forward(layer: Any, hidden: Tensor, chosen: Tensor, weights
     order = layer.expert_feed.kept_first(routed) if len(hidden) == 1 else routed
     outputs = {}
     for own, expert in zip(layer.expert_feed.weights(order), order, strict=True):
-        *first, second = (matrix.clone() for matrix in own) if torch.is_grad_enabled() else own
+        *first, second = own
         inner = _project(layer, matrices(layer)[0], first, expert, inputs[expert])
         inner = layer._apply_gate(inner) if layer.has_gate else layer.act_fn(inner)
         outputs[expert] = _project(layer, "down_proj", [second], expert, inner)
@@ -83,9 +94,15 @@ def streamed_experts_forward(layer: Any, hidden: Tensor, chosen: Tensor, weights
 
 
 def _project(layer: Any, name: str, parts: Sequence[Tensor], expert: int, rows: Tensor) -> Tensor:
-    products = [rows @ part if layer.is_transposed else nn.functional.linear(rows, part) for part in parts]
+    products = [_product(rows, part, layer.is_transposed) for part in parts]
     output = products[0] if len(products) == 1 else torch.cat(products, dim=-1)
     return output + getattr(layer, f"{name}_bias")[expert].to(output.device) if layer.has_bias else output
+
+
+def _product(rows: Tensor, part: Tensor, transposed: bool) -> Tensor:
+    if not transposed:
+        return nn.functional.linear(rows, part)
+    return nn.functional.linear(rows, part.transposed()) if isinstance(part, Borrowed) else rows @ part
 
 
 ExpertsInterface.register(IMPLEMENTATION, streamed_experts_forward)

@@ -3,14 +3,17 @@
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .borrowing import Borrowed
 from .links import Link
 from .plan import Plan
 from .pool import Buffer, Pool
@@ -33,6 +36,7 @@ class _Use:
     unbind: Callable[[], None]
     on_host: Loaded | None = None
     on_device: Loaded | None = None
+    weights: Sequence[Tensor] = ()
 
 
 @dataclass
@@ -42,6 +46,7 @@ class _Lane:
     slots: int  # buffers: one for the unit in use, and the others for reading ahead
     reading: dict[Unit, tuple[Buffer, Future[list[Tensor]]]] = field(default_factory=dict)
     current: _Use | None = None
+    lent: deque[Unit] = field(default_factory=lambda: deque(maxlen=LOOKAHEAD))  # with gradients on, latest first
 
 
 class WeightStore:
@@ -74,6 +79,22 @@ class WeightStore:
 
     def use(self, unit: Unit, upcoming: Sequence[Unit], unbind: Callable[[], None]) -> list[Tensor]:
         """The unit's weights, good until `release` or the next use of its kind, when `unbind` is called."""
+        weights = self._use(unit, upcoming, unbind)
+        if not torch.is_grad_enabled():
+            return weights
+        lent = self._lanes[unit.kind].lent
+        earlier = tuple(lent)  # the backward pass will need them in this order
+        lent.appendleft(unit)
+        return [Borrowed.of(weight, partial(self._again, unit, earlier, i)) for i, weight in enumerate(weights)]
+
+    def _again(self, unit: Unit, upcoming: Sequence[Unit], index: int) -> Tensor:
+        with self.lock:
+            use = self._lanes[unit.kind].current
+            if use is not None and use.unit is unit and not self._unsettled:
+                return use.weights[index]
+            return self._use(unit, upcoming, lambda: None)[index]
+
+    def _use(self, unit: Unit, upcoming: Sequence[Unit], unbind: Callable[[], None]) -> list[Tensor]:
         if self._closed:
             raise RuntimeError("This module is part of a streamed model that has been deleted. Keep the whole model.")
         self.release(unit.kind)
@@ -90,7 +111,7 @@ class WeightStore:
             if self._needs_reading(later, lane):
                 self._start_read(later, lane)
         lane.current = _Use(unit, unbind)
-        weights = self._bring(lane, lane.current)
+        weights = lane.current.weights = self._bring(lane, lane.current)
         self._unsettled = False
         return weights
 

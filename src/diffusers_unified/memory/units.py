@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,6 +30,12 @@ class Weight:
     stored: StoredTensor
     dtype: torch.dtype  # in memory
     index: tuple[int | slice, ...] = ()  # the part of the parameter that `stored` fills
+    packed: int | None = None  # set in a part of a quantised matrix: the matrix's values, or 0 in all parts but one
+
+    @property
+    def multiplications(self) -> int:
+        """For each token."""
+        return math.prod(self.stored.shape) if self.packed is None else self.packed
 
     @property
     def nbytes(self) -> int:
@@ -89,13 +96,18 @@ def list_units(model: nn.Module, stored: Mapping[str, StoredTensor], prefix: str
     A model may declare `stage_of(module name)`, and with `calls_its_leaves` that no module reads another's weights.
     Without that promise, its `_no_split_modules` are kept whole.
     """
-    homes = dict(_homes(model))
+    homes, modules = dict(_homes(model)), dict(model.named_modules(remove_duplicate=False))
     groups: dict[tuple[str, Kind, float], list[Weight]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name in stored:
-            owner = name.rpartition(".")[0]
-            home = homes[owner] if parameter.ndim > 1 and owner else (name, Kind.SMALL, 1.0)
-            groups[home].append(Weight(join(prefix, name), stored[name], parameter.dtype))
+            owner, _, leaf = name.rpartition(".")
+            module: Any = modules[owner]
+            packed = None
+            if leaf in getattr(module, "streamed_parts", ()):
+                packed = module.in_features * module.out_features if leaf == "weight" else 0
+            large = packed is not None or (parameter.ndim > 1 and owner)
+            home = homes[owner] if large else (name, Kind.SMALL, 1.0)
+            groups[home].append(Weight(join(prefix, name), stored[name], parameter.dtype, packed=packed))
     stage_of, auxiliary = getattr(model, "stage_of", lambda _: None), getattr(model, "is_auxiliary", False)
     units = []
     for (name, kind, share), weights in groups.items():
@@ -112,7 +124,8 @@ def _homes(model: nn.Module) -> Iterator[tuple[str, tuple[str, Kind, float]]]:
         if name not in homes and type(module).__name__ in whole:
             homes |= {inner: (name, Kind.DENSE, 1.0) for inner, _ in module.named_modules(prefix=name)}
         if isinstance(module, Experts):
-            share = model.get_submodule(name.rpartition(".")[0]).top_k / len(module)  # type: ignore[operator]
+            parent: Any = model.get_submodule(name.rpartition(".")[0])
+            share = (module.top_k or parent.top_k) / len(module)
             for index, expert in enumerate(module):
                 own = f"{name}.{index}"
                 homes |= {inner: (own, Kind.EXPERT, float(share)) for inner, _ in expert.named_modules(prefix=own)}

@@ -12,15 +12,19 @@ from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from .._registration import LIBRARY
-from ..checkpoints.folder import list_tensors
+from ..checkpoints.folder import Tensors, list_tensors
 from ..checkpoints.hub import Source
-from ..checkpoints.matching import check_match, refuse_repack
+from ..checkpoints.matching import check_match
 from ..checkpoints.settings import Settings
 from ..memory.budget import Budget, parse_device
 from ..memory.forecast import Workload, reserved_bytes
 from ..memory.placement import AUTOMATIC, place, plan_placement
 from ..memory.plan import plan_from_budget
 from ..memory.units import Unit, list_units
+from ..quantization.config import as_config
+from ..quantization.layers import stored_names
+from ..quantization.packing import Packer
+from ..quantization.stored import adopt_formats, check_quantization, under_parameter_names
 from .sharing import share_of
 
 INDEX_FILE = "model_index.json"
@@ -34,7 +38,7 @@ _MOOT_OPTIONS = (
     "trust_remote_code",
     "use_safetensors",
 )
-_OPTIONS_IF_UNSET = ("quantization_config", "use_flashpack", "variant")
+_OPTIONS_IF_UNSET = ("use_flashpack", "variant")
 
 
 class CheckedLoading:
@@ -53,11 +57,14 @@ class CheckedLoading:
         """Load one component of a saved pipeline."""
         source = Source.take_from(pretrained_model_name_or_path, options)
         dtype = resolve_dtype(dtype, options.pop("torch_dtype", None))
+        packer = take_packer(options)
         refuse_unknown_options(options)
+        if packer and packer.calibrates:
+            raise ValueError("Calibration needs the whole pipeline. Use UnifiedPipeline.from_pretrained.")
         folder = source.open()
         model = empty_from_saved(cls, folder)
         source.fetch_weights(folder, [folder])
-        units = _checked_units(model, folder, dtype)
+        units = _checked_units(model, folder, dtype, packer)
         if max_memory is not None and not isinstance(device_map, Mapping) and (others := _siblings(folder, dtype)):
             device = None if device_map in (None, *AUTOMATIC) else parse_device(device_map)
             budget = share_of(folder.name, {**others, folder.name: units}, Budget.given(max_memory, device))
@@ -65,15 +72,29 @@ class CheckedLoading:
         else:
             activations = reserved_bytes(model.config, model.dtype.itemsize, Workload(4096, branches=2))
             plan = plan_placement(units, device_map, max_memory, activations)
-        place({"": model}, units, plan)
+        place({"": model}, units, plan, packer.fill if packer else None)
         return model
 
 
-def _checked_units(model: nn.Module, folder: Path, dtype: torch.dtype | None) -> list[Unit]:
-    tensors = list_tensors(folder)
-    check_match({name: weight.shape for name, weight in model.named_parameters()}, tensors, folder)
+def take_packer(options: dict[str, Any]) -> Packer | None:
+    """Removes `quantization_config` from a loader's `options`."""
+    config = as_config(options.pop("quantization_config", None))
+    return None if config is None else Packer(config, options.get("offload_folder"))
+
+
+def checked_tensors(model: nn.Module, stored: Tensors, origin: Path, prefix: str = "") -> Tensors:
+    """The tensors under the names of the model's parameters. Its layers take the formats that they are stored in."""
+    own = {name.removeprefix(prefix): tensor for name, tensor in stored.items()}
+    adopt_formats(model, own)
+    names = stored_names(model)
+    check_match({prefix + names.get(name, name): p for name, p in model.named_parameters()}, stored, origin)
+    return under_parameter_names(model, own)
+
+
+def _checked_units(model: Any, folder: Path, dtype: torch.dtype | None, packer: Packer | None = None) -> list[Unit]:
     set_dtype(model, dtype)
-    return list_units(model, tensors)
+    tensors = checked_tensors(model, list_tensors(folder), folder)
+    return list_units(model, packer.prepare(model, tensors) if packer else tensors)
 
 
 def _siblings(folder: Path, dtype: torch.dtype | None) -> dict[str, list[Unit]]:
@@ -114,9 +135,12 @@ def empty_model(model_class: Any, config: Any) -> Any:
 
 def empty_from_saved(model_class: Any, folder: Path) -> Any:
     settings = Settings.read(folder / "config.json")
-    refuse_repack(settings)
+    check_quantization(settings)
     if not issubclass(model_class, PreTrainedModel):
-        return empty_model(model_class, settings.values)
+        model = empty_model(model_class, settings.values)
+        if "quantization_config" in settings:
+            model.register_to_config(quantization_config=settings.values["quantization_config"])
+        return model
     if settings.values.get("model_type") != model_class.config_class.model_type:
         raise ValueError(
             f"{settings.origin} is not the config of a saved {model_class.__name__}. "

@@ -5,24 +5,36 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from .._registration import LIBRARY
 from ..checkpoints.folder import HeaderReader, Tensors, list_tensors, refuse_other_format
 from ..checkpoints.header import read_header
 from ..checkpoints.hub import Source
-from ..checkpoints.matching import check_match, refuse_repack
 from ..checkpoints.settings import Settings
 from ..memory.device_map import DISK, as_device_map
 from ..memory.forecast import reserved_bytes
 from ..memory.placement import place, plan_before_download, plan_placement
 from ..memory.units import Unit, list_units
-from ..models.loading import INDEX_FILE, empty_from_saved, refuse_unknown_options, resolve_dtype, set_dtype
+from ..models.loading import (
+    INDEX_FILE,
+    checked_tensors,
+    empty_from_saved,
+    refuse_unknown_options,
+    resolve_dtype,
+    set_dtype,
+    take_packer,
+)
+from ..quantization.config import QuantizationConfig
+from ..quantization.packing import Packer
+from ..quantization.stored import check_quantization
+from .calibration import calibrate_pipeline
 from .layout import Size
 
 FORMAT_VERSION = 1
@@ -48,29 +60,27 @@ class Blueprint:
             own = dtype.get(component, dtype.get("default")) if isinstance(dtype, dict) else dtype
             set_dtype(model, resolve_dtype(own))
 
-    def list_units(self, read: HeaderReader = read_header) -> list[Unit]:
+    def list_units(self, read: HeaderReader = read_header, packer: Packer | None = None) -> list[Unit]:
+        """It fits the models to the tensors' formats, so call it once, after `set_dtype`."""
         tensors = self.list_tensors(read)
+        if packer:
+            if "transformer" not in self.models:
+                raise ValueError("A `transformer` that is passed in cannot be quantised. Leave one of the two out.")
+            tensors["transformer"] = packer.prepare(self.models["transformer"], tensors["transformer"], "transformer")
         return [unit for name, model in self.models.items() for unit in list_units(model, tensors[name], name)]
 
     def list_tensors(self, read: HeaderReader = read_header) -> dict[str, Tensors]:
         """Each model's tensors under its own names, after a check of every file, name and shape."""
-        shapes = {name: {n: p.shape for n, p in model.named_parameters()} for name, model in self.models.items()}
         if not self.published:
-            tensors = {name: list_tensors(self.folder / name, read) for name in self.models}
-            for name in self.models:
-                check_match(shapes[name], tensors[name], self.folder / name)
-            return tensors
+            folders = {name: self.folder / name for name in self.models}
+            return {n: checked_tensors(self.models[n], list_tensors(own, read), own) for n, own in folders.items()}
         traits = self.pipeline._traits
         prefixes = traits.published_prefixes
-        stored = {
-            name: tensor
-            for name, tensor in list_tensors(self.folder, read).items()
-            if not name.startswith(traits.unused_prefixes) and _owner(name, prefixes) in shapes
-        }
-        check_match({prefixes[c] + name: s for c in shapes for name, s in shapes[c].items()}, stored, self.folder)
-        return {
-            component: {name: stored[prefixes[component] + name] for name in shapes[component]} for component in shapes
-        }
+        stored: dict[str, Tensors] = {component: {} for component in prefixes}
+        for name, tensor in list_tensors(self.folder, read).items():
+            if not name.startswith(traits.unused_prefixes):
+                stored[_owner(name, prefixes)][name] = tensor
+        return {c: checked_tensors(model, stored[c], self.folder, prefixes[c]) for c, model in self.models.items()}
 
 
 def _owner(tensor_name: str, prefixes: dict[str, str]) -> str:
@@ -89,8 +99,14 @@ def load_pipeline(
     """`check` gets the pipeline before its weights are downloaded or read."""
     source = Source.take_from(BUILTIN_MODEL if name is None else name, options)
     torch_dtype = options.pop("torch_dtype", None)
-    blueprint = read_blueprint(source, options, base)
-    blueprint.set_dtype(torch_dtype if dtype is None else dtype)
+    dtype, packer = torch_dtype if dtype is None else dtype, take_packer(options)
+
+    def read_empty() -> Blueprint:
+        empty = read_blueprint(source, options, base)
+        empty.set_dtype(dtype)
+        return empty
+
+    blueprint = read_empty()
     pipeline, transformer = blueprint.pipeline, blueprint.pipeline.transformer
     if check:
         check(pipeline)
@@ -98,18 +114,24 @@ def load_pipeline(
     reserve = reserved_bytes(transformer.config, transformer.dtype.itemsize, workload)
     named_map = _with_component_names(device_map, blueprint.models)
     if source.lacks_weights(blueprint.weight_folders):
-        plan_before_download(
-            lambda: blueprint.list_units(source.header_reader(blueprint.folder)), named_map, max_memory, reserve
-        )
+        trial = partial(read_empty().list_units, source.header_reader(blueprint.folder))
+        plan_before_download(lambda: trial(packer and Packer(packer.config)), named_map, max_memory, reserve)
     source.fetch_weights(blueprint.folder, blueprint.weight_folders)
-    units = blueprint.list_units()
+    units = blueprint.list_units(packer=packer)
     plan = plan_placement(units, named_map, max_memory, reserve)
-    place(blueprint.models, units, plan)
+    if packer and packer.calibrates:
+        packer.activity = calibrate(blueprint.folder, packer.config, dtype, max_memory)
+    place(blueprint.models, units, plan, packer.fill if packer else None)
     if device_map is not None or max_memory is not None:
         pipeline.hf_device_map = as_device_map(plan)
     if len({plan.device, *plan.resident.values()}) > 1:
         pipeline._main_device = plan.device
     return pipeline
+
+
+def calibrate(folder: Path, config: QuantizationConfig, dtype: Any, max_memory: Any) -> dict[str, Tensor]:
+    """On the original weights, which are let go afterwards."""
+    return calibrate_pipeline(load_pipeline(object, folder, dtype, "auto", max_memory, {}), config)
 
 
 def _with_component_names(device_map: Any, models: dict[str, nn.Module]) -> Any:
@@ -146,6 +168,8 @@ def read_blueprint(source: Source, replacements: dict[str, Any] | None = None, b
     published = not (folder / INDEX_FILE).exists()
     if published and not (folder / "config.json").exists():
         refuse_other_format(sorted(folder.glob("*")))
+        if (folder / ".partial").exists():
+            raise FileNotFoundError(f"The conversion into {folder} did not finish. Run the same command again.")
         raise FileNotFoundError(f"{source.name} has neither config.json nor {INDEX_FILE}. Give a checkpoint's folder.")
     settings = Settings.read(folder / ("config.json" if published else INDEX_FILE))
     family = _find_family(settings, published)
@@ -155,7 +179,7 @@ def read_blueprint(source: Source, replacements: dict[str, Any] | None = None, b
     accepted = set(inspect.signature(family).parameters)
     refuse_unknown_options({name: value for name, value in replacements.items() if name not in accepted})
     if published:
-        refuse_repack(settings)
+        check_quantization(settings)
         arguments = family._published_models(settings) | family._published_settings(folder, settings)
         arguments["base_model"] = None if source.is_local else os.fspath(source.name)
     else:

@@ -1,8 +1,11 @@
-"""The README.md of a saved pipeline."""
+"""The README.md of a saved pipeline or a quantised language model."""
 
+from collections import Counter
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
+
+from ..quantization.layers import quantized_layers
 
 _TEMPLATE = """---
 {metadata}
@@ -26,6 +29,26 @@ picture = pipe("a red circle").images[0]
 
 {licence}
 """
+_LANGUAGE_MODEL = """---
+{metadata}
+---
+
+# Quantised {name}
+
+{summary}
+
+It needs the `diffusers-unified` package. Without that, transformers does not know these weights.
+
+```python
+from diffusers_unified import load_streamed
+
+model = load_streamed("THIS_FOLDER_OR_REPOSITORY")
+```
+
+## Licence
+
+That of the base model.
+"""
 _TOY = (
     "A toy with the {name} architecture. It was trained from random weights on procedural scenes of flat shapes, "
     "and knows nothing else."
@@ -34,16 +57,41 @@ _TOY = (
 
 def model_card(pipeline: Any) -> ModelCard:
     traits, base_model = pipeline._traits, pipeline.config.base_model
-    summary = f"A {traits.name} pipeline in the diffusers layout"
-    summary += f", made from [{base_model}](https://huggingface.co/{base_model})." if base_model else "."
+    summary = f"A {traits.name} pipeline in the diffusers layout{_made_from(base_model)}"
     licence = traits.licence_notice
     if pipeline.config.get("vocabulary"):
         summary, licence = _TOY.format(name=traits.name), "Apache-2.0."
+    quantization = _describe_quantization(pipeline.transformer)
+    summary += quantization
     metadata = ModelCardData(
         library_name="diffusers",
         pipeline_tag="text-to-image",
         base_model=base_model,
+        base_model_relation="quantized" if base_model and quantization else None,
         tags=["diffusers-unified", "image-to-image", "image-text-to-text"],
         **traits.licence_metadata,
     )
     return ModelCard(_TEMPLATE.format(metadata=metadata.to_yaml(), name=traits.name, summary=summary, licence=licence))
+
+
+def language_model_card(model: Any, base_model: str | None) -> ModelCard:
+    name = type(model).__name__
+    metadata = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        base_model=base_model,
+        base_model_relation="quantized" if base_model else None,
+        tags=["diffusers-unified"],
+    )
+    summary = f"A {name}{_made_from(base_model)}{_describe_quantization(model)}"
+    return ModelCard(_LANGUAGE_MODEL.format(metadata=metadata.to_yaml(), name=name, summary=summary))
+
+
+def _made_from(base_model: str | None) -> str:
+    return f", made from [{base_model}](https://huggingface.co/{base_model})." if base_model else "."
+
+
+def _describe_quantization(model: Any) -> str:
+    counts = Counter(type(layer.format).__name__ for layer in quantized_layers(model).values())
+    listed = " and ".join(f"{count} matrices as {name}" for name, count in counts.items())
+    return f" It is quantised: it stores {listed}." if counts else ""

@@ -25,6 +25,8 @@ from ..memory.speeds import Speeds, measure_speeds
 from ..memory.units import DENOISING, TEXT, Kind, Unit
 from ..models.causal_lm import empty_causal_lm, read_contents
 from ..models.loading import resolve_dtype
+from ..quantization.config import INT4, QuantizationConfig
+from ..quantization.packing import Packer
 from .layout import Size
 from .loading import is_pipeline, read_blueprint
 
@@ -41,35 +43,40 @@ class Subject:
     size: Size | None = None
 
     @property
+    def is_quantized(self) -> bool:
+        return any(weight.packed for unit in self.units for weight in unit.weights)
+
+    @property
     def activations(self) -> int:
         return activation_bytes(self.config, self.dtype.itemsize, self.workload)
 
 
-def read_subject(source: Source, dtype: Any = None, size: Size | None = None) -> Subject:
+def read_subject(source: Source, dtype: Any = None, size: Size | None = None, quantize: str | None = None) -> Subject:
     folder = source.open()
+    packer = Packer(QuantizationConfig(quantize)) if quantize else None
     if not is_pipeline(folder):
         if size:
             raise ValueError(f"{source.name} writes only text, so it has no picture size. Remove --size.")
         model = empty_causal_lm(folder, resolve_dtype(dtype))
-        units = read_contents(model, folder, source.header_reader(folder)).units
+        units = read_contents(model, folder, source.header_reader(folder), packer).units
         return Subject(units, model.config.get_text_config(), model.dtype, Workload(), folder)
     blueprint = read_blueprint(source)
     blueprint.set_dtype(dtype)
     pipeline = blueprint.pipeline
     size = size or Size(pipeline.config.image_size, pipeline.config.image_size)
-    units = blueprint.list_units(source.header_reader(folder))
+    units = blueprint.list_units(source.header_reader(folder), packer)
     return Subject(
         units, pipeline.transformer.config, pipeline.transformer.dtype, pipeline._workload(size), folder, size
     )
 
 
-def describe_plan(subject: Subject, max_memory: Any = None) -> dict[str, Any]:
+def describe_plan(subject: Subject, max_memory: Any = None, speeds: Speeds | None = None) -> dict[str, Any]:
     """The report of `diffusers-unified plan --json`. Times are None for a device that is not here."""
     reserve = reserved_bytes(subject.config, subject.dtype.itemsize, subject.workload)
     budget = Budget.free(reserve) if max_memory is None else Budget.given(max_memory)
     plan, workload = plan_from_budget(subject.units, budget), subject.workload
     running = psutil.Process().memory_info().rss if plan.device == CPU else 0
-    speeds = _speeds(subject, plan)
+    speeds = speeds or _speeds(subject, plan)
     costs = {"token": pass_cost(plan, TEXT, 1)}
     if workload.step_tokens:
         costs["step"] = pass_cost(plan, DENOISING, workload.step_tokens, attention_operations(subject.config, workload))
@@ -78,6 +85,7 @@ def describe_plan(subject: Subject, max_memory: Any = None) -> dict[str, Any]:
     report = {
         "format_version": 1,
         "dtype": str(subject.dtype).removeprefix("torch."),
+        "quantized": subject.is_quantized,
         "device": str(plan.device),
         "size": subject.size and subject.size._asdict(),
         "steps": workload.steps,
@@ -104,6 +112,18 @@ def describe_plan(subject: Subject, max_memory: Any = None) -> dict[str, Any]:
         "device_map": as_device_map(plan),
     }
     return {**report, "advice": list(_advice(subject, plan, budget, speeds))}
+
+
+def describe_with_int4(source: Source, dtype: Any, size: Size | None, max_memory: Any) -> dict[str, Any]:
+    """For a model that is not quantised yet, the report's "int4" is the report that it would have with int4 weights."""
+    subject = read_subject(source, dtype, size)
+    report = describe_plan(subject, max_memory)
+    rates = report["speeds"] and {name: rate or float("inf") for name, rate in report["speeds"].items()}
+    try:
+        packed = None if subject.is_quantized else read_subject(source, dtype, size, INT4)
+        return {**report, INT4: packed and describe_plan(packed, max_memory, rates and Speeds(**rates))}
+    except ValueError:  # it has nothing to quantise, or packed matrices, which are not cut into pieces, do not fit
+        return {**report, INT4: None}
 
 
 def _speeds(subject: Subject, plan: Plan) -> Speeds | None:

@@ -1,0 +1,27 @@
+"""Read a text file that a person wrote, with whatever editor."""
+
+import codecs
+from pathlib import Path
+
+MAX_TEXT_BYTES = 2**30
+# UTF-32's little-endian mark starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_text(file: Path) -> str:
+    """UTF-8, or UTF-16 or UTF-32 with a byte order mark. Every line ends in a line feed."""
+    if file.stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError(f"{file} is larger than the limit of {MAX_TEXT_BYTES:,} bytes for a text file. Split it.")
+    data = file.read_bytes()
+    try:
+        text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig"))
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise ValueError(f"{file} is neither UTF-8 nor marked as UTF-16. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

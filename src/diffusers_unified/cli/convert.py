@@ -1,0 +1,49 @@
+"""Write a checkpoint as a diffusers folder, quantised if you like. Run it again to resume."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="folder or Hub id of a pipeline, or of a transformers language model")
+    add("output", help="folder to write")
+    add("--revision", help="branch, tag or commit on the Hub")
+    add("--max-shard-size", default="5GB", metavar="SIZE", help="default: 5GB")
+    options.add_memory_options(parser)
+    add("--modules", nargs="+", metavar="NAME", help="experts, all, or parts of names (default: experts, if any)")
+    add("--group-size", type=options.positive, metavar="N", help="inputs that share a 4-bit scale (default: 64)")
+    add("--rank", type=options.positive, metavar="N", help="of SVDQuant's 16-bit branch (default: 32)")
+    add("--quantize-activations", action="store_true", default=None, help="SVDQuant with 4-bit activations")
+    add("--calibration-prompts", type=Path, metavar="FILE", help="for SVDQuant, one a line (default: built in)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ..checkpoints.hub import Source
+    from ..memory.budget import parse_bytes
+    from ..pipelines.converting import convert_checkpoint
+
+    source, shard_size = Source(arguments.model, revision=arguments.revision), parse_bytes(arguments.max_shard_size)
+    quantization = _quantization(arguments)
+    convert_checkpoint(
+        source, arguments.output, arguments.dtype, shard_size, quantization, options.max_memory(arguments)
+    )
+    print(arguments.output)
+
+
+def _quantization(arguments: argparse.Namespace) -> Any:
+    from ..checkpoints.text import read_text
+    from ..quantization.config import QuantizationConfig
+
+    names = ("modules", "group_size", "rank", "quantize_activations", "calibration_prompts")
+    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    if arguments.quantize is None:
+        if given:
+            raise ValueError(f"--{next(iter(given)).replace('_', '-')} has no effect without --quantize. Add that.")
+        return None
+    if file := arguments.calibration_prompts:
+        given["calibration_prompts"] = [line.strip() for line in read_text(file).split("\n") if line.strip()]
+    return QuantizationConfig(arguments.quantize, **given)

@@ -1,0 +1,39 @@
+"""Streamed weights under autograd, which must not keep a buffer that is soon refilled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..layers.products import linear
+
+
+class Borrowed(Tensor):
+    """A weight in a read buffer. A linear product reads it again in the backward pass; anything else gets a copy."""
+
+    plain: Tensor
+    again: Callable[[], Tensor]
+
+    @staticmethod
+    def of(plain: Tensor, again: Callable[[], Tensor]) -> "Borrowed":
+        borrowed = plain.as_subclass(Borrowed)
+        borrowed.plain, borrowed.again = plain, again
+        return borrowed
+
+    def transposed(self) -> "Borrowed":
+        again = self.again
+        return Borrowed.of(self.plain.T, lambda: again().T)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function is torch.nn.functional.linear and not options and not isinstance(arguments[0], cls):
+            inputs, weight, *bias = arguments
+            if isinstance(weight, cls) and torch.is_grad_enabled():
+                return linear(inputs, weight, *bias)
+        if function.__name__ == "__get__" and not isinstance(value := function(arguments[0].plain), Tensor):
+            return value
+        copy = torch.is_grad_enabled()
+        plain = tree_map_only(cls, lambda own: own.plain.clone() if copy else own.plain, (arguments, options or {}))
+        return function(*plain[0], **plain[1])

@@ -1,0 +1,1 @@
+"""Low-bit weights: formats, calibration and kernels."""

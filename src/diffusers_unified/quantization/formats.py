@@ -1,0 +1,153 @@
+"""How a matrix is stored in few bits. docs/quantization.md specifies each layout."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..layers.products import linear, product_dtype
+from . import kernels
+from .rounding import round_groups
+
+Parts = Mapping[str, Tensor]  # a layer's stored tensors, by the name of their parameter
+TILE = 32  # outputs
+_BLOCK_VALUES = 2**20  # unpacked at a time on a CPU, where a large fresh tensor costs more than its product
+_LOW_NIBBLES = 0x0F0F0F0F0F0F0F0F
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    """Of one (outputs, inputs) matrix."""
+
+    outputs: int
+    inputs: int
+
+    stored_names: ClassVar[Mapping[str, str]] = {}  # where a checkpoint's name is not the parameter's
+    resident_parts: ClassVar[tuple[str, ...]] = ()  # too small to be worth a read of their own
+
+    @abstractmethod
+    def layout(self) -> dict[str, Tensor]:
+        """The parts, on the meta device. One is named "weight"."""
+
+    @abstractmethod
+    def unpack(self, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
+        """These rows of the matrix. They start at a multiple of `TILE`."""
+
+    def pack(self, weight: Tensor, activity: Tensor | None = None) -> dict[str, Tensor]:
+        """`activity` is the root mean square of each input, for a format that calibrates."""
+        raise NotImplementedError(f"{type(self).__name__} weights are only read.")
+
+    def matrix(self, parts: Parts, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.unpack(parts, slice(0, self.outputs), dtype)
+
+    def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
+        """(rows, inputs) -> (rows, outputs)"""
+        wide = inputs.to(product_dtype(inputs))
+        blocks = [linear(wide, self.unpack(parts, rows, wide.dtype)) for rows in self._blocks(inputs)]
+        return (blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)).to(inputs.dtype)
+
+    def multiply_back(self, gradient: Tensor, parts: Parts) -> Tensor:
+        """The gradient of the inputs of `multiply`."""
+        wide = gradient.to(product_dtype(gradient))
+        total = wide.new_zeros(len(wide), self.inputs)
+        for rows in self._blocks(gradient):
+            total.addmm_(wide[:, rows], self.unpack(parts, rows, wide.dtype))
+        return total.to(gradient.dtype)
+
+    def _blocks(self, beside: Tensor) -> Iterator[slice]:
+        step = TILE * max(1, _BLOCK_VALUES // (TILE * self.inputs)) if beside.is_cpu else self.outputs
+        return (slice(start, min(start + step, self.outputs)) for start in range(0, self.outputs, step))
+
+
+@dataclass(frozen=True)
+class Int8(Format):
+    """weight * row_scales"""
+
+    resident_parts = ("row_scales",)
+
+    def layout(self) -> dict[str, Tensor]:
+        return {"weight": empty(self.outputs, self.inputs, dtype=torch.int8), "row_scales": empty(self.outputs)}
+
+    def pack(self, weight: Tensor, activity: Tensor | None = None) -> dict[str, Tensor]:
+        scales = (weight.abs().amax(dim=1).float() / 127).clamp_min(1e-30).bfloat16()
+        codes = (weight / scales.float()[:, None]).round_().clamp_(-127, 127)
+        return {"weight": codes.to(torch.int8).contiguous(), "row_scales": scales}
+
+    def scales(self, parts: Parts) -> Tensor:
+        return parts["row_scales"]
+
+    def unpack(self, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
+        return parts["weight"][rows].to(_exact(dtype)).mul_(self.scales(parts)[rows, None]).to(dtype)
+
+    def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
+        outputs = kernels.int8_product(inputs, parts["weight"], self.scales(parts))
+        return super().multiply(inputs, parts) if outputs is None else outputs
+
+
+@dataclass(frozen=True)
+class Int4(Format):
+    """(code - 8) * scale + centre, with a scale and a centre for each `group` inputs of an output.
+
+    Both sides are padded to a multiple of `TILE`. weight[t, i, j] holds input i of output 32 t + j in its low half, and
+    of output 32 t + j + 16 in its high half.
+    """
+
+    group: int
+
+    @classmethod
+    def fitting_group(cls, inputs: int, wanted: int) -> int:
+        return math.gcd(_padded(inputs), wanted)
+
+    def layout(self) -> dict[str, Tensor]:
+        outputs, inputs = _padded(self.outputs), _padded(self.inputs)
+        return {
+            "weight": empty(outputs // TILE, inputs, TILE // 2, dtype=torch.uint8),
+            "group_scales": empty(inputs // self.group, outputs, 2),
+        }
+
+    def pack(self, weight: Tensor, activity: Tensor | None = None) -> dict[str, Tensor]:
+        padded = pad(weight, (0, -self.inputs % TILE, 0, -self.outputs % TILE))
+        codes, scales = round_groups(padded.reshape(-1, self.group))
+        return self.arrange(codes.view(padded.shape), scales.view(len(padded), -1, 2))
+
+    @staticmethod
+    def arrange(codes: Tensor, scales: Tensor) -> dict[str, Tensor]:
+        """From (outputs, inputs) codes of 0 to 15, and (outputs, groups, 2) scales and centres."""
+        low, high = codes.unflatten(0, (-1, 2, TILE // 2)).unbind(1)
+        return {"weight": (low | high << 4).mT.contiguous(), "group_scales": scales.transpose(0, 1).contiguous()}
+
+    def unpack(self, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
+        tiles = parts["weight"][rows.start // TILE : -(-rows.stop // TILE)]
+        words, width = tiles.view(torch.int64), len(tiles) * TILE  # eight bytes at a time
+        moved = torch.complex128 if tiles.is_cpu else torch.int64  # the widest element moves fastest
+        codes = torch.cat([(half & _LOW_NIBBLES).view(moved).transpose(0, 1) for half in (words, words >> 4)], dim=2)
+        values = codes.contiguous().view(torch.uint8).view(-1, self.group, width).to(_exact(dtype)).sub_(8)
+        scales = parts["group_scales"][:, None, rows.start : rows.start + width].movedim(-1, 0)
+        scale, centre = scales.to(values.dtype, memory_format=torch.contiguous_format, copy=True)
+        torch.addcmul(centre, values, scale, out=values)
+        return values.view(-1, width)[: self.inputs, : rows.stop - rows.start].to(dtype).T
+
+    def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
+        padded = pad(inputs, (0, -self.inputs % TILE)) if self.inputs % TILE else inputs
+        outputs = kernels.int4_product(padded, parts["weight"], parts["group_scales"])
+        if outputs is None:
+            return super().multiply(inputs, parts)
+        return outputs[:, : self.outputs] if self.outputs % TILE else outputs
+
+
+def _padded(size: int) -> int:
+    return size + -size % TILE
+
+
+def _exact(dtype: torch.dtype) -> torch.dtype:
+    """A scale may be too small for float16."""
+    return torch.float32 if dtype == torch.float16 else dtype

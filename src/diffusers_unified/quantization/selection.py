@@ -1,0 +1,61 @@
+"""Which layers get which format."""
+
+import re
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from ..layers.experts import Experts
+from ..layers.products import Linear
+from ..memory.stacked_experts import stacked_layers
+from ..memory.units import DENOISING
+from .config import INT4, INT8, QuantizationConfig
+from .formats import Format, Int4, Int8
+from .svdquant import SvdQuant
+
+_IN_A_BLOCK = re.compile(r"(^|\.)(layers|h|\w*blocks)\.\d+\.")
+_IN_A_ROUTER = re.compile(r"\.(gate|router|\w*expert_gate)(\.|$)")
+
+
+def choose_layers(model: Any, config: QuantizationConfig) -> dict[str, str]:
+    """The name of the format for each linear layer, and for each layer of stacked experts.
+
+    A model may declare `default_format(module name, format)`, which returns another format or None.
+    """
+    stacked = list(stacked_layers(model))
+    homes = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, Experts))
+    linear = [name for name, module in model.named_modules() if type(module) in (nn.Linear, Linear)]
+    groups = {"all": [name for name in linear if _IN_A_BLOCK.search(name) and not _IN_A_ROUTER.search(name)] + stacked}
+    groups["experts"] = [name for name in linear if name.startswith(homes)] + stacked
+    chosen: list[str] = []
+    for pattern in config.modules or ["experts" if groups["experts"] else "all"]:
+        found = groups.get(pattern) or [name for name in groups["all"] if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        if not found:
+            raise ValueError(
+                f"`modules` has {pattern!r}, which names no layer that can be quantised. Use 'experts', 'all', or part "
+                f"of a name such as {groups['all'][0] if groups['all'] else 'none: this model has no such layer'}."
+            )
+        chosen += found
+    if config.modules:
+        return dict.fromkeys(chosen, config.format)
+    formats = {name: _default_format(model, name, config.format, dense=not groups["experts"]) for name in chosen}
+    return {name: format for name, format in formats.items() if format}
+
+
+def _default_format(model: Any, module: str, format: str, dense: bool) -> str | None:
+    if hasattr(model, "default_format"):
+        return model.default_format(module, format)
+    # Plain 4-bit rounding costs a dense denoising pathway the most: docs/quantization.md has the figures.
+    draws = dense and hasattr(model, "stage_of") and model.stage_of(module) == DENOISING
+    return INT8 if draws and format == INT4 else format
+
+
+def make_format(name: str, layer: Any, config: QuantizationConfig) -> Format:
+    outputs, inputs = layer.out_features, layer.in_features
+    if name == INT8:
+        return Int8(outputs, inputs)
+    group = Int4.fitting_group(inputs, config.group_size)
+    if name == INT4:
+        return Int4(outputs, inputs, group)
+    return SvdQuant(outputs, inputs, group, min(config.rank, outputs, inputs), config.quantize_activations)
