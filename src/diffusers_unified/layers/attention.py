@@ -9,6 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 # (layer index, queries, keys, values) -> output. Every tensor is (tokens, heads, head size).
 Attention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# The same for one sequence, heads first. The queries are its last tokens, and each sees the keys up to its own.
+CausalAttention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 _MASKED_ROWS = 256  # queries under one mask, so that no mask grows with the square of the length
 _SPARE_TOKENS = 64
@@ -68,10 +70,13 @@ class Segment:
 
 
 class PackedAttention:
-    """The `Attention` of one pass. The segments' tokens lie one after another, with no padding."""
+    """The `Attention` of one pass. The segments' tokens lie one after another, with no padding.
 
-    def __init__(self, segments: Sequence[Segment]) -> None:
-        self.segments = segments
+    `causal` takes the place of dense attention in the causal runs.
+    """
+
+    def __init__(self, segments: Sequence[Segment], causal: CausalAttention | None = None) -> None:
+        self.segments, self.causal = segments, causal
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         outputs = []
@@ -82,36 +87,52 @@ class PackedAttention:
             visible = segment.start
             for run in segment.runs:
                 visible += run.length
-                attend = _attend_causally if run.causal and run.length > 1 else _attend
-                outputs.append(attend(queries[row : row + run.length], stored[:, :, :visible]))
+                inputs = queries[row : row + run.length].transpose(0, 1), stored[0, :, :visible], stored[1, :, :visible]
+                if not run.causal:
+                    output = _attend(*inputs)
+                else:
+                    output = attend_causally(*inputs) if self.causal is None else self.causal(layer, *inputs)
+                outputs.append(output.transpose(0, 1))
                 row += run.length
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-def _attend(queries: Tensor, stored: Tensor, mask: Tensor | None = None) -> Tensor:
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None, mask: Tensor | None = None
+) -> Tensor:
     # The query heads of a group become a batch over shared keys, which are never repeated in memory.
-    tokens, heads, head_size = queries.shape
-    kv_heads = stored.shape[1]
+    heads, tokens, _ = queries.shape
+    grouped = queries.unflatten(0, (len(keys), -1))
     if tokens == 1:
-        grouped = queries.reshape(1, kv_heads, -1, head_size)
-        return scaled_dot_product_attention(grouped, stored[:1], stored[1:]).reshape(1, heads, head_size)
-    keys, values = stored.unsqueeze(2).expand(-1, -1, heads // kv_heads, -1, -1)
-    grouped = queries.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
-    output = scaled_dot_product_attention(grouped, keys, values, attn_mask=mask)
-    return output.permute(2, 0, 1, 3).reshape(tokens, heads, head_size)
+        output = scaled_dot_product_attention(grouped[None, :, :, 0], keys[None], values[None], scale=scale)
+        return output.reshape(heads, 1, -1)
+    keys, values = (part[:, None].expand(-1, grouped.shape[1], -1, -1) for part in (keys, values))
+    return scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale).flatten(0, 1)
 
 
-def _attend_causally(queries: Tensor, stored: Tensor) -> Tensor:
-    past = stored.shape[2] - len(queries)
+def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None) -> Tensor:
+    """Dense attention on (heads, tokens, head size), for queries that are the last tokens of the keys' sequence."""
+    past = keys.shape[1] - queries.shape[1]
+    if queries.shape[1] == 1:
+        return _attend(queries, keys, values, scale)
     if past == 0:
-        output = scaled_dot_product_attention(
-            queries.transpose(0, 1)[None], stored[:1], stored[1:], is_causal=True, enable_gqa=True
-        )
-        return output[0].transpose(0, 1)
+        return scaled_dot_product_attention(
+            queries[None], keys[None], values[None], is_causal=True, scale=scale, enable_gqa=True
+        )[0]
     # `is_causal` aligns the first query with the first key, which is wrong after a past.
     outputs = []
-    for chunk in queries.split(_MASKED_ROWS):
-        mask = torch.ones(len(chunk), past + len(chunk), dtype=torch.bool, device=queries.device).tril_(past)
-        past += len(chunk)
-        outputs.append(_attend(chunk, stored[:, :, :past], mask))
-    return torch.cat(outputs)
+    for chunk in queries.split(_MASKED_ROWS, dim=1):
+        rows = chunk.shape[1]
+        mask = torch.ones(rows, past + rows, dtype=torch.bool, device=queries.device).tril_(past)
+        past += rows
+        outputs.append(_attend(chunk, keys[:, :past], values[:, :past], scale, mask))
+    return torch.cat(outputs, dim=1)
+
+
+def causal_weights(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
+    """(heads, queries, keys) in float32: the attention of a sequence's last few queries to the keys of one head."""
+    rows = queries.shape[1]
+    scores = (queries.float() * scale) @ keys.float().T
+    future = torch.ones(rows, rows, dtype=torch.bool, device=queries.device).triu_(1)
+    scores[:, :, -rows:].masked_fill_(future, -torch.inf)
+    return scores.softmax(-1)

@@ -1,0 +1,78 @@
+"""A long prompt with five facts in it, and the queries, keys and values that a model makes of it."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@dataclass(frozen=True)
+class Fact:
+    depth: float
+    question: str
+    opening: str  # of the sentence that states it, and of the reply
+    answer: str
+
+
+FACTS = (
+    Fact(0.1, "What is the password of the harbour office?", "The password of the harbour office is", "marigold"),
+    Fact(0.3, "What is Captain Orlov's parrot called?", "Captain Orlov's parrot is called", "Pistachio"),
+    Fact(0.5, "What is the number of the porter's locker?", "The number of the porter's locker is", "7351"),
+    Fact(0.7, "In which town is the antidote hidden?", "The antidote is hidden in the town of", "Tromso"),
+    Fact(0.9, "What is the favourite dish of the astronomer?", "The favourite dish of the astronomer is", "goulash"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("text", type=Path, help="a book in UTF-8, with blank lines between paragraphs")
+    parser.add_argument("folder", type=Path, help="keeps what the dense pass made of this text (3 GB), for later runs")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--length", type=int, default=16384)
+
+
+def load(name: str):
+    # The default experts hold every (token, expert) pair at once: gigabytes at this length.
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, experts_implementation="eager")
+    return model.requires_grad_(False), AutoTokenizer.from_pretrained(name)
+
+
+def build_prompt(tokenizer, text: Path, length: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """The start of a user's turn, (1, length), and for each fact the tokens that end it and open the reply."""
+
+    def encode(words: str) -> list[int]:
+        return tokenizer.encode(words, add_special_tokens=False)
+
+    turns = [{"role": "system", "content": "Answer from the text."}, {"role": "user", "content": "@@"}]
+    before, after = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True).split("@@")
+    ids, facts = encode(before), list(FACTS)
+    for paragraph in text.read_text(encoding="utf-8").split("\n\n"):
+        if facts and len(ids) >= facts[0].depth * length:
+            fact = facts.pop(0)
+            ids += encode(f"{fact.opening} {fact.answer}.\n\n")
+        ids += encode(f"{paragraph}\n\n")
+        if len(ids) >= length and not facts:
+            endings = [torch.tensor([encode(f"\n\n{fact.question}{after}{fact.opening}")]) for fact in FACTS]
+            return torch.tensor([ids[:length]]), endings
+    raise SystemExit(f"{text} is too short: it needs {length} tokens, in paragraphs with blank lines between them.")
+
+
+def record_attention(model, folder: Path) -> None:
+    """From now on each layer writes what its attention is given to `folder`. Attention is torch's, with no mask."""
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def attend(module, queries, keys, values, mask, scaling, **options):
+        tensors = {"queries": queries[0], "keys": keys[0], "values": values[0], "scale": torch.tensor(scaling)}
+        save_file({name: part.contiguous() for name, part in tensors.items()}, layer_file(folder, module.layer_idx))
+        return AttentionInterface()["sdpa"](module, queries, keys, values, mask, scaling=scaling, **options)
+
+    AttentionInterface.register("recorded", attend)
+    model.set_attn_implementation("recorded")
+
+
+def layer_file(folder: Path, layer: int) -> Path:
+    return folder / f"layer-{layer:02}.safetensors"

@@ -1,0 +1,66 @@
+"""Find a sparse attention pattern for each head of a model, from a long sample of text."""
+
+import argparse
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="folder or Hub id of a transformers language model, or of a pipeline")
+    add("text", type=Path, help="a UTF-8 file like the prompts to come")
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help="the pattern file to write")
+    add("--length", type=options.positive, metavar="N", help="use the first N tokens (default: all)")
+    add(
+        "--recall", type=float, default=0.9, help="the share of its attention that each head should keep (default: 0.9)"
+    )
+    options.add_memory_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    try:
+        text = arguments.text.expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{arguments.text} is not UTF-8 text. Convert it, or give another file.") from None
+
+    from tqdm.auto import tqdm
+    from transformers import AutoTokenizer
+
+    from .. import UnifiedPipeline, load_streamed
+    from ..checkpoints.hub import Source
+    from ..long_context.interface import find_decoder
+    from ..long_context.search import check_search, search_attention_patterns
+    from ..models.causal_lm import empty_causal_lm
+    from ..pipelines.loading import is_pipeline, read_blueprint
+
+    # Everything is checked on the model without its weights, which can take hours to download.
+    source, output = Source(arguments.model), arguments.output.expanduser()
+    folder = source.open()
+    load: Callable[..., object]
+    if is_pipeline(folder):
+        load, empty = UnifiedPipeline.from_pretrained, read_blueprint(source).pipeline
+        tokenizer = empty.tokenizer
+    else:
+        load, empty = load_streamed, empty_causal_lm(folder, None)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    config = find_decoder(empty).config
+    ids = tokenizer.encode(text, verbose=False)[: arguments.length]
+    if len(ids) > (limit := getattr(config, "max_position_embeddings", len(ids))):
+        raise ValueError(f"The sample has {len(ids)} tokens, and this model reads at most {limit}. Lower --length.")
+    check_search(len(ids), arguments.recall, output)
+
+    model = load(arguments.model, dtype=arguments.dtype, max_memory=options.max_memory(arguments))
+    with tqdm(total=config.num_hidden_layers, unit="layer", disable=None) as progress:
+        found = search_attention_patterns(
+            model, ids, output, recall=arguments.recall, callback=lambda _: progress.update()
+        )
+    heads = [head for layer in found["layers"] for head in layer]
+    kinds = ", ".join(f"{count} {name}" for name, count in Counter(head["pattern"] for head in heads).most_common())
+    recall, work = (fmean(head[key] for head in heads) for key in ("recall", "work"))
+    print(
+        f"{output}: {kinds}. At {len(ids)} tokens they keep {recall:.0%} of the attention for {work:.0%} of the work."
+    )

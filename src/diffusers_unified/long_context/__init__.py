@@ -1,0 +1,1 @@
+"""Sparse prefill and small KV caches."""

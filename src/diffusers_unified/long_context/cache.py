@@ -1,0 +1,184 @@
+"""What the small caches share. They need the queries, which transformers never shows a cache, so they also attend."""
+
+import copy
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+from transformers.cache_utils import CacheLayerMixin
+
+from .interface import IMPLEMENTATION, find_decoder, is_unified
+from .masks import CausalMask
+from .rotation import Rotation
+
+
+@dataclass(frozen=True)
+class Context:
+    """Of one layer in one pass."""
+
+    scale: float
+    causal: Callable[[Tensor, Tensor, Tensor], Tensor]  # the model's attention: dense, or sparse if that is enabled
+    end: int  # the batch's length after this pass, with padding
+    rotation: Rotation | None  # if the keys and queries come unrotated
+
+
+class Memory:
+    """One sequence's past in one layer, without padding. Copies share tensors, so it changes none in place."""
+
+    def attend(self, context: Context, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Take in new tokens, and return their attention. Every tensor is (heads, tokens, head size)."""
+        raise NotImplementedError
+
+    def tensors(self) -> list[Tensor]:
+        """Those that it holds on the model's device."""
+        return [value for value in vars(self).values() if isinstance(value, Tensor)]
+
+
+def extended(stored: Tensor | None, new: Tensor) -> Tensor:
+    """Always a copy: a view would keep a whole prompt's keys alive."""
+    return torch.cat([new] if stored is None else [stored, new], dim=-2)
+
+
+class _Layer(CacheLayerMixin):
+    """Counts tokens, and hands the new ones on to the attention function."""
+
+    supports_early_init = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reset()
+
+    def reset(self) -> None:
+        self.cumulative_length = 0
+        self.memories: list[Memory] = []
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        pass
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        self.cumulative_length += key_states.shape[2]
+        return key_states, value_states
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return query_length, self.cumulative_length
+
+    def get_seq_length(self) -> int:
+        return self.cumulative_length
+
+    def get_max_length(self) -> int:
+        return -1
+
+
+class AttendingCache(Cache):
+    _rotation: Rotation | None = None
+
+    def __init__(self, model: Any) -> None:
+        decoder = find_decoder(model)
+        kinds = set(getattr(decoder.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+        shares_keys = bool(getattr(decoder.config, "num_kv_shared_layers", 0))
+        if is_unified(decoder) or kinds or shares_keys:
+            raise ValueError(
+                f"{type(self).__name__} does not support {type(model).__name__}: it needs `generate`, and attention "
+                "with keys of its own in every layer. `enable_sparse_attention` does not."
+            )
+        super().__init__(layer_class_to_replicate=_Layer)
+        self._lease = _Lease.of(decoder)
+
+    @property
+    def nbytes(self) -> int:
+        """Held on the model's devices."""
+        tensors = [tensor for layer in self.layers for memory in layer.memories for tensor in memory.tensors()]
+        return sum({part.data_ptr(): part.nbytes() for part in map(Tensor.untyped_storage, tensors)}.values())
+
+    def update(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        if self._lease.hooks.borrowed is None:
+            raise ValueError(f"This {type(self).__name__} was made for another model. Make a new one for this model.")
+        return super().update(*arguments, **options)
+
+    def reset(self) -> None:
+        self.layers.clear()
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        rows = indices.nonzero()[:, 0].tolist() if indices.dtype is torch.bool else indices.tolist()
+        for layer in self.layers:
+            layer.memories = [copy.copy(layer.memories[row]) for row in rows]
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        for layer in self.layers:
+            layer.memories = [copy.copy(memory) for memory in layer.memories for _ in range(repeats)]
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove:
+            raise ValueError(f"{type(self).__name__} cannot take tokens back, so it rules out assisted decoding.")
+
+    def _row_attention(self, layer: int, mask: CausalMask, scale: float, causal: Any) -> Callable[..., Tensor]:
+        name, batch, own = type(self).__name__, mask.arguments["batch_size"], self.layers[layer]
+        if mask.window is not None and (self._rotation is None or mask.window < self._rotation.span):
+            raise ValueError(
+                f"This model sees {mask.window} tokens back, and {name} would show it more. Use the default cache, "
+                "which is bounded for such a model, or StreamingLLMCache or InfLLMCache with a smaller `window`."
+            )
+        own.memories = own.memories or [self._new_memory() for _ in range(batch)]
+        if len(own.memories) != batch:
+            raise ValueError(f"This {name} holds {len(own.memories)} sequences, and the batch {batch}. Use a new one.")
+        context = Context(scale, causal, mask.end, self._rotation)
+        return lambda row, *tensors: own.memories[row.number].attend(context, *tensors)
+
+    def _new_memory(self) -> Memory:
+        raise NotImplementedError
+
+    def _start_pass(self, decoder: Any, inputs: dict[str, Any]) -> None:
+        """May change the decoder's keyword arguments."""
+
+
+class _Hooks:
+    """Switch a decoder to our attention for the passes that use one of these caches. Other passes are as they were."""
+
+    def __init__(self) -> None:
+        self.borrowed: tuple[Any, str] | None = None  # during a pass: the config, and its own choice of attention
+
+    def before_pass(self, decoder: Any, arguments: tuple, inputs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        self.restore()  # Ctrl-C skips the hook after a pass
+        cache = next((value for value in (*arguments, *inputs.values()) if isinstance(value, AttendingCache)), None)
+        if cache is None or cache._lease.hooks is not self:
+            return arguments, inputs
+        inputs = {**dict(zip(signature(decoder.forward).parameters, arguments, strict=False)), **inputs}
+        cache._start_pass(decoder, inputs)
+        self.borrowed = decoder.config, decoder.config._attn_implementation
+        decoder.config._attn_implementation = IMPLEMENTATION
+        return (), {**inputs, "row_attention": cache._row_attention}
+
+    def restore(self, *_: Any) -> None:
+        if self.borrowed is not None:
+            config, implementation = self.borrowed
+            config._attn_implementation, self.borrowed = implementation, None
+
+
+class _Lease:
+    """Shared by a decoder's caches and their copies. The hooks go when the last of them does."""
+
+    _by_decoder: "weakref.WeakKeyDictionary[Any, weakref.ref[_Lease]]" = weakref.WeakKeyDictionary()
+
+    def __init__(self, decoder: Any) -> None:
+        self.hooks = _Hooks()
+        before = decoder.register_forward_pre_hook(self.hooks.before_pass, with_kwargs=True)
+        after = decoder.register_forward_hook(self.hooks.restore, always_call=True)
+        for undo in (before.remove, after.remove, self.hooks.restore):
+            weakref.finalize(self, undo)
+        self._by_decoder[decoder] = weakref.ref(self)
+
+    @classmethod
+    def of(cls, decoder: Any) -> "_Lease":
+        known = cls._by_decoder.get(decoder)
+        return (known() if known else None) or cls(decoder)
+
+    def __deepcopy__(self, _: Any) -> "_Lease":
+        return self

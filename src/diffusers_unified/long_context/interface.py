@@ -1,0 +1,114 @@
+"""The attention function that transformers calls, and the models that it can serve.
+
+It keeps no state. Hooks on the decoder add `sparse_prefill` and `row_attention` to the keyword arguments of a pass,
+which transformers hands down to it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from ..layers.attention import attend_causally
+from .masks import CausalMask, Row, make_mask, take
+from .patterns import AShape
+from .selection import TILE
+from .sparse import SparsePrefill, attend_selected, needs_gradients
+
+IMPLEMENTATION = "diffusers_unified_long_context"
+_SUPPORTED = "Long context is for causal language models of transformers, such as Llama, Mistral, Qwen or Granite"
+
+
+def is_unified(model: Any) -> bool:
+    """Whether the model takes an `Attention` as an argument of each pass."""
+    return hasattr(model, "predict_text")
+
+
+def find_decoder(model: Any) -> Any:
+    """The stack of layers in a language model, or in a unified pipeline."""
+    found: Any = model if isinstance(model, nn.Module) else getattr(model, "transformer", None)
+    if is_unified(found):
+        return found
+    decoder = found.get_decoder() if found is not None and hasattr(found, "get_decoder") else None
+    if not isinstance(decoder, PreTrainedModel):
+        raise ValueError(f"{type(model).__name__} is not supported. {_SUPPORTED}, and for unified pipelines.")
+    if reason := _obstacle(model, decoder):
+        raise ValueError(f"{type(model).__name__} is not supported: {reason}. {_SUPPORTED}.")
+    return decoder
+
+
+def _obstacle(model: Any, decoder: Any) -> str | None:
+    layers = [module for module in decoder.modules() if hasattr(module, "is_causal") and hasattr(module, "layer_idx")]
+    causal = getattr(decoder.config, "is_causal", True) and all(layer.is_causal for layer in layers)
+    if model.config.is_encoder_decoder or not causal:
+        return "it has attention that is not causal"
+    if not layers or not decoder.is_backend_compatible():
+        return "it has no layers that use transformers' attention interface"
+    if getattr(decoder.config, "attn_logit_softcapping", None):
+        return "it caps its attention scores"
+    if any(getattr(layer, "sinks", None) is not None for layer in layers):
+        return "it has learned attention sinks"
+    if not decoder._supports_sdpa:
+        return "torch's fused attention cannot compute its layers"
+    return None
+
+
+def attend(
+    module: Any,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    attention_mask: CausalMask | Tensor | None,
+    sparse_prefill: SparsePrefill | None = None,
+    row_attention: Callable[..., Callable[..., Tensor]] | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    mask, scale = attention_mask, options.get("scaling")
+    scale = queries.shape[3] ** -0.5 if scale is None else scale
+    causal = partial(
+        attend_causally if sparse_prefill is None else partial(sparse_prefill, module.layer_idx), scale=scale
+    )
+    if row_attention is not None:
+        if not isinstance(mask, CausalMask):
+            raise ValueError("This cache cannot follow a custom mask. Give a 2-D `attention_mask`, or none.")
+        attend_row = row_attention(module.layer_idx, mask, scale, causal)
+        return _by_rows(attend_row, mask, queries, keys, values), None
+
+    if isinstance(mask, CausalMask):
+        long = sparse_prefill is not None and queries.shape[2] > TILE and mask.end >= sparse_prefill.min_length
+        plain = not options.get("dropout") and options.get("position_bias") is None
+        if long and plain and not needs_gradients(queries, keys, values):
+            if mask.window is None:
+                return _by_rows(lambda _, *own: causal(*own), mask, queries, keys, values), None
+            # A sliding window counts padding too, so that only rows without holes can do without the mask.
+            if mask.window == options.get("sliding_window") and all(isinstance(row.keys, slice) for row in mask.rows):
+                return _by_rows(partial(_attend_in_window, mask.window, scale), mask, queries, keys, values), None
+        mask = mask.dense
+    return AttentionInterface()["sdpa"](module, queries, keys, values, mask, **options)
+
+
+def _by_rows(
+    attend_row: Callable[..., Tensor], mask: CausalMask, queries: Tensor, keys: Tensor, values: Tensor
+) -> Tensor:
+    """Each sequence alone and without its padding, whose outputs are zero."""
+    batch, heads, tokens, _ = queries.shape
+    output = queries.new_zeros(batch, tokens, heads, values.shape[3])
+    for row in mask.rows:
+        own = take(queries, row.number, row.queries), *(take(part, row.number, row.keys) for part in (keys, values))
+        places = row.queries if isinstance(row.queries, slice) else row.queries.to(output.device)
+        output[row.number, places] = attend_row(row, *own).transpose(0, 1)
+    return output
+
+
+def _attend_in_window(window: int, scale: float, _: Row, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """The layer's own sliding window, exactly: it is sparse already, and takes no pattern."""
+    groups = queries.unflatten(0, (len(keys), -1))
+    selection = AShape(0, window).selection(groups.shape[1], keys[0])
+    return torch.cat([attend_selected(*own, selection, scale) for own in zip(groups, keys, values, strict=True)])
+
+
+AttentionInterface.register(IMPLEMENTATION, attend)
+AttentionMaskInterface.register(IMPLEMENTATION, make_mask)

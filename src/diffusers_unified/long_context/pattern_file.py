@@ -1,0 +1,102 @@
+"""Read and write a pattern for each head. MInference's files are read too."""
+
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+from .patterns import PATTERNS, AShape, BlockSparse, Pattern, VerticalSlash, make_pattern
+
+FORMAT, VERSION = "diffusers-unified-attention-patterns", 1
+_MODEL_KEYS = ("model_type", "num_hidden_layers", "num_attention_heads", "hidden_size")
+_MINFERENCE_DEFAULT = VerticalSlash(1000, 6096)
+_FIX = "Make a file for this model with `diffusers-unified search`, or give a pattern's name."
+
+
+def describe_model(config: Any) -> dict[str, Any]:
+    return {key: getattr(config, key) for key in _MODEL_KEYS}
+
+
+def check_writable(path: Path) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file, such as patterns.json.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"The folder {path.parent} does not exist. Create it, or write somewhere else.")
+
+
+def write_patterns(path: Path, config: Any, layers: list[list[dict[str, Any]]]) -> dict[str, Any]:
+    contents = {"format": FORMAT, "version": VERSION, "model": describe_model(config), "layers": layers}
+    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}")
+    try:
+        partial.write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return contents
+
+
+def read_patterns(path: Path, config: Any) -> list[list[Pattern]]:
+    if not path.is_file():
+        names = ", ".join(map(repr, PATTERNS))
+        kind = FileNotFoundError if path.suffix or len(path.parts) > 1 else ValueError
+        raise kind(f"{str(path)!r} is neither a pattern nor a file. Give a pattern file, or one of {names}.")
+    try:
+        contents = json.loads(path.read_text(encoding="utf-8-sig"))
+        return _from_minference(contents, config) if isinstance(contents, list) else _from_own(contents, config)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a pattern file for this model: {str(error).rstrip('.')}. {_FIX}") from None
+
+
+def _from_own(contents: Any, config: Any) -> list[list[Pattern]]:
+    if not isinstance(contents, dict) or contents.get("format") != FORMAT:
+        raise ValueError(f"expected MInference's list of layers, or an object whose format is {FORMAT!r}")
+    if contents.get("version") != VERSION:
+        raise ValueError(f"its version is {contents.get('version')!r}, and this release reads version {VERSION}")
+    made_for = _expect(contents.get("model"), dict, "'model'")
+    for key, value in describe_model(config).items():
+        if made_for.get(key) != value:
+            raise ValueError(f"it was made for {key} = {made_for.get(key)!r}, and the model has {value!r}")
+    layers = _expect(contents.get("layers"), list, "'layers'")
+    _check_size("layers", len(layers), config.num_hidden_layers)
+    for layer in layers:
+        _check_size("heads", len(_expect(layer, list, "a layer")), config.num_attention_heads)
+    return [[_own_head(_expect(head, dict, "a head")) for head in layer] for layer in layers]
+
+
+def _own_head(head: dict[str, Any]) -> Pattern:
+    return make_pattern(head.get("pattern"), _expect(head.get("budget", {}), dict, "a budget"))
+
+
+def _from_minference(layers: list[Any], config: Any) -> list[list[Pattern]]:
+    _check_size("layers", len(layers), config.num_hidden_layers)
+    heads = [str(number) for number in range(config.num_attention_heads)]
+    listed = [set(_expect(layer, dict, "a layer")) for layer in layers]
+    if strays := set().union(*listed) - set(heads):
+        last = max(strays, key=lambda name: (len(name), name))
+        raise ValueError(f"it names head {last!r}, and the model has {len(heads)} heads")
+    # Heads may be left out. But the same first few in every layer are a whole file for a smaller model.
+    if len(listed[0]) > 1 and all(own == set(heads[: len(listed[0])]) for own in listed):
+        _check_size("heads", len(listed[0]), len(heads))
+    return [[_minference_head(own[head]) if head in own else _MINFERENCE_DEFAULT for head in heads] for own in layers]
+
+
+def _minference_head(entry: Any) -> Pattern:
+    match entry:
+        case ["vertical_and_slash", columns, diagonals, *_]:
+            return VerticalSlash(columns, diagonals)
+        case ["stream_llm", sink, window, *_]:
+            return AShape(sink, window)
+        case ["block_sparse", *_]:
+            return BlockSparse(100)
+    raise ValueError(f"a head is {entry!r}; expected [vertical_and_slash, stream_llm or block_sparse, a, b, score]")
+
+
+def _check_size(name: str, found: int, expected: int) -> None:
+    if found != expected:
+        raise ValueError(f"it has {found} {name}, and the model has {expected}")
+
+
+def _expect(value: Any, kind: type, name: str) -> Any:
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} is of type {type(value).__name__}; expected {kind.__name__}")
+    return value

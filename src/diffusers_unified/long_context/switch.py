@@ -1,0 +1,117 @@
+"""Turn sparse prefill on and off."""
+
+import copy
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ..layers.attention import PackedAttention
+from .interface import IMPLEMENTATION, find_decoder, is_unified
+from .pattern_file import read_patterns
+from .patterns import PATTERNS, Dense, check_count, make_pattern
+from .sparse import MIN_LENGTH, SparsePrefill
+
+_ATTRIBUTE = "_sparse_attention"
+
+
+def enable_sparse_attention(
+    model: Any,
+    pattern: str | os.PathLike[str] = "vertical-slash",
+    *,
+    min_length: int = MIN_LENGTH,
+    dense_layers: int = 0,
+    **budget: int,
+) -> None:
+    """Make the model skip most of attention in long prompts. Decoding and training stay dense.
+
+    Args:
+        model: A causal language model of transformers, a unified pipeline, or its `transformer`.
+        pattern: "a-shape", "vertical-slash", "block-sparse", or a file with a pattern for each head: from
+            `search_attention_patterns`, or MInference's.
+        min_length: Sequences with fewer tokens than this get dense attention.
+        dense_layers: So many of the first layers get dense attention.
+        budget: `sink` and `window` for "a-shape", `columns` and `diagonals` for "vertical-slash", `blocks` for
+            "block-sparse".
+    """
+    decoder = find_decoder(model)
+    config = decoder.config.get_text_config()
+    check_count("dense_layers", dense_layers, least=0)
+    if not isinstance(pattern, str | os.PathLike):
+        raise ValueError(f"`pattern` is a {type(pattern).__name__}; expected a pattern's name or the path of a file.")
+    if pattern in PATTERNS:
+        layers = [[make_pattern(pattern, budget)] * config.num_attention_heads] * config.num_hidden_layers
+    else:
+        layers = read_patterns(Path(pattern).expanduser(), config)
+        if budget:
+            raise ValueError(f"`{next(iter(budget))}` does not apply to a pattern file, which has each head's budget.")
+    layers[:dense_layers] = [[Dense()] * len(heads) for heads in layers[:dense_layers]]
+    prefill = SparsePrefill(layers, min_length)
+    _warn_of_sliding_window(config)
+    disable_sparse_attention(model)
+    installation = _OnUnified(decoder, prefill) if is_unified(decoder) else _OnTransformers(model, decoder, prefill)
+    setattr(decoder, _ATTRIBUTE, installation)
+
+
+def disable_sparse_attention(model: Any) -> None:
+    """Undo `enable_sparse_attention`. Does nothing to a model that is dense."""
+    decoder = find_decoder(model)
+    if (installation := vars(decoder).pop(_ATTRIBUTE, None)) is not None:
+        installation.remove(decoder)
+
+
+def _warn_of_sliding_window(config: Any) -> None:
+    window = getattr(config, "sliding_window", None)
+    everywhere = "full_attention" not in (getattr(config, "layer_types", None) or ())
+    if window and everywhere and window < config.max_position_embeddings:
+        warnings.warn(
+            f"Every layer of this model has a sliding window of {window} tokens. Longer prompts keep that window, "
+            "and the pattern does not apply to them.",
+            stacklevel=3,
+        )
+
+
+class _OnUnified:
+    def __init__(self, decoder: Any, prefill: SparsePrefill) -> None:
+        self.prefill = prefill
+        # Ahead of other hooks, which may wrap the attention in something else.
+        self.hook = decoder.register_forward_pre_hook(self.before_pass, with_kwargs=True, prepend=True)
+
+    def before_pass(self, _: Any, arguments: tuple, options: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        return tuple(map(self._sparse, arguments)), {key: self._sparse(value) for key, value in options.items()}
+
+    def _sparse(self, argument: Any) -> Any:
+        if isinstance(argument, PackedAttention) and argument.causal is None:
+            argument = copy.copy(argument)
+            argument.causal = self.prefill
+        return argument
+
+    def remove(self, _: Any) -> None:
+        self.hook.remove()
+
+
+class _OnTransformers:
+    def __init__(self, model: Any, decoder: Any, prefill: SparsePrefill) -> None:
+        self.prefill, self.config, self.previous = prefill, decoder.config, decoder.config._attn_implementation
+        # The choice of attention is kept in the config, which other models may share.
+        self.owners = [module for module in model.modules() if vars(module).get("config") is self.config]
+        self._give_config(copy.copy(self.config))
+        decoder.set_attn_implementation(IMPLEMENTATION)
+        if decoder.config._attn_implementation != IMPLEMENTATION:
+            self._give_config(self.config)
+            raise ValueError(f"{type(model).__name__} is not supported: transformers cannot switch its attention.")
+        self.hook = decoder.register_forward_pre_hook(self.before_pass, with_kwargs=True)
+
+    def before_pass(self, _: Any, arguments: tuple, options: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        return arguments, {"sparse_prefill": self.prefill, **options}
+
+    def remove(self, decoder: Any) -> None:
+        self.hook.remove()
+        if decoder.config._attn_implementation == IMPLEMENTATION:
+            decoder.config._attn_implementation = self.previous
+        vars(self.config).update(vars(decoder.config))  # what was set in the meantime stays set
+        self._give_config(self.config)
+
+    def _give_config(self, config: Any) -> None:
+        for module in self.owners:
+            module.config = config

@@ -1,0 +1,237 @@
+import copy
+import gc
+import random
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+from diffusers_unified import InfLLMCache, SnapKVCache, StreamingLLMCache, enable_sparse_attention
+from diffusers_unified.long_context import inf_llm, streaming_llm
+from diffusers_unified.long_context.cache import Context
+from diffusers_unified.long_context.rotation import INTERLEAVED, Rotation
+from tests.long_context.language_models import build, generate, left_padded, snapshot, tokens
+from tests.tiny import assert_different, assert_same
+
+SMALL = {
+    StreamingLLMCache: {"sink": 4, "window": 20},
+    SnapKVCache: {"capacity": 30, "window": 8},
+    InfLLMCache: {"sink": 4, "window": 20, "block_size": 8, "blocks": 2, "step": 1},
+}
+each_cache = pytest.mark.parametrize("kind", SMALL)
+
+
+def read(model, ids, cache, sizes):
+    return torch.cat([model(chunk, cache=cache).logits for chunk in ids.split(sizes, dim=1)], dim=1)
+
+
+def random_sizes(rng, total):
+    sizes = []
+    while sum(sizes) < total:
+        sizes.append(min(rng.choice([1, 1, 3, 17, 40]), total - sum(sizes)))
+    return sizes
+
+
+@pytest.mark.parametrize("family", INTERLEAVED)
+def test_a_full_budget_gives_the_dense_models_tokens(family):
+    model, ids = build(family), left_padded([tokens(300), tokens(40, seed=1)])
+    dense = generate(model, ids, 3)
+    for kind in SMALL:
+        assert_same(generate(model, ids, 3, past_key_values=kind(model)), dense, 1e-3)
+
+
+@pytest.mark.parametrize("kind", [StreamingLLMCache, InfLLMCache])
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "yarn", "factor": 4.0},
+        {"rope_type": "longrope", "factor": 4.0, "short_factor": [1, 2, 3, 4], "long_factor": [5, 6, 7, 8]},
+    ],
+)
+def test_scaled_rotary_embeddings_are_followed(kind, rope):
+    model = build(rope_parameters={"rope_theta": 1e4, "original_max_position_embeddings": 50, **rope})
+    for ids in (tokens(30), tokens(70)):
+        assert_same(generate(model, ids, cache=kind(model)), generate(model, ids), 1e-3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_streaming_llm_shows_each_token_the_sink_and_window_as_one_short_text(seed, monkeypatch):
+    """With one layer, a key depends on nothing but its token and position."""
+    rng = random.Random(seed)
+    monkeypatch.setattr(streaming_llm, "ROWS", rng.choice([5, 256]))
+    sink, window, ids = rng.choice([0, 1, 7]), rng.choice([1, 2, 16]), tokens(90, seed)
+    model = build(("llama", "glm", "phi3")[seed % 3], num_hidden_layers=1, max_position_embeddings=24)
+    logits = read(model, ids, StreamingLLMCache(model, sink=sink, window=window), random_sizes(rng, 90))
+    texts = [torch.cat([ids[0, :sink], ids[0, end - window : end]]) for end in range(sink + window, 91)]
+    expected = model(torch.stack(texts)).logits
+    assert_same(logits[0], torch.cat([expected[0, :-1], expected[:, -1]]))
+
+
+def test_streaming_llm_is_flat_and_exact_however_far_it_has_read():
+    model, ids = build(num_hidden_layers=1), tokens(100)
+    near, far = (StreamingLLMCache(model, **SMALL[StreamingLLMCache]) for _ in range(2))
+    for cache in (near, far):
+        read(model, ids, cache, 50)
+    size = near.nbytes
+    far.layers[0].cumulative_length = far.layers[0].memories[0].seen = 10**9
+    assert torch.equal(read(model, ids, near, 50), read(model, ids, far, 50))
+    assert 0 < near.nbytes == size
+
+
+def test_phi3_does_not_drop_a_bounded_cache_at_its_short_length():
+    model = build("phi3", original_max_position_embeddings=32)
+    generate(model, tokens(30), 8, cache=(cache := StreamingLLMCache(model, sink=4, window=20)))
+    assert cache.get_seq_length() == 37
+
+
+def test_inf_llm_puts_far_keys_at_the_windows_distance():
+    model, ids = build("glm", num_hidden_layers=1), tokens(70)
+    logits = model(ids, cache=InfLLMCache(model, **SMALL[InfLLMCache] | {"blocks": 99})).logits
+    for end in (10, 22, 33, 70):
+        positions = (torch.arange(end) - end + 20).clamp(min=0)[None]
+        assert_same(logits[0, end - 1], model(ids[:, :end], position_ids=positions).logits[0, -1])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_inf_llm_recalls_the_blocks_whose_most_attended_keys_match(seed, monkeypatch):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    monkeypatch.setattr(inf_llm, "ROWS", 3)
+    sink, window, size, step = rng.choice([0, 5]), rng.choice([4, 12]), 6, rng.choice([1, 7, 20])
+    queries, (keys, values) = torch.randn(4, 120, 8), torch.randn(2, 2, 120, 8)
+    rotate = Rotation(torch.tensor([0.5, 0.1]), False, window + step, 200)
+    memory = inf_llm._Archive(inf_llm._Budget(sink, window, size, 2, step))
+    output = memory.attend(Context(1.0, None, 120, rotate), queries, keys, values)
+
+    keys, values, received = keys.repeat_interleave(2, 0), values.repeat_interleave(2, 0), torch.zeros(4, 120)
+    true_scores, j = rotate(queries, slice(120)) @ rotate(keys, slice(120)).mT, torch.arange(120)
+    for start in range(0, 120, step):
+        rows, edge = j[start : start + step], start - window + 1
+        far_queries, matches = rotate(queries[:, rows], window - 1), {}
+        for first in range(sink, edge - size + 1, size):
+            best = first + received[:, first : first + size].topk(4).indices
+            matches[first] = sum(far_queries[head].mean(0) @ keys[head, best[head]].mean(0) for head in range(4))
+        scores = torch.where(j < edge, far_queries @ keys.mT, true_scores[:, rows])
+        for first in sorted(matches, key=matches.get)[:-2]:
+            scores[:, :, first : first + size] = -torch.inf
+        weights = scores.masked_fill(j > rows[:, None], -torch.inf).softmax(-1)
+        received += weights.sum(1) * (j >= edge)
+        assert_same(output[:, rows], weights @ values)
+    assert len(memory.on_host) == len(matches) > 4 >= len(memory.on_device) >= 2
+
+
+@pytest.mark.parametrize(
+    ("sizes", "prompt_length"), [([100], None), ([60, 37, 3], None), ([100], 100), ([33, 33, 33, 1], 100)]
+)
+def test_snap_kv_keeps_what_the_whole_prompts_end_attends(sizes, prompt_length):
+    model, ids, following = build("granite", attention="eager"), tokens(100), tokens(3, seed=1)
+    dense, expected = model(ids, output_attentions=True), DynamicCache()
+    for number, (weights, layer) in enumerate(zip(dense.attentions, dense.cache.layers, strict=True)):
+        votes = torch.nn.functional.pad(weights[0, :, -8:, :-8].sum(1), (2, 2)).unfold(1, 5, 1).mean(2)
+        kept = torch.cat([votes.view(2, 2, -1).mean(1).topk(22).indices, torch.arange(92, 100).expand(2, -1)], dim=1)
+        expected.update(*(part[:, torch.arange(2)[:, None], kept] for part in (layer.keys, layer.values)), number)
+
+    cache = SnapKVCache(model, **SMALL[SnapKVCache], prompt_length=prompt_length)
+    assert_same(read(model, ids, cache, sizes), dense.logits)
+    whole = 2 * 2 * 2 * 100 * 8 * 4  # layers, keys and values, heads, tokens, channels, bytes
+    assert (cache.nbytes < whole / 2) == (prompt_length is not None)
+    for position, token in enumerate(following.split(1, dim=1), start=100):
+        logits = model(token, position_ids=torch.tensor([[position]]), cache=expected).logits
+        assert_same(model(token, cache=cache).logits, logits)
+    assert cache.nbytes < whole / 2
+    assert cache.get_seq_length() == 103
+
+
+def test_snap_kv_prefills_with_the_models_sparse_pattern():
+    model, ids = build(), tokens(300)
+    dense = generate(model, ids)
+    enable_sparse_attention(model, "a-shape", sink=4, window=30, min_length=0)
+    assert_different(sparse := generate(model, ids, cache=SnapKVCache(model)), dense)
+    assert_same(sparse, generate(model, ids))
+
+
+@each_cache
+def test_a_padded_batch_over_two_turns_equals_each_row_alone(kind):
+    def chat(turns, **options):
+        cache, first = kind(model, **SMALL[kind]), left_padded(turns[0])
+        logits = generate(model, first, cache=cache, **options)
+        second = torch.cat([first, logits[:, :, 1:].argmax(-1) + 1, left_padded(turns[1])], dim=1)
+        return torch.cat([logits, generate(model, second, cache=cache)], dim=1)
+
+    model, turns = build(), [[tokens(70), tokens(42, seed=1)], [tokens(5, seed=2), tokens(21, seed=3)]]
+    alone = torch.cat([chat([[turn[row]] for turn in turns]) for row in range(2)])
+    assert_same(chat(turns, prefill_chunk_size=24), alone, 1e-3)
+    assert_different(alone[0, :4], generate(model, turns[0][0])[0])
+
+
+@each_cache
+def test_beams_copies_and_resets(kind):
+    model, ids = build(), tokens(60, batch=2)
+    options = {"attention_mask": torch.ones_like(ids), "num_beams": 3, "max_new_tokens": 5}
+    assert torch.equal(model.generate(ids, cache=kind(model), **options), model.generate(ids, **options))
+
+    cache, following = kind(model, **SMALL[kind]), tokens(20, seed=1, batch=4)
+    first = model(ids, cache=cache).logits
+    duplicate = copy.deepcopy(cache)
+    cache.batch_repeat_interleave(2)
+    duplicate.reorder_cache(torch.tensor([1, 0]))
+    assert_same(read(model, following, cache, 1)[[3, 1]], read(model, following[[3, 1]], duplicate, 1))
+    cache.reset()
+    assert torch.equal(model(ids, cache=cache).logits, first)
+
+
+@each_cache
+def test_half_precision(kind):
+    model = build().bfloat16()
+    logits = generate(model, tokens(60), cache=kind(model, **SMALL[kind]))
+    exact = generate(model.float(), tokens(60), 1, cache=kind(model, **SMALL[kind]))
+    assert torch.cosine_similarity(logits[0, 0], exact[0, 0], dim=0) > 0.95
+
+
+@each_cache
+def test_a_cache_leaves_the_model_as_it_was_even_after_ctrl_c(kind):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, ids = build(attention="eager"), tokens(60)
+    before, dense = snapshot(model), model(ids).logits
+    cache = kind(model, **SMALL[kind])
+    model(ids, cache=cache)
+    assert snapshot(model)[1] == before[1]
+    with model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(ids, cache=kind(model))
+    assert torch.equal(model(ids).logits, dense)
+    del cache
+    gc.collect(1)
+    assert snapshot(model) == before
+
+
+@each_cache
+def test_misuse_is_refused(kind, sensenova):
+    model, ids = build(), tokens(20)
+    with pytest.raises(ValueError, match="made for another model"):
+        build()(ids, cache=kind(model))
+    with pytest.raises(ValueError, match="custom mask"):
+        model(ids, attention_mask=torch.ones(1, 1, 20, 20, dtype=torch.bool), cache=kind(model))
+    model(ids, cache=(cache := kind(model)))
+    with pytest.raises(ValueError, match="cannot take tokens back"):
+        cache.crop(-1)
+    with pytest.raises(ValueError, match="holds 1 sequences, and the batch 2"):
+        model(tokens(1, batch=2), cache=cache)
+    with pytest.raises(ValueError, match="`window` is 0"):
+        kind(model, window=0)
+    with pytest.raises(ValueError, match=f"{kind.__name__} does not support"):
+        kind(sensenova)
+    with pytest.raises(ValueError, match="sees 10 tokens back"):
+        (windowed := build("mistral", sliding_window=10))(ids, cache=kind(windowed))
+
+
+def test_budgets_that_cannot_work_are_refused():
+    with pytest.raises(ValueError, match="would use 4096 positions, and this model knows 2048"):
+        StreamingLLMCache(build(max_position_embeddings=2048))
+    with pytest.raises(ValueError, match="does not support smollm3"):  # some of its layers do not rotate
+        InfLLMCache(build("smollm3"))
+    with pytest.raises(ValueError, match="`capacity` is 10; expected a whole number of at least 64"):
+        SnapKVCache(build(), capacity=10)
+    with pytest.raises(ValueError, match="odd number"):
+        SnapKVCache(build(), kernel_size=4)
