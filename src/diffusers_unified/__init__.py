@@ -6,6 +6,12 @@ from typing import TYPE_CHECKING, Any
 from . import _registration
 
 if TYPE_CHECKING:
+    from .long_context.inf_llm import InfLLMCache
+    from .long_context.loss import chunked_lm_loss
+    from .long_context.search import search_attention_patterns
+    from .long_context.snap_kv import SnapKVCache
+    from .long_context.streaming_llm import StreamingLLMCache
+    from .long_context.switch import disable_sparse_attention, enable_sparse_attention
     from .memory.stats import StreamingStats
     from .memory.streaming import streaming_stats
     from .models.causal_lm import load_streamed
@@ -28,14 +34,21 @@ __all__ = [
     "HunyuanImage3Model",
     "HunyuanImage3Pipeline",
     "HunyuanImage3VisionModel",
+    "InfLLMCache",
     "QuantizationConfig",
     "SenseNovaU1Config",
     "SenseNovaU1Model",
     "SenseNovaU1Pipeline",
+    "SnapKVCache",
+    "StreamingLLMCache",
     "StreamingStats",
     "UnifiedOutput",
     "UnifiedPipeline",
+    "chunked_lm_loss",
+    "disable_sparse_attention",
+    "enable_sparse_attention",
     "load_streamed",
+    "search_attention_patterns",
     "streaming_stats",
 ]
 
@@ -55,6 +68,13 @@ _MODULES = {
     "UnifiedOutput": ".pipelines.output",
     "UnifiedPipeline": ".pipelines.unified",
     "QuantizationConfig": ".quantization.config",
+    "InfLLMCache": ".long_context.inf_llm",
+    "SnapKVCache": ".long_context.snap_kv",
+    "StreamingLLMCache": ".long_context.streaming_llm",
+    "chunked_lm_loss": ".long_context.loss",
+    "disable_sparse_attention": ".long_context.switch",
+    "enable_sparse_attention": ".long_context.switch",
+    "search_attention_patterns": ".long_context.search",
 }
 
 

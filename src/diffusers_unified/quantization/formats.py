@@ -72,7 +72,7 @@ class Format(ABC):
 class Int8(Format):
     """weight * row_scales"""
 
-    resident_parts = ("row_scales",)
+    resident_parts: ClassVar[tuple[str, ...]] = ("row_scales",)
 
     def layout(self) -> dict[str, Tensor]:
         return {"weight": empty(self.outputs, self.inputs, dtype=torch.int8), "row_scales": empty(self.outputs)}
