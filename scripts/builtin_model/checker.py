@@ -27,8 +27,14 @@ def read_scene(image: Image.Image) -> Scene | None:
     outlines = min(_ARRANGEMENTS, key=lambda own: np.abs(sum(coverage(*o) for o in own) - covered).sum())
     shapes = [Shape(_nearest(COLOURS, pixels[coverage(*o) > 0.99].mean(axis=0)), *o) for o in outlines]
     scene = Scene.of(shapes, background)
-    wrong = (np.abs(pixels - render(scene)).max(axis=-1) > _WRONG_PIXEL).sum()
-    return scene if wrong <= _WRONG_SHARE * sum(coverage(*outline).sum() for outline in outlines) else None
+    return scene if matches(image, scene, render(scene)) else None
+
+
+def matches(image: Image.Image, scene: Scene, expected: np.ndarray) -> bool:
+    """Whether the picture is a clean copy of `expected`, a rendering of the scene in any style."""
+    pixels = np.asarray(image.convert("RGB"), dtype=np.float32) / 255
+    wrong = (np.abs(pixels - expected).max(axis=-1) > _WRONG_PIXEL).sum()
+    return bool(wrong <= _WRONG_SHARE * sum(coverage(s.form, s.size, s.place).sum() for s in scene.shapes))
 
 
 def _nearest(palette: dict[str, tuple[int, int, int]], colour: np.ndarray) -> str:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .pipelines.sensenova_u1.pipeline import SenseNovaU1Pipeline
     from .pipelines.unified import UnifiedPipeline
     from .quantization.config import QuantizationConfig
+    from .training.loss import training_loss
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "load_streamed",
     "search_attention_patterns",
     "streaming_stats",
+    "training_loss",
 ]
 
 # Imported on first use: torch and diffusers take seconds, and the command line's --help needs neither.
@@ -68,6 +70,7 @@ _MODULES = {
     "UnifiedOutput": ".pipelines.output",
     "UnifiedPipeline": ".pipelines.unified",
     "QuantizationConfig": ".quantization.config",
+    "training_loss": ".training.loss",
     "InfLLMCache": ".long_context.inf_llm",
     "SnapKVCache": ".long_context.snap_kv",
     "StreamingLLMCache": ".long_context.streaming_llm",

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import chat, convert, generate, plan, search
+from . import chat, convert, generate, plan, search, train
 
-_COMMANDS = (generate, chat, plan, convert, search)
+_COMMANDS = (generate, chat, plan, convert, train, search)
 _PROGRAM = "diffusers-unified"
 
 

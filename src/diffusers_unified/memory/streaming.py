@@ -18,6 +18,7 @@ from .available import free_bytes
 from .binding import ExpertFeed, StreamedExperts, StreamedModule, StreamedTable
 from .links import link_to
 from .plan import Plan
+from .state import Absent, leave_out_streamed
 from .stats import StreamingStats
 from .store import WeightStore
 from .units import Kind, Unit, Weight
@@ -36,6 +37,7 @@ class Streaming:
 def stream(root: nn.Module, models: Mapping[str, Any], plan: Plan, units: Sequence[Unit]) -> None:
     """`root` has the `models` as its children, or is the only one. `units` are those that were planned."""
     streaming = Streaming(store := WeightStore(plan, link_to(plan.device)))
+    _stand_in(root, plan)
     _attach_dense(store, root, [unit for unit in plan.streamed if unit.kind is Kind.DENSE])
     _attach_experts(store, root, [unit for unit in units if unit.kind is Kind.EXPERT])
     for unit in plan.streamed:
@@ -86,6 +88,12 @@ def read_streamed(model: Any, name: str) -> Tensor | None:
     return None if weight is None else weight.stored.read()
 
 
+def _stand_in(root: nn.Module, plan: Plan) -> None:
+    for name in {weight.name for unit in plan.streamed for weight in unit.weights if not weight.index}:
+        owner, _, leaf = name.rpartition(".")
+        root.get_submodule(owner).register_parameter(leaf, Absent.of(root.get_parameter(name), plan.device))
+
+
 def _attach_dense(store: WeightStore, root: nn.Module, units: Sequence[Unit]) -> None:
     sequences: dict[object, list[Unit]] = defaultdict(list)
     for unit in units:
@@ -124,7 +132,7 @@ def _guard(model: Any, streaming: Streaming, weights: dict[str, Weight]) -> None
     model.save_pretrained = partial(_refuse, "be saved on its own")
     if any(hasattr(module, "expert_feed") for module in model.modules()):
         model.set_experts_implementation = partial(_refuse, "use another experts implementation")
-    model.register_state_dict_pre_hook(partial(_refuse, "give a state_dict"))
+    model.register_state_dict_post_hook(leave_out_streamed)
     model.forward = _Locked(model, streaming.store)
 
 

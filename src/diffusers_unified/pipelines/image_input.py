@@ -12,6 +12,7 @@ import torch
 from PIL import Image, ImageOps
 
 from .arguments import warn
+from .layout import Size
 
 MAX_ASPECT_RATIO = 200
 _MAX_DOWNLOAD_BYTES = 256 * 2**20
@@ -115,3 +116,14 @@ def _from_array(source: np.ndarray | torch.Tensor) -> Image.Image:
         )
     array = (array.astype(np.float32) * (255 / white)).round().astype(np.uint8)
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def cover_and_crop(image: Image.Image, size: Size) -> Image.Image:
+    if image.height / image.width < size.height / size.width:
+        height, width = size.height, round(size.height / image.height * image.width)
+    else:
+        height, width = round(size.width / image.width * image.height), size.width
+    top, left = round((height - size.height) / 2), round((width - size.width) / 2)
+    return image.resize((width, height), Image.Resampling.LANCZOS).crop(
+        (left, top, left + size.width, top + size.height)
+    )

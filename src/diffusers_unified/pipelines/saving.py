@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from ..checkpoints.folder import Tensors
 from ..checkpoints.settings import Settings
 from ..checkpoints.writing import check_disk_space, lay_out_shards, staged_folder, write_tensor
+from ..lora.fusing import with_fused_branches
 from ..memory.streaming import ANCHOR, exclusive, read_streamed, stores_of
 from ..models.loading import INDEX_FILE
 from ..quantization.layers import stored_names
@@ -35,7 +36,8 @@ def save_pipeline(
         raise TypeError(f"save_pretrained() does not support the argument {unknown[0]!r}.")
     if pipeline.get_list_adapters():
         raise ValueError(
-            "The pipeline has LoRA adapters, which this folder cannot hold. Call unload_lora_weights() first."
+            "The pipeline has LoRA adapters, which this folder cannot hold. Call unload_lora_weights() first, "
+            "after fuse_lora() if they are to stay in the weights."
         )
     target = check_target(folder)
     stores = stores_of(pipeline)
@@ -71,6 +73,12 @@ def refuse_to_replace_strangers(pipeline: Any, target: Path) -> None:
 
 def models_of(pipeline: Any) -> dict[str, nn.Module]:
     return {name: unwrap_module(part) for name, part in pipeline.components.items() if isinstance(part, nn.Module)}
+
+
+def _fused_weight(model: nn.Module, name: str) -> Tensor:
+    owner, _, leaf = name.rpartition(".")
+    weight = _weight(model, name)
+    return with_fused_branches(model.get_submodule(owner), weight) if leaf == "weight" else weight
 
 
 def _weight(model: nn.Module, name: str) -> Tensor:
@@ -129,6 +137,6 @@ def _write_folder(pipeline: Any, target: Path, shard_size: int | str | None) -> 
     with staged_folder(target, marker=INDEX_FILE) as staging, progress:
         for component, model in models.items():
             for name, place in lay_out_weights(model, staging / component, shard_size).items():
-                write_tensor(place, _weight(model, name))
+                write_tensor(place, _fused_weight(model, name))
                 progress.update(place.nbytes)
         write_small_files(pipeline, staging, target)

@@ -8,23 +8,25 @@ from PIL import Image
 from torch import Tensor
 
 from ...memory.streaming import make_room
-from ..image_input import to_tensor
+from ..image_input import cover_and_crop, to_tensor
 from ..layout import Size
+from ..objective import Remember
 from ..prefix import Block, Item, Runner
 from .buckets import nearest_bucket
 from .canvas import diagonal
 from .layout import SizeTokens
 
 
-def cover_and_crop(image: Image.Image, size: Size) -> Image.Image:
-    if image.height / image.width < size.height / size.width:
-        height, width = size.height, round(size.height / image.height * image.width)
-    else:
-        height, width = round(size.width / image.width * image.height), size.width
-    top, left = round((height - size.height) / 2), round((width - size.width) / 2)
-    return image.resize((width, height), Image.Resampling.LANCZOS).crop(
-        (left, top, left + size.width, top + size.height)
-    )
+def compress(runner: Runner, vae: Any, image: Image.Image, remember: Remember) -> Tensor:
+    """The posterior's mean, where the publisher samples: every item of a batch can then share the picture."""
+
+    @torch.no_grad()
+    def encode() -> list[Tensor]:
+        make_room(runner.model, vae.decoding_bytes(image.height, image.width), runner.device)
+        posterior = vae.encode(to_tensor(image)[None].to(runner.device) * 2 - 1).latent_dist
+        return [(posterior.mode().float() - vae.config.shift_factor) * vae.config.scaling_factor]
+
+    return remember("latents", image, encode)[0].to(runner.device)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class PictureEncoder:
     image_encoder: Any
     feature_extractor: Any
     sizes: SizeTokens
+    remember: Remember
 
     def encode(self, images: list[Image.Image]) -> list[list[Item]]:
         """A model at a time, so that one that is offloaded is fetched once."""
@@ -43,19 +46,22 @@ class PictureEncoder:
 
     def _see(self, image: Image.Image) -> tuple[Tensor, list[int]]:
         """All the tower's rows, padding too, and the shape of the grid that the first of them form."""
-        with torch.device("cpu"):
-            inputs = self.feature_extractor(images=image, return_tensors="pt")
-        grid = inputs["spatial_shapes"][0].tolist()
-        with torch.device(self.runner.device):
-            return self.image_encoder(**inputs.to(self.runner.device)).last_hidden_state[0], grid
+
+        @torch.no_grad()
+        def look() -> list[Tensor]:
+            with torch.device("cpu"):
+                inputs = self.feature_extractor(images=image, return_tensors="pt")
+            grid = inputs["spatial_shapes"][0]
+            with torch.device(self.runner.device):
+                return [self.image_encoder(**inputs.to(self.runner.device)).last_hidden_state[0], grid]
+
+        features, grid = self.remember("features", image, look)
+        return features.to(self.runner.device), grid.tolist()
 
     def _compress(self, image: Image.Image) -> Tensor:
-        """The posterior's mean, where the publisher samples: every item of a batch can then share the picture."""
-        buckets, config = self.sizes.buckets, self.vae.config
+        buckets = self.sizes.buckets
         cropped = cover_and_crop(image, buckets[nearest_bucket(buckets, Size(image.height, image.width))])
-        make_room(self.runner.model, self.vae.decoding_bytes(cropped.height, cropped.width), self.runner.device)
-        posterior = self.vae.encode(to_tensor(cropped)[None].to(self.runner.device) * 2 - 1).latent_dist
-        return (posterior.mode().float() - config.shift_factor) * config.scaling_factor
+        return compress(self.runner, self.vae, cropped, self.remember)
 
     def _embed(self, latents: Tensor, features: Tensor, feature_grid: list[int]) -> list[Item]:
         model, device, codec = self.runner.model, self.runner.device, self.sizes.codec

@@ -25,6 +25,7 @@ from ..family import GuidanceArguments, Traits
 from ..guidance import Guidance
 from ..layout import Size, Think
 from ..loading import FORMAT_VERSION, check_format_version, load_tokenizer
+from ..objective import Remember, afresh
 from ..prefix import Runner
 from ..request import Request, Task
 from ..sampling import read_sampling_defaults
@@ -33,6 +34,7 @@ from ..unified import UnifiedPipeline
 from . import system_prompt as system_prompts
 from .canvas import HunyuanImage3Canvas
 from .layout import HunyuanImage3Layout, SizeTokens
+from .objective import HunyuanImage3Objective
 from .pictures import PictureEncoder
 
 _THINK_BY_TASK = {"think_recaption": True, "think": True, "recaption": "recaption"}
@@ -57,6 +59,7 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
     """
 
     model_cpu_offload_seq = "image_encoder->transformer->vae"
+    _objective = HunyuanImage3Objective
     _traits = Traits(
         name="HunyuanImage-3.0",
         published_model_type="hunyuan_image_3_moe",
@@ -214,10 +217,10 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
     def _guidance_token(self, arguments: GuidanceArguments) -> float:
         return real_number(self.config.guidance_scale if arguments.scale is None else arguments.scale, "guidance_scale")
 
-    def _layout(self, runner: Runner, request: Request) -> HunyuanImage3Layout:
+    def _layout(self, runner: Runner, request: Request, remember: Remember = afresh) -> HunyuanImage3Layout:
         codec = TextCodec(self.tokenizer)
         sizes = SizeTokens(codec, self.config.image_size)
-        encoder = PictureEncoder(runner, self.vae, self.image_encoder, self.feature_extractor, sizes)
+        encoder = PictureEncoder(runner, self.vae, self.image_encoder, self.feature_extractor, sizes, remember)
         instruct = self.config.sequence_template == "instruct"
         pictures = encoder.encode(request.images)
         return HunyuanImage3Layout(codec, pictures, request.system, request.think, sizes=sizes, instruct=instruct)

@@ -1,5 +1,6 @@
 """The SenseNova-U1 pipeline."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -32,10 +33,12 @@ from . import system_prompt as system_prompts
 from .canvas import SenseNovaU1Canvas
 from .interleaved import Interleaver
 from .layout import SenseNovaU1Layout
+from .objective import SenseNovaU1Objective
 from .pictures import embed_picture, resize_input
 
 _INTERLEAVED_TOKENS = 8192
 _INTERLEAVED_IMAGES = 10
+_FEW_STEPS = re.compile(r"lora[-_ ](\d)[-_ ]?steps?(?![a-z])", re.IGNORECASE)  # as in the publisher's file names
 
 
 class SenseNovaU1Pipeline(UnifiedPipeline):
@@ -50,6 +53,7 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
     """
 
     model_cpu_offload_seq = "transformer"
+    _objective = SenseNovaU1Objective
     _traits = Traits(
         name="SenseNova-U1",
         published_model_type="neo_chat",
@@ -179,6 +183,10 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
     @property
     def _latent_format(self) -> tuple[int, int]:
         return 3, 1
+
+    def _defaults_with(self, file_name: str) -> dict[str, Any]:
+        match = _FEW_STEPS.search(file_name)
+        return {"num_inference_steps": int(match[1]), "guidance_scale": 1.0} if match and int(match[1]) else {}
 
     def _workload(self, size: Size) -> Workload:
         branches = 2 if self.config.guidance_scale > 1 else 1

@@ -1,0 +1,77 @@
+"""Train a LoRA adapter on a folder of captioned pictures, edit pairs, or questions and answers."""
+
+import argparse
+import os
+from dataclasses import fields
+from pathlib import Path
+
+from ..training.settings import TrainingSettings
+from . import options
+
+_QUESTION = "Describe this picture."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=_path, help="pictures with .txt captions, or with metadata.jsonl or metadata.csv")
+    add("-o", "--output", type=_path, required=True, metavar="FOLDER", help="for the adapter and the run's state")
+    add("-m", "--model", help="folder or Hub id (default: the built-in toy)")
+    add("--device", default="auto", help="default: auto, which streams what does not fit")
+    options.add_memory_options(parser)
+    add("--resume", action="store_true", help="go on with the run in the output folder, if there is one")
+
+    add = parser.add_argument_group("data").add_argument
+    add("--sources", type=_path, action="append", default=[], metavar="FOLDER", help="input pictures, for editing")
+    add("--caption", metavar="TEXT", help="for pictures that have none")
+    add("--trigger", metavar="TEXT", help="put before each caption that lacks it")
+    add("--question", nargs="?", const=_QUESTION, metavar="TEXT", help="learn to answer it with the captions")
+    add("--resolution", type=options.positive, metavar="N", help="train at about N x N pixels (default: the model's)")
+    add("--flip", action="store_true", help="mirror half of the pictures to be drawn")
+    add("--caption-dropout", type=float, metavar="SHARE", help="of examples without their prompt (default: 0)")
+    add("--system-prompt", metavar="TEXT", help="replaces the model's own; '' for none")
+
+    add = parser.add_argument_group("training").add_argument
+    usual = "default: %(default)s"
+    for flag in ("--steps", "--batch-size", "--accumulate", "--rank", "--save-every"):
+        add(flag, type=options.positive, metavar="N", help=usual)
+    add("--alpha", type=float, help="default: the rank")
+    add("--modules", nargs="+", metavar="NAME", help="attention, mlp, experts, or parts of names (default: first two)")
+    add("--learning-rate", type=float, metavar="RATE", help=usual)
+    add("--schedule", choices=("constant", "cosine"), help=usual)
+    add("--warmup", type=_count, metavar="STEPS", help=usual)
+    add("--weight-decay", type=float, metavar="RATE", help=usual)
+    add("--timestep-shift", type=float, metavar="SHIFT", help="above 1, train more at high noise (default: 1)")
+    add("--gradient-checkpointing", action=argparse.BooleanOptionalAction, help="less memory, a third more time")
+    add("--seed", type=options.seed, help=usual)
+    parser.set_defaults(**vars(TrainingSettings()))
+
+    add = parser.add_argument_group("results").add_argument
+    add("--samples", type=_count, default=4, metavar="N", help="from the examples' prompts (default: 4)")
+    add("--sample-prompt", action="append", default=[], metavar="TEXT", help="instead of those; repeat for several")
+    add("--sample-every", type=options.positive, metavar="STEPS", help="default: only at the end")
+    add("--sample-steps", type=options.positive, metavar="N", help="default: the model's")
+    add("--report-to", nargs="+", default=[], metavar="TRACKER", help="such as tensorboard or wandb")
+    add("--push-to-hub", metavar="REPOSITORY", help="upload the adapter, its card and the final samples")
+    add("--private", action="store_true", help="create that repository as a private one")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    settings = TrainingSettings(**{own.name: getattr(arguments, own.name) for own in fields(TrainingSettings)})
+
+    from ..training.folders import FolderReader
+    from ..training.run import Base, Reporting, train
+
+    given = arguments
+    reader = FolderReader(given.folder, given.sources, given.caption, given.trigger, given.question, given.output)
+    base = Base(given.model, given.dtype, given.device, options.max_memory(given), given.quantize)
+    samples = given.samples, given.sample_prompt, given.sample_every, given.sample_steps
+    reporting = Reporting(*samples, given.report_to, given.push_to_hub, given.private)
+    train(reader, given.output, base, settings, reporting, given.resume)
+
+
+def _count(text: str) -> int:
+    return 0 if text == "0" else options.positive(text)
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))

@@ -1,0 +1,91 @@
+"""Write an adapter so that peft, diffusers' loaders and tools that look for `.alpha` all get its strength."""
+
+import json
+import math
+import os
+import re
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from .adapters import adapted_layers
+from .dialects import LowRankUpdate
+
+FORMAT_VERSION = 1
+PEFT_WEIGHTS = "adapter_model.safetensors"
+
+
+def read_updates(model: nn.Module, adapter: str) -> dict[str, LowRankUpdate]:
+    """At the adapter's own strength, whatever `set_adapters` has made of that."""
+    updates = {}
+    for name, layer in adapted_layers(model).items():
+        if adapter in layer.lora_A:
+            if layer.use_dora.get(adapter) or layer.lora_bias.get(adapter):
+                raise ValueError(f"{adapter!r} is more than a plain LoRA. Save it with peft's save_pretrained.")
+            alpha = layer.lora_alpha[adapter] * (math.sqrt(layer.r[adapter]) if layer.use_rslora.get(adapter) else 1)
+            updates[name] = LowRankUpdate(layer.lora_A[adapter].weight, layer.lora_B[adapter].weight, alpha)
+    return updates
+
+
+def write_adapter(
+    folder: Path, updates: Mapping[str, LowRankUpdate], weight_name: str | None = None, base_model: str | None = None
+) -> Path:
+    """Under peft's name, the file gets peft's config beside it. It is complete without that too."""
+    (rank, alpha), _ = Counter((update.rank, update.alpha) for update in updates.values()).most_common(1)[0]
+    settings = {
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": list(updates),
+        "rank_pattern": {f"^{re.escape(name)}": own.rank for name, own in updates.items() if own.rank != rank},
+        "alpha_pattern": {f"^{re.escape(name)}": own.alpha for name, own in updates.items() if own.alpha != alpha},
+    }
+    tensors = {}
+    for name, update in updates.items():
+        tensors[f"base_model.model.{name}.lora_A.weight"] = update.down
+        tensors[f"base_model.model.{name}.lora_B.weight"] = update.up
+        tensors[f"base_model.model.{name}.alpha"] = torch.tensor(float(update.alpha), device="cpu")
+    file = folder / (weight_name or PEFT_WEIGHTS)
+    write_tensors(file, tensors, settings)
+    if file.name == PEFT_WEIGHTS:
+        config = LoraConfig(**settings, base_model_name_or_path=base_model, inference_mode=True).to_dict()
+        text = json.dumps(config, indent=2, sort_keys=True, default=sorted)
+        (partial := _partial(file)).write_text(text, encoding="utf-8")
+        partial.replace(folder / "adapter_config.json")
+    return file
+
+
+def write_tensors(file: Path, tensors: Mapping[str, Tensor], settings: Mapping[str, Any] | None) -> None:
+    """`settings` are those of peft's LoraConfig. They go where diffusers keeps them."""
+    if file.suffix != ".safetensors":
+        raise ValueError(f"Adapters are only saved as safetensors, so {file.name} must end in .safetensors.")
+    metadata = {"format": "pt", "diffusers_unified_format_version": str(FORMAT_VERSION)}
+    if settings:
+        prefixed = {f"transformer.{key}": value for key, value in settings.items()}
+        metadata["lora_adapter_metadata"] = json.dumps(prefixed, default=sorted)
+    save_atomically(file, tensors, metadata)
+
+
+def save_atomically(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = _partial(file)
+    try:
+        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial, metadata)
+        with partial.open("r+b") as stream:
+            os.fsync(stream.fileno())
+        partial.replace(file)
+    except SafetensorError as error:
+        raise OSError(f"{file} cannot be written ({error}). Check the disk space; what was there is kept.") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _partial(file: Path) -> Path:
+    return file.with_name(f".partial-{uuid.uuid4().hex[:8]}")

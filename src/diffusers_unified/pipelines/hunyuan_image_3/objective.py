@@ -1,0 +1,43 @@
+"""HunyuanImage-3.0 learns to predict the flow from the latents to the noise."""
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ..layout import Layout, Size
+from ..objective import Objective
+from ..prefix import Block
+from ..request import Request
+from ..sizes import on_grid
+from .buckets import list_buckets, nearest_bucket
+from .canvas import diagonal
+from .pictures import compress
+
+
+class HunyuanImage3Objective(Objective):
+    def layout(self, request: Request) -> Layout:
+        return self.pipeline._layout(self.runner, request, self.remember)
+
+    def bucket(self, size: Size, resolution: int) -> Size:
+        """One of the shapes that the model has a token for."""
+        base = self.pipeline.config.image_size
+        buckets = list_buckets(base, with_later=False)
+        nearest = buckets[nearest_bucket(buckets, size)]
+        return Size(*(on_grid(side * resolution / base, self.pipeline._cell_size) for side in nearest))
+
+    def encode(self, image: Image.Image) -> Tensor:
+        return compress(self.runner, self.pipeline.vae, image, self.remember)
+
+    def embed(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> list[list[Block]]:
+        model = self.runner.model
+        steps = model.embed_step(sigma, sigma, self.pipeline.config.guidance_scale)
+        grids = model.embed_latents(torch.lerp(clean, noise, sigma[:, None, None, None]), sigma)
+        offsets = model.grid_offsets(*clean.shape[2:])
+        return [
+            [*(Block(token, diagonal(1)) for token in step.split(1)), Block(grid, offsets)]
+            for step, grid in zip(steps, grids, strict=True)
+        ]
+
+    def errors(self, hidden: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
+        velocity = self.runner.model.predict_velocity(hidden.unflatten(1, clean.shape[2:]), sigma)
+        return velocity.to(clean) - (noise - clean)

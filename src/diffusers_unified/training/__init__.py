@@ -1,0 +1,1 @@
+"""LoRA training: data, loss and loop."""

@@ -1,0 +1,34 @@
+"""The memory that a training step needs besides the base model's weights."""
+
+from typing import Any
+
+_ADAPTER_BYTES = 16  # a float32 weight, its gradient and AdamW's two averages
+_PROMPT_TOKENS = 2048  # HunyuanImage-3.0's system prompt is the longest
+
+
+def training_bytes(model: Any, image_tokens: int, adapter_values: int, checkpointing: bool = True) -> int:
+    """`image_tokens` counts every picture of a batch. With checkpointing, only one layer's tensors are kept."""
+    config, itemsize = model.config, model.dtype.itemsize
+    width, layers = config.hidden_size, config.num_hidden_layers
+    heads = (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
+    passes, inner = _feed_forward(model)
+    # Norms, rotation and adapters keep float32 copies.
+    attention = (3 * width + 3 * heads) * itemsize + 4 * (4 * width + 3 * heads)
+    layer = attention + (4 * inner + 2 * passes * width) * itemsize
+    kept = layers * (width + 2 * config.num_key_value_heads * config.head_dim) * itemsize + 2 * layer
+    return (image_tokens + _PROMPT_TOKENS) * (
+        kept if checkpointing else layers * layer
+    ) + _ADAPTER_BYTES * adapter_values
+
+
+def _feed_forward(model: Any) -> tuple[int, int]:
+    """The feed-forward networks that a token passes through in a layer, and their inner widths together."""
+    widest = (1, 0)
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2].startswith("mlp") and ".layers." in name:
+            inner = {own: part.in_features for own, part in module.named_modules() if own.endswith("down_proj")}
+            top_k = getattr(module, "top_k", 0)
+            shared = [width for own, width in inner.items() if not own.startswith("experts.")]
+            routed = top_k * inner.get("experts.0.down_proj", 0)
+            widest = max(widest, (top_k + len(shared), routed + sum(shared)), key=lambda pair: pair[1])
+    return widest

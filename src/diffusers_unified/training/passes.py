@@ -1,0 +1,73 @@
+"""Run a batch of sequences through the transformer, with gradients."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..layers.attention import KVCache, PackedAttention
+from ..memory.units import DENOISING
+from ..pipelines.prefix import Block, Item, Pass, Prefix, Runner, count_tokens
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One example as the transformer sees it. The loss is on the last `taught` tokens."""
+
+    items: Sequence[Item]
+    noisy: Sequence[Block]  # the picture being denoised, if there is one
+    taught: int
+
+
+class _GraphCache(KVCache):
+    """Joins instead of writing in place. Gradient checkpointing runs a layer twice, and only the first run is kept."""
+
+    def write(self, layer: int, start: int, keys: Tensor, values: Tensor, source: KVCache | None = None) -> Tensor:
+        own = torch.stack([keys, values]).transpose(1, 2)
+        return torch.cat([self.layers[layer], own], dim=2) if start else own
+
+
+class _KeptCache(_GraphCache):
+    """For a prefix that a second pass follows."""
+
+    def write(self, layer: int, start: int, keys: Tensor, values: Tensor, source: KVCache | None = None) -> Tensor:
+        stored = super().write(layer, start, keys, values)
+        self.layers.setdefault(layer, stored)
+        return stored
+
+
+def taught_states(runner: Runner, lessons: Sequence[Lesson]) -> list[Tensor]:
+    """For each lesson, the last layer's output at its taught tokens. Each weight is used once."""
+    separate = _has_denoising_pathway(runner.model)
+    first, second = Pass(runner.model, runner.device), Pass(runner.model, runner.device)
+    taught: tuple[list[int], list[int]] = [], []
+    for lesson in lessons:
+        later = separate and bool(lesson.noisy)
+        prefix = Prefix(cache=_KeptCache() if later else _GraphCache())
+        runner._check_length(count_tokens(lesson.items))
+        first.append(prefix, lesson.items if later else [*lesson.items, *lesson.noisy])
+        taught[0].append(0 if later else lesson.taught)
+        if later:
+            second.append(prefix, lesson.noisy)
+            taught[1].append(lesson.taught)
+    states = _run(first, taught[0], denoising=False)
+    denoised = iter(_run(second, taught[1], denoising=True) if taught[1] else ())
+    return [own if count else next(denoised) for own, count in zip(states, taught[0], strict=True)]
+
+
+def _has_denoising_pathway(model: torch.nn.Module) -> bool:
+    layer = next(name for name, _ in model.named_modules() if name.endswith("layers.0"))
+    return any(model.stage_of(name) == DENOISING for name, _ in model.get_submodule(layer).named_modules())  # type: ignore[operator]
+
+
+def _run(work: Pass, taught: list[int], denoising: bool) -> Sequence[Tensor]:
+    hidden, positions = work.inputs()
+    rows, end = [], 0
+    for segment, count in zip(work.segments, taught, strict=True):
+        end += sum(run.length for run in segment.runs)
+        rows += range(end - count, end)
+    attention = PackedAttention(work.segments)
+    chosen = torch.tensor(rows, dtype=torch.long, device=work.device)
+    # Not the object itself, which sparse attention would take over.
+    return work.model(hidden, positions, attention.__call__, denoising=denoising, rows=chosen).split(taught)

@@ -1,0 +1,60 @@
+"""Put a fresh adapter on the layers that a run trains."""
+
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..lora import adapters
+from ..lora.dialects import LowRankUpdate
+from .settings import TrainingSettings
+
+ADAPTER = "trained"
+_ROUTERS = (".gate", ".gate.wg")
+
+
+def choose_targets(model: Any, wanted: Sequence[str], stages: Collection[str]) -> dict[str, nn.Linear]:
+    """A group has only the layers that the `stages` use, so a picture adapter leaves a separate text pathway alone."""
+    layers = {name: own for name, own in adapters.adaptable_layers(model).items() if isinstance(own, nn.Linear)}
+    used = [name for name in layers if model.stage_of(name) in (None, *stages) and not name.endswith(_ROUTERS)]
+    groups = {
+        "attention": [name for name in used if ".self_attn." in name],
+        "mlp": [name for name in used if ".layers." in name and ".mlp" in name and ".experts." not in name],
+        "experts": [name for name in used if ".experts." in name],
+    }
+    chosen: set[str] = set()
+    for pattern in wanted:
+        found = groups[pattern] if pattern in groups else [n for n in layers if fnmatchcase(f".{n}.", f"*.{pattern}.*")]
+        if not found and (pattern not in groups or len(wanted) == 1):
+            raise ValueError(
+                f"--modules has {pattern!r}, which leaves nothing to train in this model. Use attention, mlp, "
+                f"experts, or part of a name such as {used[0]}."
+            )
+        chosen.update(found)
+    if not chosen:
+        raise ValueError(f"--modules {' '.join(wanted)} leaves nothing to train in this model. Add attention.")
+    return {name: layer for name, layer in layers.items() if name in chosen}
+
+
+def add_trainable_adapter(
+    model: Any, targets: dict[str, nn.Linear], settings: TrainingSettings, device: torch.device
+) -> dict[str, nn.Parameter]:
+    """In float32 whatever the base is. It starts as peft's does, but from the seed alone, the same in each process."""
+    generator, updates = torch.Generator().manual_seed(settings.seed), {}
+    for name, layer in targets.items():
+        down = torch.empty(settings.rank, layer.in_features, device="cpu")
+        down.uniform_(-(layer.in_features**-0.5), layer.in_features**-0.5, generator=generator)
+        updates[name] = LowRankUpdate(
+            down, down.new_zeros(layer.out_features, settings.rank), settings.alpha or len(down)
+        )
+    model.requires_grad_(False)
+    adapters.add_adapter(model, ADAPTER, updates, device)
+    weights = {}
+    for name, update in updates.items():
+        layer = model.get_submodule(name)
+        for side, start in (("lora_A", update.down), ("lora_B", update.up)):
+            factor = getattr(layer, side)[ADAPTER]
+            factor.weight = weights[f"{name}.{side}"] = nn.Parameter(start.to(factor.weight.device))
+    return weights
