@@ -1,6 +1,6 @@
 """Run a full-size model from sparse files, and compare its memory and reads with the planner's forecast.
 
-python -m benchmarks.rehearsal FOLDER --budget 9GiB
+python -m benchmarks.rehearsal FOLDER --budget 9GiB [--int4] [--train]
 
 FOLDER holds a release's config.json, its generation_config.json if it has one, and tensors.json.gz, which maps each
 tensor's name to its dtype and shape. Most weights are holes that read as zeros and cost no disk time, so this shows
@@ -22,11 +22,15 @@ from types import SimpleNamespace
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
+from peft import LoraConfig
 
-from diffusers_unified import UnifiedPipeline, streaming_stats
-from diffusers_unified.checkpoints.header import DTYPES
-from diffusers_unified.checkpoints.writing import encode_header, staged_folder
+from diffusers_unified import QuantizationConfig, UnifiedPipeline, streaming_stats, training_loss
+from diffusers_unified.checkpoints.header import DTYPES, read_header
+from diffusers_unified.checkpoints.hub import Source
+from diffusers_unified.checkpoints.writing import encode_header, staged_folder, write_tensor
 from diffusers_unified.memory.budget import parse_bytes
+from diffusers_unified.pipelines.converting import PipelineConversion
+from diffusers_unified.quantization.packing import Packer
 
 from .checkpoints import DEFAULT_FOLDER, copy_small_files, random_weight
 
@@ -60,6 +64,20 @@ def write_sparse_checkpoint(release: Path, folder: Path) -> None:
         (staging / "model.safetensors.index.json").write_text(index, encoding="utf-8")
 
 
+def write_sparse_int4(original: Path, folder: Path) -> None:
+    """The folder that `convert --quantize int4` would write, with holes for what is all zeros."""
+    packer = Packer(QuantizationConfig("int4"))
+    conversion = PipelineConversion(Source(original), None, read_header, packer)
+    with staged_folder(folder, conversion.marker) as staging:
+        places = conversion.lay_out(staging, None)
+        for weight in conversion.weights:
+            real = len(weight.stored.shape) == 1 or weight.name.endswith(_RANDOM + _RANDOM_AT_FIRST)
+            if real and weight.name not in packer.places:
+                stored = weight.stored.rows(0, _TOKENS) if weight.name.endswith(_RANDOM_AT_FIRST) else weight.stored
+                write_tensor(places[weight.name], stored.read())
+        conversion.write_small_files(staging, folder)
+
+
 def _real_bytes(name: str, like: torch.Tensor) -> bytes:
     if name.endswith("mlp.2.bias"):  # all that is left of the tokens for time and guidance
         return torch.randn(like.shape).to(like.dtype).view(torch.uint8).numpy().tobytes()
@@ -85,10 +103,34 @@ def rehearse(folder: Path, args: argparse.Namespace) -> dict[str, float]:
     tokens = [after - before for before, after in pairwise(after_tokens[1:])]
     return {
         "loading": loading,
-        "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+        "peak": peak_bytes(),
         "token": sum(tokens) / len(tokens),
         "step": after_steps[1] - after_steps[0],
     }
+
+
+def rehearse_training(folder: Path, args: argparse.Namespace) -> None:
+    pipeline = UnifiedPipeline.from_pretrained(folder, max_memory={"cpu": args.budget})
+    model = pipeline.transformer
+    model.add_adapter(LoraConfig(r=16, target_modules=r".*(self_attn|shared_mlp)\.\w+_proj(_mot_gen)?"))
+    model.gradient_checkpointing_enable()
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in weights:
+        weight.data = weight.data.float()
+    example = {"prompt": "a", "target_image": torch.rand(3, args.side, args.side)}
+    loss = training_loss(pipeline, example, system_prompt="")
+    forward = streaming_stats(pipeline).bytes_read
+    loss.backward()
+    torch.optim.AdamW(weights).step()
+    print(
+        f"One training step at {args.side} x {args.side}: peak {peak_bytes() / _GIB:.2f} GiB. It read "
+        f"{forward / _GIB:.1f} GiB forwards and {(streaming_stats(pipeline).bytes_read - forward) / _GIB:.1f} GiB "
+        f"backwards. {sum(weight.grad is not None for weight in weights)} of {len(weights)} matrices got a gradient."
+    )
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def main() -> None:
@@ -98,16 +140,24 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where to keep the checkpoint")
     parser.add_argument("--side", type=int, default=64, help="of the picture")
     parser.add_argument("--tokens", type=int, default=5)
+    parser.add_argument("--int4", action="store_true", help="on the quantised checkpoint")
+    parser.add_argument("--train", action="store_true", help="take one step of LoRA training instead")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", ".*far from the area")
     folder = args.folder / f"sparse-{args.release.name}"
     if not folder.exists():
         write_sparse_checkpoint(args.release, folder)
+    if args.int4:
+        original, folder = folder, folder.with_name(f"{folder.name}-int4")
+        if not folder.exists():
+            write_sparse_int4(original, folder)
+    cap = parse_bytes(args.budget) + 5 * _GIB  # so that a fault ends this process, not the machine
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    if args.train:
+        return rehearse_training(folder, args)
 
     options = ["--json", f"--max-memory=cpu={args.budget}", f"--size={args.side}x{args.side}"]
     plan = json.loads(subprocess.check_output([sys.executable, "-m", "diffusers_unified", "plan", folder, *options]))
-    cap = parse_bytes(args.budget) + 4 * _GIB  # so that a fault ends this process, not the machine
-    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     measured = rehearse(folder, args)
 
     print(f"{args.release.name}, {plan['weight_bytes'] / _GIB:.1f} GiB, loaded in {measured['loading']:.0f} s")

@@ -23,6 +23,7 @@ rate of {settings.learning_rate:g}. {trigger}
 {samples}
 
 ```python
+import torch
 from diffusers_unified import UnifiedPipeline
 
 pipe = UnifiedPipeline.from_pretrained({loading})
@@ -68,7 +69,9 @@ def adapter_card(
     arguments += [f"image={_literal([f'input-{number + 1}.png' for number in range(inputs)])}"] if inputs else []
     arguments += [] if settings.system_prompt is None else [f"system_prompt={_literal(settings.system_prompt)}"]
     if samples and samples[0].picture:
-        arguments += [f"width={samples[0].picture.width}", f"height={samples[0].picture.height}"]
+        arguments += [f"{name}={value}" for name, value in samples[0].options.items() if value]
+    arguments.append("generator=torch.Generator().manual_seed(0)")
+    placement = f'dtype="{str(pipeline.transformer.dtype).removeprefix("torch.")}", device_map="auto"'
     shown = [f"![Sample]({file})" for _, file in pictures]
     shown += [f"    {_literal(own.record.prompt)} -> {_literal(own.text)}" for own in samples if own.text is not None]
     return ModelCard(
@@ -79,7 +82,7 @@ def adapter_card(
             count=len(records),
             trigger=f"Start a prompt with the trigger {_literal(trigger)}." if trigger else "It needs no trigger word.",
             samples="\n\n".join(shown),
-            loading="" if is_toy and not base else f'{_literal(base or "BASE_MODEL_FOLDER")}, device_map="auto"',
+            loading="" if is_toy and not base else f"{_literal(base or 'BASE_MODEL_FOLDER')}, {placement}",
             location=_literal(repository or THIS),
             call=f"pipe{'.generate_text' * writes}({', '.join(arguments)}).{'texts' if writes else 'images'}[0]",
             licence="Apache-2.0." if is_toy else traits.licence_notice,

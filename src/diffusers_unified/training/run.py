@@ -4,6 +4,7 @@ import hashlib
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,8 @@ def train(
     progress = _earlier_progress(output, settings.identity(accelerator.num_processes), digest, resume)
     base = replace(base, dtype=base.dtype or _DTYPES.get(accelerator.mixed_precision))
     stages = {DENOISING if record.answer is None else TEXT for record in records}
-    needed = _check_model(base, records, settings, stages, output)
+    shown = _sample_records(records, reporting)
+    needed = _check_model(base, [*records, *shown], settings, stages, output)
     repository = _create_repository(reporting) if main and reporting.repository else None
     accelerator.wait_for_everyone()  # every process has looked at the output folder
 
@@ -83,7 +85,7 @@ def train(
     if settings.gradient_checkpointing:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         model.disable_input_require_grads()  # or a frozen text pathway would get a backward pass
-    trainer, shown = Trainer(stream, weights, accelerator, digest), _sample_records(records, reporting)
+    trainer = Trainer(stream, weights, accelerator, digest)
     if progress:
         trainer.restore(output, progress)
     elif main:
@@ -229,7 +231,10 @@ def _create_repository(reporting: Reporting) -> str:
 def _sample_records(records: Sequence[Record], reporting: Reporting) -> list[Record]:
     """A prompt of the user's goes with an example's input pictures and shape."""
     if reporting.sample_prompts:
-        return [replace(records[i % len(records)], prompt=own) for i, own in enumerate(reporting.sample_prompts)]
+        return [
+            replace(record, origin="--sample-prompt", prompt=own)
+            for record, own in zip(cycle(records), reporting.sample_prompts)
+        ]
     return list(records[:: max(1, len(records) // max(1, reporting.samples))][: reporting.samples])
 
 

@@ -1,8 +1,8 @@
 """Show what an adapter has learnt so far."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ class Sample:
     record: Record
     text: str | None = None
     picture: Image.Image | None = None
+    options: Mapping[str, int | None] = field(default_factory=dict)
 
 
 def make_samples(stream: Stream, records: Sequence[Record], steps: int | None) -> list[Sample]:
@@ -33,9 +34,11 @@ def make_samples(stream: Stream, records: Sequence[Record], steps: int | None) -
             text = pipeline.generate_text(example.prompt, example.image, max_new_tokens=128, **options).texts[0]
             samples.append(Sample(record, text=text))
         else:
-            options |= {"height": example.target_image.height, "width": example.target_image.width}
-            output = pipeline(example.prompt, example.image, num_inference_steps=steps, **options)
-            samples.append(Sample(record, picture=output.images[0]))
+            width, height = example.target_image.size
+            own = {"width": width, "height": height, "num_inference_steps": steps}
+            samples.append(
+                Sample(record, None, pipeline(example.prompt, example.image, **own, **options).images[0], own)
+            )
     return samples
 
 
