@@ -51,3 +51,13 @@ def sensenova():
 @pytest.fixture
 def hunyuan():
     return tiny.load(tiny.HUNYUAN)
+
+
+@pytest.fixture(scope="session")
+def flux(tmp_path_factory):
+    """The folder of a small FLUX.1."""
+    from tests import tiny_flux
+
+    folder = tmp_path_factory.mktemp("flux")
+    tiny_flux.build().save_pretrained(folder)
+    return folder

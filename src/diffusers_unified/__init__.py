@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .models.hunyuan_image_3.vision import HunyuanImage3VisionModel
     from .models.sensenova_u1.config import SenseNovaU1Config
     from .models.sensenova_u1.model import SenseNovaU1Model
+    from .parallel.config import ParallelConfig
     from .pipelines.hunyuan_image_3.pipeline import HunyuanImage3Pipeline
     from .pipelines.output import UnifiedOutput
     from .pipelines.sensenova_u1.pipeline import SenseNovaU1Pipeline
@@ -36,6 +37,7 @@ __all__ = [
     "HunyuanImage3Pipeline",
     "HunyuanImage3VisionModel",
     "InfLLMCache",
+    "ParallelConfig",
     "QuantizationConfig",
     "SenseNovaU1Config",
     "SenseNovaU1Model",
@@ -57,6 +59,7 @@ __all__ = [
 # Imported on first use: torch and diffusers take seconds, and the command line's --help needs neither.
 _MODULES = {
     "HunyuanImage3VisionModel": ".models.hunyuan_image_3.vision",
+    "ParallelConfig": ".parallel.config",
     "StreamingStats": ".memory.stats",
     "load_streamed": ".models.causal_lm",
     "streaming_stats": ".memory.streaming",

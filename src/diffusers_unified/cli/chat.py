@@ -3,26 +3,27 @@
 import argparse
 import sys
 from collections.abc import Iterator
+from typing import Any
 
-from . import options
+from . import distributed, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("question", nargs="?", help="without it, each line read is a question; end with Ctrl-D")
     options.add_model_options(parser)
+    distributed.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..pipelines.request import Task
-
-    first = Task.TEXT, arguments.question or "", arguments.image, bool(arguments.think), arguments.system_prompt
-    pipeline = options.load_pipeline(arguments, lambda empty: empty._read_request(*first))
+    loading = {"parallel_config": distributed.parallel_config(arguments)}
+    pipeline = options.load_pipeline(arguments, lambda empty: _check(empty, arguments), loading)
     generator = options.seeded_generator(arguments)
 
     from .printing import Printer
 
     messages: list[dict[str, str]] = []
-    for question in _read_questions() if arguments.question is None else [arguments.question]:
+    for question in _shared_questions(pipeline) if arguments.question is None else [arguments.question]:
+        printer = Printer(pipeline.tokenizer, sys.stdout, keep_special=bool(arguments.think))
         asked = [*messages, {"role": "user", "content": question}]
         try:
             answer = pipeline.generate_text(
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
                 system_prompt=arguments.system_prompt,
                 max_new_tokens=arguments.max_new_tokens,
                 generator=generator,
-                streamer=Printer(pipeline.tokenizer, sys.stdout, keep_special=bool(arguments.think)),
+                streamer=printer if distributed.is_first() else None,
             ).texts[0]
         except ValueError as error:
             if arguments.question is not None or not sys.stdin.isatty():
@@ -40,6 +41,21 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"error: {error}", file=sys.stderr)  # a slip must not cost the conversation
         else:
             messages = [*asked, {"role": "assistant", "content": answer.rpartition("</think>")[2].strip()}]
+
+
+def _check(pipeline: Any, arguments: argparse.Namespace) -> None:
+    from ..pipelines.request import Task
+
+    if not hasattr(pipeline, "_read_request"):
+        raise ValueError(f"{pipeline._traits.name} writes no text. Chat with SenseNova-U1 or HunyuanImage-3.0.")
+    question, think = arguments.question or "", bool(arguments.think)
+    pipeline._read_request(Task.TEXT, question, arguments.image, think, arguments.system_prompt)
+
+
+def _shared_questions(pipeline: Any) -> Iterator[str]:
+    questions = _read_questions() if distributed.is_first() else iter(())
+    while question := distributed.from_first(pipeline, next(questions, None)):
+        yield question
 
 
 def _read_questions() -> Iterator[str]:

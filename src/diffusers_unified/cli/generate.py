@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 from .. import __version__
-from . import options
+from . import distributed, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,40 +17,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=options.positive, metavar="N", help="default: the model's")
     add("--guidance", type=float, metavar="SCALE", help="default: the model's")
     add("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
+    add("--step-cache", action="store_true", help="forecast the steps at which little changes")
+    add("--transformer", metavar="FILE", help="for FLUX.1: a Nunchaku file to take the transformer from")
     options.add_model_options(parser)
+    distributed.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from .picture_files import choose_output, recorded_seed, save_picture
 
-    output = choose_output(arguments.output)
-    generator = options.seeded_generator(arguments)
+    parallel = distributed.parallel_config(arguments, "sequence" if arguments.transformer else "tensor")
+    output = choose_output(arguments.output) if distributed.is_first() else None
+    generator = options.seeded_generator(arguments)  # of several ranks, only the first one's counts
     for image in arguments.image:
         if recorded_seed(image) == arguments.seed:
             warnings.warn(f"{image} was made with this seed, which tends to ruin an edit. Use another.", stacklevel=1)
-    pipeline = options.load_pipeline(arguments, lambda empty: _check(empty, arguments))
+    loading = {"parallel_config": parallel} | ({"transformer": arguments.transformer} if arguments.transformer else {})
+    pipeline = options.load_pipeline(arguments, lambda empty: _check(empty, arguments), loading)
+    if arguments.step_cache:
+        pipeline.enable_step_cache()
 
     from .printing import Printer
 
+    call = _call(pipeline, arguments)
+    streamer = Printer(pipeline.tokenizer, sys.stderr, keep_special=True) if output and not _is_flux(pipeline) else None
+    result = pipeline(**call, generator=generator, streamer=streamer)
+    if output is None:
+        return
+    dtype = str(pipeline.transformer.dtype).removeprefix("torch.")
+    setup = {"version": __version__, "model": arguments.model, "dtype": dtype, "lora": arguments.lora}
+    chosen = {name: getattr(arguments, name) for name in ("quantize", "step_cache", "transformer")}
+    setup |= {name: value for name, value in (chosen | {"parallel": parallel}).items() if value}
+    save_picture(result.images[0], output, {**setup, "seed": arguments.seed, **call})
+    print(f"seed {arguments.seed}", file=sys.stderr)
+    print(output)
+
+
+def _is_flux(pipeline: Any) -> bool:
+    return not hasattr(pipeline, "_read_request")
+
+
+def _call(pipeline: Any, arguments: argparse.Namespace) -> dict[str, Any]:
+    """With the defaults filled in, for the picture's record."""
+    defaults = pipeline._defaults if _is_flux(pipeline) else pipeline.config
     width, height = arguments.size or (None, None)
-    call = {
+    return {
         "prompt": arguments.prompt,
         "image": arguments.image,
         "width": width,
         "height": height,
-        "num_inference_steps": arguments.steps or pipeline.config.num_inference_steps,
-        "guidance_scale": pipeline.config.guidance_scale if arguments.guidance is None else arguments.guidance,
+        "num_inference_steps": arguments.steps or defaults["num_inference_steps"],
+        "guidance_scale": defaults["guidance_scale"] if arguments.guidance is None else arguments.guidance,
         "negative_prompt": arguments.negative_prompt,
-        "think": pipeline.config.think if arguments.think is None else arguments.think,
+        "think": defaults.get("think") if arguments.think is None else arguments.think,
         "max_new_tokens": arguments.max_new_tokens,
         "system_prompt": arguments.system_prompt,
     }
-    result = pipeline(**call, generator=generator, streamer=Printer(pipeline.tokenizer, sys.stderr, keep_special=True))
-    dtype = str(pipeline.transformer.dtype).removeprefix("torch.")
-    setup = {"version": __version__, "model": arguments.model, "dtype": dtype, "lora": arguments.lora}
-    save_picture(result.images[0], output, {**setup, "seed": arguments.seed, **call})
-    print(f"seed {arguments.seed}", file=sys.stderr)
-    print(output)
 
 
 def _check(pipeline: Any, arguments: argparse.Namespace) -> None:
@@ -58,6 +80,9 @@ def _check(pipeline: Any, arguments: argparse.Namespace) -> None:
     from ..pipelines.noise import Noise
     from ..pipelines.request import Task
 
+    if _is_flux(pipeline):
+        pipeline._read_call(**_call(pipeline, arguments))
+        return
     think = pipeline.config.think if arguments.think is None else arguments.think
     texts = arguments.system_prompt, arguments.negative_prompt
     request = pipeline._read_request(Task.DRAWING, arguments.prompt, arguments.image, think, *texts)

@@ -82,7 +82,9 @@ def seeded_generator(arguments: argparse.Namespace) -> Any:
     return torch.Generator().manual_seed(arguments.seed)
 
 
-def load_pipeline(arguments: argparse.Namespace, check_call: Callable[[Any], object]) -> Any:
+def load_pipeline(
+    arguments: argparse.Namespace, check_call: Callable[[Any], object], loading_options: Any = None
+) -> Any:
     """The call and the adapters are checked on the model without its weights, which can take hours to download."""
     from .. import UnifiedPipeline
     from ..checkpoints.hub import Source
@@ -94,11 +96,17 @@ def load_pipeline(arguments: argparse.Namespace, check_call: Callable[[Any], obj
     def check(empty: Any) -> None:
         check_call(empty)
         for path, _ in arguments.lora:
-            parse_adapter(read_adapter(Source(path), None), adaptable_layers(empty.transformer))
+            if hasattr(empty, "_check_adapter"):
+                empty._check_adapter(path)
+            else:
+                parse_adapter(read_adapter(Source(path), None), adaptable_layers(empty.transformer))
 
     placement, options = (arguments.device, max_memory(arguments)), {"quantization_config": arguments.quantize}
+    options |= loading_options or {}
     pipeline = loading.load_pipeline(UnifiedPipeline, arguments.model, arguments.dtype, *placement, options, check)
-    for path, _ in arguments.lora:
-        pipeline.load_lora_weights(path)
-    pipeline.set_adapters(pipeline.get_active_adapters(), [scale for _, scale in arguments.lora])
+    names = [f"lora_{number}" for number in range(len(arguments.lora))]
+    for name, (path, _) in zip(names, arguments.lora, strict=True):
+        pipeline.load_lora_weights(path, name)
+    if names:
+        pipeline.set_adapters(names, [scale for _, scale in arguments.lora])
     return pipeline

@@ -48,6 +48,8 @@ def product_dtype(inputs: Tensor) -> torch.dtype:
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if torch.compiler.is_compiling():  # the questions below would break the graph
+        return nn.functional.linear(inputs, weight, bias)
     widens = inputs.is_cpu and _lacks_instructions(inputs.dtype)
     if torch.is_grad_enabled() and (hasattr(weight, "again") or (widens and not weight.requires_grad)):
         outputs = frozen_product(inputs, {"weight": weight}, _multiply, _multiply_back)

@@ -11,6 +11,7 @@ from peft.functional import delete_adapter, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
+from ..parallel.adapters import join_adapter, own_updates, whole_modules
 from .dialects import LowRankUpdate
 
 
@@ -19,12 +20,13 @@ def adapted_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def adaptable_layers(model: nn.Module) -> dict[str, nn.Module]:
-    plain = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)}
+    plain = {name: module for name, module in whole_modules(model).items() if isinstance(module, nn.Linear | nn.Conv2d)}
     return {name.removesuffix(".base_layer"): module for name, module in plain.items() if ".lora_" not in name}
 
 
 def add_adapter(model: Any, name: str, updates: Mapping[str, LowRankUpdate], device: torch.device) -> None:
     """`device` is where the adapter goes for a layer whose own weights are offloaded."""
+    updates = own_updates(model, updates)
     (rank, alpha), _ = Counter((update.rank, update.alpha) for update in updates.values()).most_common(1)[0]
     config = LoraConfig(
         r=rank,
@@ -44,6 +46,7 @@ def add_adapter(model: Any, name: str, updates: Mapping[str, LowRankUpdate], dev
             dtype = base.dtype if base.is_floating_point() else model.dtype  # the base may be packed
             weight = weight.to(device if base.is_meta else base.device, dtype, copy=True)
             matrices[name].weight = nn.Parameter(weight, requires_grad=False)
+    join_adapter(model, name)
 
 
 def activate(model: nn.Module, scales: Mapping[str, float]) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..checkpoints.excerpt import Excerpt
 from ..checkpoints.header import CheckpointError, StoredTensor
 from .units import Unit, Weight
 
@@ -129,6 +130,10 @@ class Reader:
 
     def _read(self, stored: StoredTensor, start: int, size: int, region: memoryview) -> int:
         """Read those bytes of `stored` into `region`, and return where in it they begin."""
+        if isinstance(stored, Excerpt):  # in short stretches, which direct reads would widen to whole pages
+            with self._named_errors(stored.file), self._opened(stored.file, direct=False) as stream:
+                stored.read_into(stream, start, region[:size])
+            return 0
         lead = (stored.offset + start) % PAGE if self.layout.direct else 0
         wanted = lead + size
         target = region[: _round_up(wanted, PAGE) if self.layout.direct else wanted]
@@ -142,12 +147,17 @@ class Reader:
                 self._read_range(stored.file, stored.offset + start - lead, target, wanted, direct=False)
         return lead
 
-    def _read_range(self, file: Path, offset: int, target: memoryview, wanted: int, direct: bool) -> None:
+    @contextmanager
+    def _opened(self, file: Path, direct: bool) -> Iterator[FileIO]:
         with FileIO(file, opener=lambda path, flags: os.open(path, flags | (os.O_DIRECT if direct else 0))) as stream:
             if _FileMark.stamp_of(os.fstat(stream.fileno())) != self._marks[file].stamp:
                 if (now := _FileMark.of(file)).content != self._marks[file].content:
                     raise EOFError("it has been truncated or changed since the model was loaded")
                 self._marks[file] = now  # the same file, put back
+            yield stream
+
+    def _read_range(self, file: Path, offset: int, target: memoryview, wanted: int, direct: bool) -> None:
+        with self._opened(file, direct) as stream:
             stream.seek(offset)
             done = 0
             while done < wanted:

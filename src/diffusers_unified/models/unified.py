@@ -1,11 +1,21 @@
 """What the shared loops ask of a family's transformer."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..layers.attention import Attention
+from ..layers.compiling import compile_blocks, for_layers
+from ..layers.rotary import Rotary
+from ..parallel.plan import ShardingPlan
 from .loading import CheckedLoading
+
+ALL_LAYERS = slice(None)
 
 
 class UnifiedModel(CheckedLoading, PreTrainedModel):
@@ -15,8 +25,18 @@ class UnifiedModel(CheckedLoading, PreTrainedModel):
     """
 
     _supports_sdpa = True
+    supports_gradient_checkpointing = True
+    gradient_checkpointing = False
     # No module reads another's weights, so each can be streamed alone. They are read ahead in the order of definition.
     calls_its_leaves = True
+    _repeated_blocks: list[str]
+
+    def compile_repeated_blocks(self, **options: Any) -> None:
+        """As in diffusers: `torch.compile` each layer, with these options. Shapes are dynamic, as prompts vary."""
+        compile_blocks(self, {"dynamic": True, **options})
+
+    def sharding_plan(self) -> ShardingPlan:
+        raise NotImplementedError
 
     def stage_of(self, module: str) -> str | None:
         """The only stage of a call, TEXT or DENOISING, that uses this module; None if both do."""
@@ -41,12 +61,32 @@ class UnifiedModel(CheckedLoading, PreTrainedModel):
         attention: Attention,
         denoising: bool = False,
         rows: Tensor | None = None,
+        layers: slice = ALL_LAYERS,
     ) -> Tensor:
         """Run the layers on packed tokens: `hidden` is (tokens, hidden size) and `positions` (tokens, axes).
 
         With `rows`, only those tokens are returned, and the last feed-forward network runs on them alone.
         """
         raise NotImplementedError
+
+    def _run_layers(
+        self,
+        stack: Sequence[Any],
+        layers: slice,
+        hidden: Tensor,
+        rotary: Rotary,
+        attention: Attention,
+        rows: Tensor | None,
+        *arguments: Any,
+    ) -> Tensor:
+        indexes = range(len(stack))[layers]
+        with for_layers(attention, indexes) as shares:
+            for index, share in zip(indexes, shares, strict=True):
+                layer = stack[index]
+                if self.gradient_checkpointing and torch.is_grad_enabled():
+                    layer = partial(self._gradient_checkpointing_func, layer)
+                hidden = layer(hidden, rotary, share, *arguments, rows if index == indexes[-1] else None)
+        return hidden
 
     def predict_text(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:
         """The last layer's output -> the logits of `tokens`, or of the whole vocabulary."""

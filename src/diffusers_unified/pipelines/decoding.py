@@ -59,10 +59,10 @@ class Draft:
     tokens: list[int] = field(default_factory=list)
     stop: int | None = None  # the dropped token that ended it
 
-    def forced_token(self) -> int | None:
+    def next_token(self, sampler: Sampler, logits: torch.Tensor) -> int:
         if self.tokens and self.tokens[-1] in self.grammar.forced and self.tokens.count(self.tokens[-1]) == 1:
             return self.grammar.forced[self.tokens[-1]]
-        return None
+        return sampler.choose(logits, self.tokens, self.generator)
 
 
 def write(
@@ -86,15 +86,15 @@ def decode(runner: Runner, drafts: Sequence[Draft], sampler: Sampler, max_new_to
     for index, draft in enumerate(drafts):
         if any(draft.prefix is earlier.prefix for earlier in drafts[:index]):
             draft.prefix = draft.prefix.copy()
+    runner.ranks.check_same((len(drafts), max_new_tokens), "another max_new_tokens or number of texts")
     stream.begin(drafts[0].prefix)
     writing = list(drafts)
     for written in range(max_new_tokens):
         if written:
             runner.advance([draft.prefix for draft in writing], [draft.tokens[-1] for draft in writing])
         logits = runner.next_logits([draft.prefix for draft in writing])
-        for draft, row in zip(list(writing), logits, strict=True):
-            token = draft.forced_token()
-            token = sampler.choose(row, draft.tokens, draft.generator) if token is None else token
+        tokens = [draft.next_token(sampler, row) for draft, row in zip(writing, logits, strict=True)]
+        for draft, token in zip(list(writing), runner.ranks.control.first_numbers(tokens), strict=True):
             if token in draft.grammar.stops:
                 draft.stop = token
             else:

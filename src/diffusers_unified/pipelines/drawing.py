@@ -30,7 +30,8 @@ def choose_sizes(
     questions = [layout.size_question(subject.conversation, subject.thought) for subject in subjects]
     prefixes = runner.prefill([items for items, _ in questions], reuse)
     tokens, sizes = zip(*questions[0][1].items(), strict=True)
-    return [sizes[best] for best in runner.next_logits(prefixes, list(tokens)).argmax(dim=-1).tolist()], prefixes
+    best = runner.next_logits(prefixes, list(tokens)).argmax(dim=-1).tolist()
+    return [sizes[index] for index in runner.ranks.control.first_numbers(best)], prefixes
 
 
 def draw(
@@ -48,7 +49,10 @@ def draw(
         for branch in denoiser.branches
         for index, (subject, size) in enumerate(subjects)
     }
-    prefixes = dict(zip(sequences, runner.prefill(list(sequences.values()), reuse), strict=True))
+    runner.check(list(sequences.values()), reuse)
+    branches = denoiser.own_branches(runner.ranks)
+    own = {key: sequence for key, sequence in sequences.items() if key[0] in branches}
+    prefixes = dict(zip(own, runner.prefill_checked(list(own.values()), reuse), strict=True))
     reuse.clear()
 
     noises = [noise.take(size, subject.generator).to(runner.device) for subject, size in subjects]
@@ -58,7 +62,7 @@ def draw(
         pixels = denoiser.run(
             canvas_for(size),
             torch.stack([noises[index] for index in batch]),
-            {branch: [prefixes[branch, index] for index in batch] for branch in denoiser.branches},
+            {branch: [prefixes[branch, index] for index in batch] for branch in branches},
             [subjects[index][0].generator for index in batch],
         )
         pictures.update(zip(batch, pixels, strict=True))

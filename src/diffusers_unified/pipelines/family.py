@@ -14,11 +14,24 @@ from .prefix import Runner
 from .request import Request, Task
 
 
-@dataclass(frozen=True)
-class Traits:
-    """The constants of a family."""
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    """What a model card says of a family."""
 
     name: str
+    licence_metadata: Mapping[str, str]
+    licence_notice: str
+    tasks: tuple[str, ...] = ("image-to-image", "image-text-to-text")  # besides text to image
+    loader: tuple[str, str] = (  # the imports, and the class whose `from_pretrained` opens a saved folder
+        "import diffusers_unified  # tells diffusers about the pipeline class\nfrom diffusers import DiffusionPipeline",
+        "DiffusionPipeline",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits(Listing):
+    """The constants of a family."""
+
     published_model_type: str
     published_prefixes: Mapping[str, str]  # where each component's tensors are in the publisher's checkpoint
     unused_prefixes: tuple[str, ...]
@@ -28,8 +41,6 @@ class Traits:
     thinks_greedily: bool
     max_images: int
     composites_transparency: bool
-    licence_metadata: Mapping[str, str]  # for the model card
-    licence_notice: str
 
 
 @dataclass(frozen=True)

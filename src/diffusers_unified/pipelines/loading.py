@@ -35,6 +35,7 @@ from ..quantization.config import QuantizationConfig
 from ..quantization.packing import Packer
 from ..quantization.stored import check_quantization
 from .calibration import calibrate_pipeline
+from .division import Division
 from .layout import Size
 
 FORMAT_VERSION = 1
@@ -60,9 +61,13 @@ class Blueprint:
             own = dtype.get(component, dtype.get("default")) if isinstance(dtype, dict) else dtype
             set_dtype(model, resolve_dtype(own))
 
-    def list_units(self, read: HeaderReader = read_header, packer: Packer | None = None) -> list[Unit]:
+    def list_units(
+        self, read: HeaderReader = read_header, packer: Packer | None = None, division: Division | None = None
+    ) -> list[Unit]:
         """It fits the models to the tensors' formats, so call it once, after `set_dtype`."""
         tensors = self.list_tensors(read)
+        if division:
+            tensors["transformer"] = division.divide(self.models["transformer"], tensors["transformer"])
         if packer:
             if "transformer" not in self.models:
                 raise ValueError("A `transformer` that is passed in cannot be quantised. Leave one of the two out.")
@@ -100,6 +105,7 @@ def load_pipeline(
     source = Source.take_from(BUILTIN_MODEL if name is None else name, options)
     torch_dtype = options.pop("torch_dtype", None)
     dtype, packer = torch_dtype if dtype is None else dtype, take_packer(options)
+    parallel_config = options.pop("parallel_config", None)
 
     def read_empty() -> Blueprint:
         empty = read_blueprint(source, options, base)
@@ -112,20 +118,28 @@ def load_pipeline(
         check(pipeline)
     workload = pipeline._workload(Size(pipeline.config.image_size, pipeline.config.image_size))
     reserve = reserved_bytes(transformer.config, transformer.dtype.itemsize, workload)
+    division = None if parallel_config is None else Division(parallel_config, pipeline, device_map, max_memory)
+    if division:
+        device_map, max_memory = division.placement(reserve)
     named_map = _with_component_names(device_map, blueprint.models)
     if source.lacks_weights(blueprint.weight_folders):
         trial = partial(read_empty().list_units, source.header_reader(blueprint.folder))
-        plan_before_download(lambda: trial(packer and Packer(packer.config)), named_map, max_memory, reserve)
+        plan_before_download(lambda: trial(packer and Packer(packer.config), division), named_map, max_memory, reserve)
     source.fetch_weights(blueprint.folder, blueprint.weight_folders)
-    units = blueprint.list_units(packer=packer)
+    units = blueprint.list_units(packer=packer, division=division)
     plan = plan_placement(units, named_map, max_memory, reserve)
     if packer and packer.calibrates:
         packer.activity = calibrate(blueprint.folder, packer.config, dtype, max_memory)
+        packer.activity = division.own_activity(packer.activity) if division else packer.activity
+    for buffer in (buffer for model in blueprint.models.values() for buffer in model.buffers()):
+        buffer.data = buffer.to(plan.device)
     place(blueprint.models, units, plan, packer.fill if packer else None)
     if device_map is not None or max_memory is not None:
         pipeline.hf_device_map = as_device_map(plan)
     if len({plan.device, *plan.resident.values()}) > 1:
         pipeline._main_device = plan.device
+    if division:
+        division.finish()
     return pipeline
 
 
@@ -172,6 +186,14 @@ def read_blueprint(source: Source, replacements: dict[str, Any] | None = None, b
             raise FileNotFoundError(f"The conversion into {folder} did not finish. Run the same command again.")
         raise FileNotFoundError(f"{source.name} has neither config.json nor {INDEX_FILE}. Give a checkpoint's folder.")
     settings = Settings.read(folder / ("config.json" if published else INDEX_FILE))
+    if settings.values.get("_class_name") == "FluxPipeline":
+        if hasattr(base, "_traits"):
+            raise ValueError(f"{source.name} is a FLUX.1 checkpoint. Load it with UnifiedPipeline.")
+        from .flux.loading import read_flux_blueprint  # it builds on this module
+
+        return read_flux_blueprint(source, folder, settings, replacements)
+    if isinstance(replacements.get("transformer"), str | os.PathLike):
+        raise ValueError(f"A Nunchaku file replaces the transformer of FLUX.1, which {source.name} is not.")
     family = _find_family(settings, published)
     if not issubclass(family, base):
         raise ValueError(f"{source.name} is a {family._traits.name} checkpoint. Load it with UnifiedPipeline.")
@@ -185,7 +207,7 @@ def read_blueprint(source: Source, replacements: dict[str, Any] | None = None, b
     else:
         check_format_version(settings.get("format_version", int))
         arguments = {
-            name: _saved_component(folder / name, value) if isinstance(value, list) else value
+            name: saved_component(folder / name, value) if isinstance(value, list) else value
             for name, value in settings.values.items()
             if name in accepted and name not in replacements
         }
@@ -228,7 +250,7 @@ def _find_family(settings: Settings, published: bool) -> Any:
     return by_name[found]
 
 
-def _saved_component(folder: Path, entry: list[Any]) -> Any:
+def saved_component(folder: Path, entry: list[Any]) -> Any:
     # Only these libraries: a folder must not choose what gets imported.
     libraries = {LIBRARY: sys.modules[LIBRARY], "diffusers": diffusers, "transformers": transformers}
     library, class_name = map(str, entry) if len(entry) == 2 else ("", "")

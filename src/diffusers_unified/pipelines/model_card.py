@@ -18,10 +18,9 @@ _TEMPLATE = """---
 It needs the `diffusers-unified` package, and runs no remote code.
 
 ```python
-import diffusers_unified  # tells diffusers about the pipeline class
-from diffusers import DiffusionPipeline
+{loader[0]}
 
-pipe = DiffusionPipeline.from_pretrained("THIS_FOLDER_OR_REPOSITORY")
+pipe = {loader[1]}.from_pretrained("THIS_FOLDER_OR_REPOSITORY")
 picture = pipe("a red circle").images[0]
 ```
 
@@ -68,10 +67,11 @@ def model_card(pipeline: Any) -> ModelCard:
         pipeline_tag="text-to-image",
         base_model=base_model,
         base_model_relation="quantized" if base_model and quantization else None,
-        tags=["diffusers-unified", "image-to-image", "image-text-to-text"],
+        tags=["diffusers-unified", *traits.tasks],
         **traits.licence_metadata,
     )
-    return ModelCard(_TEMPLATE.format(metadata=metadata.to_yaml(), name=traits.name, summary=summary, licence=licence))
+    texts = {"name": traits.name, "summary": summary, "licence": licence, "loader": traits.loader}
+    return ModelCard(_TEMPLATE.format(metadata=metadata.to_yaml(), **texts))
 
 
 def language_model_card(model: Any, base_model: str | None) -> ModelCard:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..layers.attention import KVCache, PackedAttention, Run, Segment
-from ..models.unified import UnifiedModel
+from ..models.unified import ALL_LAYERS, UnifiedModel
+from ..parallel.ranks import ranks_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +100,7 @@ class Runner:
     """Passes over one model during one pipeline call."""
 
     def __init__(self, model: UnifiedModel, device: torch.device) -> None:
-        self.model, self.device = model, device
+        self.model, self.device, self.ranks = model, device, ranks_of(model)
         self.max_length: int = model.config.max_position_embeddings
 
     def prefill(self, sequences: Sequence[Sequence[Item]], reuse: Sequence[Prefix] = ()) -> list[Prefix]:
@@ -108,8 +109,18 @@ class Runner:
         A beginning shared with another sequence, or with a prefix in `reuse`, is not computed again. The prefixes in
         `reuse` are used up: they may grow into those returned.
         """
+        self.check(sequences, reuse)
+        return self.prefill_checked(sequences, reuse)
+
+    def check(self, sequences: Sequence[Sequence[Item]], reuse: Sequence[Prefix]) -> None:
+        """Every rank checks every sequence, so that all raise together."""
+        if self.ranks.control.size > 1:
+            outlines = [[item if isinstance(item, int) else -len(item.embeddings) for item in own] for own in sequences]
+            self.ranks.check_same(outlines, "another prompt or picture")
         if not reuse:  # a text that ran up to the limit still gets its picture
             self._check_length(max(map(count_tokens, sequences)))
+
+    def prefill_checked(self, sequences: Sequence[Sequence[Item]], reuse: Sequence[Prefix]) -> list[Prefix]:
         work = Pass(self.model, self.device)
         done: dict[tuple[Item, ...], Prefix] = {}
         unclaimed = list(dict.fromkeys(reuse))
@@ -142,9 +153,14 @@ class Runner:
 
     def denoise(self, prefixes: Sequence[Prefix], hidden: Tensor, offsets: Tensor, runs: tuple[Run, ...]) -> Tensor:
         """Run (prefixes, tokens, hidden size), each row after its prefix. The prefixes stay as they are."""
+        return self.run_layers(ALL_LAYERS, prefixes, hidden, offsets, runs)
+
+    def run_layers(
+        self, layers: slice, prefixes: Sequence[Prefix], hidden: Tensor, offsets: Tensor, runs: tuple[Run, ...]
+    ) -> Tensor:
         positions = torch.cat([_place(self.model, prefix, offsets) for prefix in prefixes]).to(self.device)
         attention = PackedAttention([Segment(prefix.cache, prefix.length, runs) for prefix in prefixes])
-        return self.model(hidden.flatten(0, 1), positions, attention, denoising=True).view(hidden.shape)
+        return self.model(hidden.flatten(0, 1), positions, attention, denoising=True, layers=layers).view(hidden.shape)
 
     def _check_length(self, tokens: int) -> None:
         if tokens > self.max_length:

@@ -11,7 +11,11 @@ from torch import Tensor
 
 from .._registration import LIBRARY
 from ..lora.mixin import LoraMixin
-from ..memory.streaming import exclusive, stores_of
+from ..memory.streaming import exclusive
+from ..parallel.config import ParallelConfig
+from ..parallel.plan import ShardingPlan
+from ..parallel.ranks import ranks_of
+from ..parallel.sharding import divide_unified
 from . import loading, saving
 from .arguments import Generators, generator_for_each, one_of, optional_count, warn
 from .conversation import Messages, check_text, parse_prompts
@@ -22,17 +26,19 @@ from .family import Family, GuidanceArguments
 from .image_input import as_image_list, load_image
 from .layout import Branch, Size, Think
 from .noise import Noise
+from .offloading import OffloadingChecks
 from .output import OUTPUT_TYPES, UnifiedOutput, convert_pictures
 from .prefix import Runner
 from .request import Request, Task
 from .sampling import Sampler
 from .schedule import Schedule
 from .sizes import requested_size, warn_if_untrained
+from .step_cache import StepCaching
 
 Prompt = str | Messages | Sequence[str | Messages]
 
 
-class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
+class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCaching, Family):
     """Draws, edits, thinks and chats with one transformer. `from_pretrained` returns the subclass of the family."""
 
     _callback_tensor_inputs = ["latents"]
@@ -52,7 +58,8 @@ class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
         """Load a publisher's checkpoint as it is, or a folder from `save_pretrained`; with no name, the built-in toy.
 
         `options` are the Hub's (`revision`, `token`, `cache_dir`, `local_files_only`, `force_download`, `subfolder`),
-        `torch_dtype`, or replacements for components and defaults, such as `scheduler` and `system_prompt`.
+        `torch_dtype`, `quantization_config`, `parallel_config`, or replacements for components and defaults, such as
+        `scheduler` and `system_prompt`. A FLUX.1 folder gives a subclass of diffusers' FluxPipeline.
         """
         return loading.load_pipeline(cls, pretrained_model_name_or_path, dtype, device_map, max_memory, options)
 
@@ -68,6 +75,7 @@ class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
         """Write an ordinary diffusers folder with a model card. `hub_options` are those of `push_to_hub`."""
         if not safe_serialization:
             raise ValueError("Weights are only saved as safetensors. Remove safe_serialization=False.")
+        self._refuse_if_divided("be saved")
         saving.save_pipeline(self, save_directory, max_shard_size, push_to_hub, hub_options)
 
     def register_to_config(self, **values: Any) -> None:
@@ -76,30 +84,6 @@ class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
             if isinstance(value, tuple) and str(value[0]).startswith(f"{LIBRARY}."):
                 values[name] = (LIBRARY, value[1])
         super().register_to_config(**values)
-
-    def enable_model_cpu_offload(self, gpu_id: int | None = None, device: Any = None) -> None:
-        self._refuse_second_offloading()
-        super().enable_model_cpu_offload(gpu_id, device)
-
-    def enable_group_offload(self, *arguments: Any, **options: Any) -> None:
-        self._refuse_second_offloading()
-        super().enable_group_offload(*arguments, **options)
-
-    def enable_sequential_cpu_offload(self, gpu_id: int | None = None, device: Any = None) -> None:
-        self._refuse_second_offloading()
-        super().enable_sequential_cpu_offload(gpu_id, device)
-        # diffusers turns "cpu" into "cpu:0", on which accelerate's hooks fail.
-        for model in saving.models_of(self).values():
-            for hook in (module._hf_hook for module in model.modules() if hasattr(module, "_hf_hook")):
-                for part in getattr(hook, "hooks", [hook]):
-                    if part.execution_device == torch.device("cpu:0"):
-                        part.execution_device = torch.device("cpu")
-
-    def _refuse_second_offloading(self) -> None:
-        if stores_of(self):
-            raise ValueError(
-                "This pipeline streams its weights. To offload it, load it without max_memory or device_map."
-            )
 
     @property
     def interrupt(self) -> bool:
@@ -212,6 +196,11 @@ class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
             f"{self._traits.name} cannot mix text and pictures in one answer. Use generate_text, and then draw."
         )
 
+    def _sharding_plan(self, config: ParallelConfig) -> ShardingPlan:
+        return self.transformer.sharding_plan()
+
+    _divide = staticmethod(divide_unified)
+
     @contextmanager
     def _call(self, streamer: Any) -> Iterator[tuple[Runner, TextStream]]:
         with text_stream(streamer) as stream, exclusive(self), torch.no_grad():
@@ -273,7 +262,9 @@ class UnifiedPipeline(DiffusionPipeline, LoraMixin, Family):
         if callback is not None and not callable(callback):
             raise TypeError("`callback_on_step_end` must be a function of (pipeline, step, timestep, tensors).")
         schedule = Schedule(self.scheduler, self.config.num_inference_steps if steps is None else steps, shift)
-        denoiser = Denoiser(self, schedule, self._guidance(request, guidance), callback)
+        denoiser = Denoiser(self, schedule, self._guidance(request, guidance), callback, self._step_cache)
         if denoiser.branches == [Branch.CONDITIONAL] and (request.negative_prompt or guidance.interval is not None):
             warn("No step is guided, so negative_prompt and guidance_interval have no effect. Raise guidance_scale.")
+        if (ranks := ranks_of(self.transformer).guidance.size) > len(denoiser.branches):
+            warn(f"This call has {len(denoiser.branches)} guidance branch(es) for {ranks} ranks, so some are idle.")
         return denoiser

@@ -28,13 +28,15 @@ def choose_layers(model: Any, config: QuantizationConfig) -> dict[str, str]:
     linear = [name for name, module in model.named_modules() if type(module) in (nn.Linear, Linear)]
     groups = {"all": [name for name in linear if _IN_A_BLOCK.search(name) and not _IN_A_ROUTER.search(name)] + stacked}
     groups["experts"] = [name for name in linear if name.startswith(homes)] + stacked
+    if not groups["all"]:
+        raise ValueError("This model has no plain layers to quantise. Load it as it is, or quantise the original.")
     chosen: list[str] = []
     for pattern in config.modules or ["experts" if groups["experts"] else "all"]:
         found = groups.get(pattern) or [name for name in groups["all"] if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
         if not found:
             raise ValueError(
                 f"`modules` has {pattern!r}, which names no layer that can be quantised. Use 'experts', 'all', or part "
-                f"of a name such as {groups['all'][0] if groups['all'] else 'none: this model has no such layer'}."
+                f"of a name such as {groups['all'][0]}."
             )
         chosen += found
     if config.modules:

@@ -11,7 +11,8 @@ from ...layers.rotary import Rotary, rotary_angles
 from ...layers.text_head import TextHead, logits_of
 from ...layers.timestep import TimestepEmbedder
 from ...memory.units import DENOISING, TEXT
-from ..unified import UnifiedModel
+from ...parallel.plan import Cut, HeadGroups, Inputs, Outputs, ShardingPlan
+from ..unified import ALL_LAYERS, UnifiedModel
 from .config import HunyuanImage3Config
 from .decoder import HunyuanImage3Layer
 from .latents import LatentEmbedder, VelocityHead
@@ -28,6 +29,7 @@ class HunyuanImage3Model(UnifiedModel):
 
     config_class = HunyuanImage3Config
     _no_split_modules = ["HunyuanImage3Layer", "LatentEmbedder", "VelocityHead"]
+    _repeated_blocks = ["HunyuanImage3Layer"]
     _keep_in_fp32_modules_strict = ["wg"]
 
     def __init__(self, config: HunyuanImage3Config) -> None:
@@ -56,6 +58,19 @@ class HunyuanImage3Model(UnifiedModel):
         if module.startswith("model."):
             return None
         return TEXT if module.startswith(("lm_head", "vision_aligner")) else DENOISING
+
+    def sharding_plan(self) -> ShardingPlan:
+        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
+        attention, mlp = "model.layers.*.self_attn", "model.layers.*.mlp"
+        cuts: dict[str, Cut] = {
+            f"{attention}.qkv_proj": HeadGroups(heads, kv_heads),
+            f"{attention}.o_proj": Inputs(),
+            f"{mlp}.shared_mlp.gate_and_up_proj": Outputs((1, 1)),
+            f"{mlp}.shared_mlp.down_proj": Inputs(),
+            "*_emb*.mlp.0": Outputs(),
+            "*_emb*.mlp.2": Inputs(),
+        }
+        return ShardingPlan(heads, kv_heads, cuts, [attention, mlp, "*_emb*.mlp"], head_counts={attention: "kv_heads"})
 
     def position(self, index: int, offset: int) -> tuple[int, ...]:
         return offset, offset
@@ -98,12 +113,11 @@ class HunyuanImage3Model(UnifiedModel):
         attention: Attention,
         denoising: bool = False,
         rows: Tensor | None = None,
+        layers: slice = ALL_LAYERS,
     ) -> Tensor:
         by_y, by_x = rotary_angles(positions, self.config.head_dim, self.config.rope_theta_2d).unbind(1)
         rotary = Rotary.from_angles([torch.stack([by_y[:, 0::2], by_x[:, 1::2]], dim=-1).flatten(1)])
-        for index, layer in enumerate(self.model.layers, start=1):
-            hidden = layer(hidden, rotary, attention, rows if index == len(self.model.layers) else None)
-        return hidden
+        return self._run_layers(self.model.layers, layers, hidden, rotary, attention, rows)
 
     @apply_forward_hook
     def predict_text(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:

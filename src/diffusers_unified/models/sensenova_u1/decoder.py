@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ...layers.attention import Attention
+from ...layers.compiling import LayerAttention, dispatch
 from ...layers.experts import Experts, route
 from ...layers.feed_forward import SwiGLU
 from ...layers.products import Linear
@@ -28,9 +28,9 @@ class Twinned(nn.Module):
 
 
 class SelfAttention(Twinned):
-    def __init__(self, config: SenseNovaU1Config, layer_index: int) -> None:
+    def __init__(self, config: SenseNovaU1Config) -> None:
         super().__init__()
-        self.layer_index, self.head_dim = layer_index, config.head_dim
+        self.head_dim = config.head_dim
         width, query_width = config.hidden_size, config.num_attention_heads * config.head_dim
         self.add_twins("q_proj", lambda: Linear(width, query_width, bias=False))
         for name in ("k_proj", "v_proj"):
@@ -39,14 +39,14 @@ class SelfAttention(Twinned):
         for name in ("q_norm", "q_norm_hw", "k_norm", "k_norm_hw"):
             self.add_twins(name, lambda: nn.RMSNorm(config.head_dim // 2, config.rms_norm_eps))
 
-    def forward(self, hidden: Tensor, rotary: Rotary, attention: Attention, pathway: str) -> Tensor:
+    def forward(self, hidden: Tensor, rotary: Rotary, attention: LayerAttention, pathway: str) -> Tensor:
         queries, keys, values = (
             self.run(name, pathway, hidden).unflatten(-1, (-1, self.head_dim))
             for name in ("q_proj", "k_proj", "v_proj")
         )
         queries = rotary(self._norm_halves("q_norm", pathway, queries))
         keys = rotary(self._norm_halves("k_norm", pathway, keys))
-        return self.run("o_proj", pathway, attention(self.layer_index, queries, keys, values).flatten(1))
+        return self.run("o_proj", pathway, attention(queries, keys, values).flatten(1))
 
     def _norm_halves(self, name: str, pathway: str, heads: Tensor) -> Tensor:
         time, space = heads.chunk(2, dim=-1)
@@ -61,14 +61,14 @@ class SparseMLP(nn.Module):
         self.experts = Experts(SwiGLU(config.hidden_size, inner_width) for _ in range(experts))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.experts(hidden, *route(self.gate(hidden), self.top_k, self.normalize))
+        return dispatch(self.experts, hidden, *route(self.gate(hidden), self.top_k, self.normalize))
 
 
 class SenseNovaU1Layer(Twinned):
     def __init__(self, config: SenseNovaU1Config, layer_index: int) -> None:
         super().__init__()
         self.add_twins("input_layernorm", lambda: nn.RMSNorm(config.hidden_size, config.rms_norm_eps))
-        self.self_attn = SelfAttention(config, layer_index)
+        self.self_attn = SelfAttention(config)
         self.add_twins("post_attention_layernorm", lambda: nn.RMSNorm(config.hidden_size, config.rms_norm_eps))
         self.mlp = (
             SparseMLP(config, config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size)
@@ -82,7 +82,7 @@ class SenseNovaU1Layer(Twinned):
         )
 
     def forward(
-        self, hidden: Tensor, rotary: Rotary, attention: Attention, pathway: str, rows: Tensor | None = None
+        self, hidden: Tensor, rotary: Rotary, attention: LayerAttention, pathway: str, rows: Tensor | None = None
     ) -> Tensor:
         hidden = hidden + self.self_attn(self.run("input_layernorm", pathway, hidden), rotary, attention, pathway)
         if rows is not None:

@@ -12,7 +12,8 @@ from ...layers.rotary import Rotary, rotary_angles
 from ...layers.text_head import TextHead, logits_of
 from ...layers.timestep import TimestepEmbedder
 from ...memory.units import DENOISING, TEXT
-from ..unified import UnifiedModel
+from ...parallel.plan import Cut, Heads, Inputs, Outputs, ShardingPlan
+from ..unified import ALL_LAYERS, UnifiedModel
 from .config import SenseNovaU1Config
 from .decoder import GENERATION, UNDERSTANDING, SenseNovaU1Layer
 from .pixels import ConvolutionalHead, MLPHead, PixelEmbedder
@@ -26,6 +27,7 @@ class SenseNovaU1Model(UnifiedModel):
 
     config_class = SenseNovaU1Config
     _no_split_modules = ["SenseNovaU1Layer", "PixelEmbedder", "MLPHead", "ConvolutionalHead"]
+    _repeated_blocks = ["SenseNovaU1Layer"]
 
     def __init__(self, config: SenseNovaU1Config) -> None:
         super().__init__(config)
@@ -52,6 +54,26 @@ class SenseNovaU1Model(UnifiedModel):
 
     def stage_of(self, module: str) -> str:
         return DENOISING if GENERATION in module or module.startswith("fm_modules") else TEXT
+
+    def sharding_plan(self) -> ShardingPlan:
+        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
+        layer, head = "language_model.model.layers.*", "fm_modules.fm_head"
+        cuts: dict[str, Cut] = {
+            f"{layer}.self_attn.q_proj*": Heads(heads),
+            f"{layer}.self_attn.k_proj*": Heads(kv_heads),
+            f"{layer}.self_attn.v_proj*": Heads(kv_heads),
+            f"{layer}.self_attn.o_proj*": Inputs(),
+            f"{layer}.mlp*.gate_proj": Outputs(),
+            f"{layer}.mlp*.up_proj": Outputs(),
+            f"{layer}.mlp*.down_proj": Inputs(),
+            "fm_modules.*_embedder.mlp.0": Outputs(),
+            "fm_modules.*_embedder.mlp.2": Inputs(),
+        }
+        summed = [f"{layer}.self_attn", f"{layer}.mlp*", "fm_modules.*_embedder"]
+        if self.config.use_pixel_head:  # its convolutions need the whole grid
+            return ShardingPlan(heads, kv_heads, cuts, summed)
+        cuts |= {f"{head}.0": Outputs(), f"{head}.2": Inputs()}
+        return ShardingPlan(heads, kv_heads, cuts, [*summed, head], tokenwise={head: (1, 2)})
 
     def position(self, index: int, offset: int) -> tuple[int, ...]:
         return index, 0, 0
@@ -93,15 +115,14 @@ class SenseNovaU1Model(UnifiedModel):
         attention: Attention,
         denoising: bool = False,
         rows: Tensor | None = None,
+        layers: slice = ALL_LAYERS,
     ) -> Tensor:
-        config, layers = self.config, self.language_model.model.layers
+        config = self.config
         time = rotary_angles(positions[:, 0], config.head_dim // 2, config.rope_theta_text)
         space = rotary_angles(positions[:, 1:], config.head_dim // 4, config.rope_theta_hw)
         rotary = Rotary.from_angles([time, space[:, 0], space[:, 1]])
         pathway = GENERATION if denoising else UNDERSTANDING
-        for index, layer in enumerate(layers, start=1):
-            hidden = layer(hidden, rotary, attention, pathway, rows if index == len(layers) else None)
-        return hidden
+        return self._run_layers(self.language_model.model.layers, layers, hidden, rotary, attention, rows, pathway)
 
     @apply_forward_hook
     def predict_text(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:

@@ -1,0 +1,71 @@
+"""Some rows or columns of a stored tensor, which are read without the others."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from io import FileIO
+
+import torch
+from torch import Tensor
+
+from .header import CheckpointError, StoredTensor
+
+Stretch = tuple[int, int]  # of bytes: where they start, and how many
+
+
+@dataclass(frozen=True, slots=True)
+class Excerpt(StoredTensor):
+    """Its bytes are the `stretches` of each `period` of the file from `offset` on, less the first `skipped`."""
+
+    period: int
+    stretches: tuple[Stretch, ...]
+    skipped: int = 0
+
+    def rows(self, start: int, stop: int) -> "Excerpt":
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return replace(self, skipped=self.skipped + start * row_bytes, shape=(stop - start, *self.shape[1:]))
+
+    def read(self) -> Tensor:
+        raw = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
+        try:
+            with FileIO(self.file) as stream:
+                self.read_into(stream, 0, raw.numpy().data)
+        except EOFError:
+            raise CheckpointError(f"{self.file} was cut short while it was being read. Download it again.") from None
+        return raw.view(self.dtype).view(self.shape)
+
+    def read_into(self, stream: FileIO, start: int, target: memoryview) -> None:
+        """Fill `target` with the bytes from `start` on."""
+        done = 0
+        for offset, size in self._places(start):
+            stream.seek(offset)
+            end = min(done + size, len(target))
+            while done < end:
+                if not (count := stream.readinto(target[done:end])):
+                    raise EOFError("it has been truncated")
+                done += count
+            if done == len(target):
+                return
+
+    def _places(self, start: int) -> Iterator[Stretch]:
+        periods, skip = divmod(self.skipped + start, sum(size for _, size in self.stretches))
+        while True:
+            for offset, size in self.stretches:
+                if skip < size:
+                    yield self.offset + periods * self.period + offset + skip, size - skip
+                skip = max(0, skip - size)
+            periods += 1
+
+
+def excerpt(stored: StoredTensor, axis: int, spans: Sequence[range]) -> StoredTensor:
+    """Those indexes of one axis, one span after another."""
+    joined: list[range] = []
+    for span in spans:
+        follows = joined and joined[-1].stop == span.start
+        joined.append(range(joined.pop().start, span.stop) if follows else span)
+    if axis == 0 and len(joined) == 1:
+        return stored.rows(joined[0].start, joined[0].stop)
+    step = math.prod(stored.shape[axis + 1 :]) * stored.dtype.itemsize
+    shape = (*stored.shape[:axis], sum(map(len, joined)), *stored.shape[axis + 1 :])
+    stretches = tuple((span.start * step, len(span) * step) for span in joined)
+    return Excerpt(stored.file, stored.offset, stored.dtype, shape, stored.shape[axis] * step, stretches)

@@ -1,0 +1,115 @@
+"""Linear layers that keep their weights as a Nunchaku file has them, and unpack them for each product.
+
+The file's order is that of tensor-core tiles. Each function below names the axes of the stored order, and permutes
+them into (outputs, inputs). Outputs come in tiles of 128 that lie one after another, so a fused layer can be cut apart.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from ...layers.products import linear
+
+TILE = 128
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def _nibbles(packed: Tensor) -> Tensor:
+    """The low one first. Those of int8 are signed, and those of uint8 are not."""
+    return torch.stack([packed << 4 >> 4, packed >> 4], dim=-1).flatten(-2)
+
+
+def _untile_codes(packed: Tensor) -> Tensor:
+    # (128 outputs, 64 inputs, 16 outputs, 1 output, 8 inputs, 8 outputs, 32 inputs, byte): the step of each axis
+    tiles = packed.view(len(packed) // TILE, -1, 8, 8, 4, 2, 2, 4)
+    return _nibbles(tiles.permute(0, 2, 5, 3, 1, 6, 4, 7).reshape(packed.shape))
+
+
+def _untile_scales(packed: Tensor) -> Tensor:
+    """Also for vectors, such as the bias."""
+    # (128 outputs, group, 16 outputs, 2 outputs, 8 outputs, 1 output)
+    return packed.view(len(packed) // TILE, -1, 8, 4, 2, 2).permute(0, 2, 4, 3, 5, 1).reshape(packed.shape)
+
+
+def _untile_fp8_scales(packed: Tensor) -> Tensor:
+    # (128 outputs, 4 groups, 1 output, 8 outputs, 32 outputs, 1 group)
+    tiles = packed.view(len(packed) // TILE, -1, 8, 4, 4, 4)
+    return tiles.permute(0, 4, 3, 2, 1, 5).reshape(packed.shape).view(torch.float8_e4m3fn).float()
+
+
+def _untile_low_rank(packed: Tensor, down: bool) -> Tensor:
+    """(channels, rank) -> the weight of a linear layer."""
+    # (16 channels, 16 of the rank, 1 row, 2 columns, 8 rows, 8 columns, 1 column)
+    tiles, rows = packed.view(len(packed) // 16, -1, 8, 4, 2, 2, 2), int(down)
+    return tiles.permute(rows, 4, 2, 1 - rows, 5, 3, 6).reshape(packed.shape[rows], -1)
+
+
+class _Packed(nn.Linear):
+    """A subclass, so that peft puts adapters on it. Its loader gives it its parameters."""
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        nn.Module.__init__(self)
+        self.in_features, self.out_features = in_features, out_features
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}"
+
+
+class NunchakuLinear(_Packed):
+    """SVDQuant: y = ((x + shift) / smooth) R^T + x down^T up^T + bias. `down` already undoes the smoothing.
+
+    With several `parts` it is the sum of such layers, each on its stretch of the inputs. A part is the suffix of its
+    parameters' names, its width and its shift.
+    """
+
+    def __init__(self, parts: list[tuple[str, int, float]], out_features: int) -> None:
+        super().__init__(sum(width for _, width, _ in parts), out_features)
+        self.parts = parts
+
+    def unpack(self, part: str = "") -> dict[str, Tensor]:
+        """The terms of the formula, in plain order."""
+        packed, scales, smooth = (getattr(self, name + part) for name in ("weight", "scales", "smooth"))
+        if scales.dtype == torch.uint8:
+            table = smooth.new_tensor([*_E2M1, *(-value for value in _E2M1)])
+            values, scales = table[_untile_codes(packed.view(torch.uint8)).int()], _untile_fp8_scales(scales)
+        else:
+            values, scales = _untile_codes(packed).to(smooth.dtype), _untile_scales(scales)
+        if (channel_scales := getattr(self, "channel_scales" + part, None)) is not None:
+            scales = scales * _untile_scales(channel_scales)[:, None]
+        if (tensor_scale := getattr(self, "tensor_scale" + part, None)) is not None:
+            scales = scales * tensor_scale
+        return {
+            "residual": values.view(*scales.shape, -1).mul_(scales.to(smooth.dtype)[..., None]).flatten(1),
+            "smooth": _untile_scales(smooth),
+            "down": _untile_low_rank(getattr(self, "down" + part), down=True),
+            "up": _untile_low_rank(getattr(self, "up" + part), down=False),
+            "bias": _untile_scales(getattr(self, "bias" + part)),
+        }
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        terms = []
+        stretches = inputs.split([width for _, width, _ in self.parts], dim=-1)
+        for (part, _, shift), own in zip(self.parts, stretches, strict=True):
+            layer = self.unpack(part)
+            residual = linear((own + shift if shift else own) / layer["smooth"], layer["residual"])
+            terms.append(residual.add_(linear(linear(own, layer["down"]), layer["up"], layer["bias"])))
+        return sum(terms[1:], terms[0])
+
+
+class NunchakuModulation(_Packed):
+    """AWQ. The file interleaves the outputs' chunks and has added 1 to the scales, and diffusers expects neither."""
+
+    scales: Tensor
+    zeros: Tensor
+
+    def unpack(self) -> dict[str, Tensor]:
+        outputs, chunks = self.out_features, self.out_features // self.in_features
+        # (4 outputs, 64 inputs, 1 output, 32 inputs, 1 input, 8 inputs)
+        codes = _nibbles(self.weight).view(outputs // 4, -1, 4, 2, 8, 4).permute(0, 2, 1, 3, 5, 4)
+        weight = torch.addcmul(self.zeros.T[..., None], codes.reshape(outputs, -1, 64), self.scales.T[..., None])
+        bias = self.bias.view(-1, chunks).T.clone(memory_format=torch.contiguous_format)
+        bias[1::3] -= 1  # each three are a shift, a scale and a gate
+        weight = weight.unflatten(0, (-1, chunks)).transpose(0, 1).reshape(outputs, -1)
+        return {"weight": weight, "bias": bias.flatten()}
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return linear(inputs, **self.unpack())

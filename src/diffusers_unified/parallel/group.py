@@ -1,0 +1,102 @@
+"""The collectives that we use, on parts of any length. A group of one rank does nothing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+Value = TypeVar("Value")
+
+
+def share(total: int, rank: int, ranks: int) -> range:
+    """A rank's stretch of `total` things. Lengths differ by at most one."""
+    return range(total * rank // ranks, total * (rank + 1) // ranks)
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    handle: Any = None
+
+    @classmethod
+    def of(cls, handle: Any) -> "Group":
+        return cls(handle.rank(), handle.size(), handle)
+
+    def own(self, total: int) -> range:
+        return share(total, self.rank, self.size)
+
+    def lengths(self, total: int) -> list[int]:
+        return [len(share(total, rank, self.size)) for rank in range(self.size)]
+
+    def sum(self, part: Tensor) -> Tensor:
+        """In place, if `part` is contiguous."""
+        if self.size > 1:
+            self._run(distributed.all_reduce, part := _sendable(part))
+        return part
+
+    def gather(self, part: Tensor, axis: int = 0, lengths: Sequence[int] | None = None) -> Tensor:
+        """Every rank's part, joined along `axis`. Without `lengths` they are equally long."""
+        if self.size == 1:
+            return part
+        lengths = lengths or [part.shape[axis]] * self.size
+        if missing := max(lengths) - part.shape[axis]:
+            filling = list(part.shape)
+            filling[axis] = missing
+            part = torch.cat([part, part.new_zeros(filling)], axis)
+        part = _sendable(part)
+        parts = [torch.empty_like(part) for _ in lengths]
+        self._run(distributed.all_gather, parts, part)
+        return torch.cat([own.narrow(axis, 0, length) for own, length in zip(parts, lengths, strict=True)], axis)
+
+    def exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send each rank its number of `rows`, and return those that the ranks send here."""
+        if self.size == 1:
+            return rows
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        self._run(distributed.all_to_all_single, arrived, _sendable(rows), list(received), list(sent))
+        return arrived
+
+    def first_tensor(self, own: Tensor) -> Tensor:
+        """The first rank's."""
+        if self.size > 1:
+            own = _sendable(own) if self.rank == 0 else own.new_empty(own.shape)
+            self._run(distributed.broadcast, own, group_src=0)
+        return own
+
+    def first_numbers(self, own: Sequence[int]) -> list[int]:
+        """The first rank's. The group must take CPU tensors."""
+        if self.size == 1 or not own:
+            return list(own)
+        return self.first_tensor(torch.tensor(own, dtype=torch.long, device="cpu")).tolist()
+
+    def every_value(self, own: Value) -> list[Value]:
+        values = [own] * self.size
+        if self.size > 1:
+            self._run(distributed.all_gather_object, values, own)
+        return values
+
+    def _run(self, collective: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        try:
+            collective(*arguments, group=self.handle, **options)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # gloo has no class of its own for a lost peer
+            raise ConnectionError(
+                f"Another rank has stopped, or has not answered within the timeout ({str(error).splitlines()[0]}). "
+                "See that rank's output for the cause, and start the job again."
+            ) from error
+
+
+NO_OTHERS = Group()
+
+
+def _sendable(tensor: Tensor) -> Tensor:
+    if tensor.requires_grad:
+        raise ValueError(
+            "A model that is divided between ranks gives no gradients. Call it under torch.no_grad(), or train it "
+            "without `parallel_config`."
+        )
+    return tensor.contiguous()

@@ -1,0 +1,106 @@
+"""Cut a model on the meta device down to this rank's part, so that the rest is never read."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..checkpoints.excerpt import excerpt
+from ..checkpoints.folder import Tensors
+from ..layers.experts import Experts
+from .cutting import Spans, cut_layer
+from .experts import OwnExperts, own_experts
+from .group import Group
+from .plan import ShardingPlan, matching, own_heads
+from .ranks import Ranks
+from .sequence import RowSplit, TokenSplit
+
+_IN_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
+
+
+@dataclass
+class Shard:
+    """How this rank's part relates to the whole model, by the names that things have in the whole."""
+
+    modules: dict[str, nn.Module]  # the whole model's. Those that are cut or gone stay on the meta device.
+    layers: dict[str, Spans] = field(default_factory=dict)  # by the axis of a plain weight
+    parameters: dict[str, Spans] = field(default_factory=dict)
+    experts: dict[str, range] = field(default_factory=dict)
+    joins: dict[str, Callable[..., Tensor]] = field(default_factory=dict)  # forward hooks
+
+    def connect(self, model: nn.Module) -> None:
+        """The last step of loading: quantising replaces layers, and would drop their hooks."""
+        for name, join in self.joins.items():
+            model.get_submodule(name).register_forward_hook(join)
+
+    def own_name(self, name: str) -> str | None:
+        """Of a module or a parameter. None if it is in another rank's expert."""
+        if not (match := _IN_EXPERT.fullmatch(name)) or (own := self.experts.get(match[1])) is None:
+            return name
+        return f"{match[1]}.{int(match[2]) - own.start}.{match[3]}" if int(match[2]) in own else None
+
+    def own_tensors(self, stored: Tensors) -> Tensors:
+        return {
+            own: excerpt(tensor, *self.parameters[name]) if name in self.parameters else tensor
+            for name, tensor in stored.items()
+            if (own := self.own_name(name))
+        }
+
+    def own_channels(self, module: str, side: int, tensor: Tensor, axis: int) -> Tensor:
+        """That `axis` has an entry for each of the layer's outputs (`side` 0) or inputs (1)."""
+        if module not in self.layers or self.layers[module].axis != side:
+            return tensor
+        return torch.cat([tensor.narrow(axis, span.start, len(span)) for span in self.layers[module].spans], axis)
+
+
+def shard_of(model: Any) -> Shard | None:
+    return getattr(model, "shard", None)
+
+
+def divide_weights(model: Any, plan: ShardingPlan, ranks: Ranks) -> Shard:
+    """Gives the model the attributes `ranks` and `shard`."""
+    shard, group = Shard(dict(list(model.named_modules())[1:])), ranks.tensor
+    model.ranks, model.shard = ranks, shard
+    if group.size == 1:
+        return shard
+    for name, layer, cut in matching(model, plan.cuts):
+        part, shard.layers[name], parameters = cut_layer(name, layer, cut, group)
+        shard.parameters |= {f"{name}.{leaf}": spans for leaf, spans in parameters.items()}
+        model.set_submodule(name, part)
+    for _, module, attribute in matching(model, plan.head_counts):
+        setattr(module, attribute, len(own_heads(getattr(module, attribute), group.rank, group.size)))
+    joins = dict.fromkeys(plan.summed, partial(_summed, group)) | dict.fromkeys(
+        plan.gathered, partial(_gathered, group)
+    )
+    shard.joins = {name: join for name, _, join in matching(model, joins)}
+    return shard
+
+
+def divide_unified(model: Any, plan: ShardingPlan, ranks: Ranks) -> Shard:
+    """For a model that takes packed tokens."""
+    shard, tokens = divide_weights(model, plan, ranks), TokenSplit(ranks.sequence)
+    _deal_experts(model, ranks, tokens, shard)
+    if ranks.sequence.size > 1:
+        tokens.attach(model)
+        for _, module, axes in matching(model, plan.tokenwise):
+            RowSplit(ranks.sequence, *axes).attach(module)
+    return shard
+
+
+def _deal_experts(model: nn.Module, ranks: Ranks, tokens: TokenSplit, shard: Shard) -> None:
+    for name, layer in shard.modules.items():
+        if isinstance(layer, Experts) and len(own := own_experts(len(layer), ranks)) < len(layer):
+            shard.experts[name] = own
+            model.set_submodule(name, OwnExperts(layer, own, ranks, tokens))
+
+
+def _summed(group: Group, _: nn.Module, __: Any, term: Tensor) -> Tensor:
+    return group.sum(term)
+
+
+def _gathered(group: Group, _: nn.Module, __: Any, part: Tensor) -> Tensor:
+    return group.gather(part, axis=-1)

@@ -1,0 +1,92 @@
+"""The step cache, as a diffusers hook on the FLUX transformer.
+
+diffusers' own caches decide once for the whole batch, and separately on each rank, which would hang a divided model.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from diffusers.hooks import HookRegistry, ModelHook
+from diffusers.hooks.hooks import BaseState, StateManager
+from diffusers.utils.torch_utils import unwrap_module
+from torch import Tensor, nn
+
+from ...parallel.ranks import ranks_of
+from ..step_cache import TAYLOR, Moment, StepCache, StepCacheSettings, take
+
+_NAME = "unified_step_cache"
+_BATCHED = ("hidden_states", "encoder_hidden_states", "pooled_projections", "timestep", "guidance", "temb")
+_IMAGE_PROMPTS = ("ip_adapter_image_embeds", "ip_hidden_states")
+
+
+@contextmanager
+def cached_steps(pipeline: Any, settings: StepCacheSettings | None) -> Iterator[None]:
+    """For one call of the pipeline."""
+    if settings is None:
+        yield
+        return
+    registry = HookRegistry.check_if_exists_or_initialize(unwrap_module(pipeline.transformer))
+    registry.register_hook(_StepCacheHook(pipeline, settings), _NAME)
+    try:
+        yield
+    finally:
+        registry.remove_hook(_NAME, recurse=False)
+
+
+class _StepCacheHook(ModelHook):
+    _is_stateful = True  # so that the pipeline's `cache_context` tells `branches` which one is running
+
+    def __init__(self, pipeline: Any, settings: StepCacheSettings) -> None:
+        super().__init__()
+        ranks = ranks_of(pipeline.transformer)
+        self.pipeline, self.branches = pipeline, StateManager(BaseState)
+        self.cache = StepCache(settings, ranks.control, ranks.sequence)
+
+    def reset_state(self, module: nn.Module) -> nn.Module:
+        return module
+
+    def new_forward(self, model: Any, **inputs: Any) -> tuple[Tensor]:
+        now, last = (float(time) for time in (self.pipeline.current_timestep, self.pipeline.scheduler.timesteps[-1]))
+        moment, branch = Moment(now, is_last=now == last), self.branches.context.name
+        if self.cache.settings.method == TAYLOR:
+
+            def compute(items: list[int]) -> Tensor:
+                return self.fn_ref.original_forward(**_of_items(inputs, items))[0][None]
+
+            return (self.cache.predict([branch], len(inputs["hidden_states"]), moment, compute)[0],)
+        stacks = model.transformer_blocks, model.single_transformer_blocks
+        shortcut = _FirstBlockShortcut([*stacks[0], *stacks[1]], self.cache, branch, moment)
+        try:
+            model.transformer_blocks, model.single_transformer_blocks = nn.ModuleList([shortcut]), nn.ModuleList()
+            return self.fn_ref.original_forward(**inputs)
+        finally:
+            model.transformer_blocks, model.single_transformer_blocks = stacks
+
+
+class _FirstBlockShortcut(nn.Module):
+    """Stands for all the blocks during one pass. Nothing reads the text after them, so it is not forecast."""
+
+    def __init__(self, blocks: list[nn.Module], cache: StepCache, branch: str, moment: Moment) -> None:
+        super().__init__()
+        self.blocks, self.cache, self.branch, self.moment = nn.ModuleList(blocks), cache, branch, moment
+
+    def forward(self, **inputs: Any) -> tuple[Tensor, Tensor]:
+        first, *others = self.blocks
+        text, image = first(**inputs)
+
+        def run_others(items: list[int]) -> Tensor:
+            own = _of_items(inputs | {"encoder_hidden_states": text, "hidden_states": image}, items)
+            for block in others:
+                own["encoder_hidden_states"], own["hidden_states"] = block(**own)
+            return own["hidden_states"]
+
+        rows = [(self.branch, item) for item in range(len(image))]
+        return text, self.cache.after_first_block(rows, self.moment, inputs["hidden_states"], image, run_others)
+
+
+def _of_items(inputs: dict[str, Any], items: list[int]) -> dict[str, Any]:
+    attention = dict(inputs.get("joint_attention_kwargs") or {})
+    attention |= {name: [take(own, items) for own in attention[name]] for name in _IMAGE_PROMPTS if name in attention}
+    batched = {name: take(inputs[name], items) for name in _BATCHED if inputs.get(name) is not None}
+    return inputs | batched | {"joint_attention_kwargs": attention}

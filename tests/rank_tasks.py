@@ -1,0 +1,137 @@
+"""What the ranks of `tests/ranks.py` run. Most of it also runs in one process, for comparison."""
+
+import contextlib
+import io
+import os
+import sys
+import time
+from types import SimpleNamespace
+
+import psutil
+import torch
+from torch import distributed
+
+import diffusers_unified.pipelines.flux.loading  # noqa: F401  (before the ranks are forked)
+from diffusers_unified import HunyuanImage3Pipeline, SenseNovaU1Pipeline, UnifiedPipeline, streaming_stats  # noqa: F401
+from diffusers_unified.cli.main import main
+from diffusers_unified.memory.plan import DoesNotFit
+from tests import cases, tiny, tiny_flux
+
+
+def is_flux(pipe):
+    return not isinstance(pipe, UnifiedPipeline)
+
+
+def last_block(pipe):
+    return [own for own in pipe.transformer.modules() if type(own).__name__ in pipe.transformer._repeated_blocks][-1]
+
+
+def load(name, streamed=False, **options):
+    """If `streamed`, in little more than the least memory."""
+    if not streamed:
+        return tiny.load(name, **options)
+    try:
+        return tiny.load(name, max_memory={"cpu": 1}, **options)
+    except DoesNotFit as error:
+        return tiny.load(name, max_memory={"cpu": error.needed + 20_000}, **options)
+
+
+def check_case(case, degrees):
+    folder = tiny.CHECKPOINTS / cases.read(case)[0]["checkpoint"]
+    pipe = UnifiedPipeline.from_pretrained(folder, dtype=torch.float32, parallel_config=degrees)
+    if distributed.get_rank() > 0 and hasattr(pipe, "vae"):  # it takes most of the time, and is the same on every rank
+        pipe.vae.decode = lambda latents: SimpleNamespace(sample=latents[:, :3])
+        return cases.run(case, pipe).token_ids
+    return cases.check(case, pipe).token_ids
+
+
+def draw(name, loading=None, lora=None, step_cache=None, prepare=None, **call):
+    """The pictures, the passes through the last layer, and the bytes streamed."""
+    pipe = load(name, **loading or {})
+    if lora:
+        pipe.load_lora_weights(lora)
+    if step_cache:
+        pipe.enable_step_cache(**step_cache)
+    call |= (prepare and prepare(pipe)) or {}
+    with tiny.recorded(last_block(pipe)) as passes:
+        pictures = (tiny_flux if is_flux(pipe) else tiny).draw(pipe, **call)
+    return pictures, len(passes), streaming_stats(pipe).bytes_read
+
+
+def fuse_qkv(pipe):
+    pipe.fuse_qkv_projections()
+
+
+def fuse_lora(pipe):
+    pipe.fuse_lora()
+    pipe.unload_lora_weights()
+
+
+def load_and_unload_ip_adapter(pipe):
+    tiny_flux.load_ip_adapter(pipe)
+    pipe.unload_ip_adapter()
+
+
+def compile_blocks(pipe):
+    pipe.transformer.compile_repeated_blocks(backend="eager", fullgraph=True)
+
+
+def unseeded(name, degrees):
+    """Each rank has its own global random state."""
+    pipe = tiny.load(name, parallel_config=degrees)
+    pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, stochastic_sampling=True)
+    return tiny.ask(pipe, temperature=5.0, top_k=0, top_p=1.0).token_ids, tiny.draw(pipe, generator=None)
+
+
+def held_and_read(folder, **loading):
+    tiny.load(folder, **loading)  # whatever is imported on first use
+    before = psutil.Process().io_counters().read_chars
+    pipe = tiny.load(folder, **loading)
+    read = psutil.Process().io_counters().read_chars - before
+    return sum(weight.nbytes for weight in pipe.transformer.parameters()), read
+
+
+def stop_on_the_last_rank(name, degrees):
+    steps = []
+
+    def callback(pipe, step, *_):
+        steps.append(step)
+        pipe._interrupt = distributed.get_rank() == distributed.get_world_size() - 1
+
+    draw(name, {"parallel_config": degrees}, num_inference_steps=4, callback_on_step_end=callback)
+    return steps
+
+
+def differ(name, degrees, argument, values):
+    return draw(name, {"parallel_config": degrees}, **{argument: values[distributed.get_rank()]})
+
+
+def fail_on_the_last_rank(name, degrees, hangs):
+    """The error of a rank that survives, and the seconds that it took to come."""
+    pipe, is_last = tiny.load(name, parallel_config=degrees), distributed.get_rank() == distributed.get_world_size() - 1
+
+    def fail(*_):
+        time.sleep(4 * hangs)
+        os._exit(1)
+
+    if is_last:
+        next(module for module in pipe.transformer.modules() if hasattr(module, "self_attn")).register_forward_hook(
+            fail
+        )
+    started = time.monotonic()
+    try:
+        tiny.draw(pipe)
+    except ConnectionError as error:
+        return str(error), time.monotonic() - started
+
+
+def call_method(name, degrees, method, *arguments):
+    getattr(tiny.load(name, parallel_config=degrees), method)(*arguments)
+
+
+def command(folder, *arguments, typed=""):
+    """In a folder of the rank's own. Returns the status and the standard output."""
+    (own := folder / str(distributed.get_rank())).mkdir()
+    output, sys.stdin = io.StringIO(), io.StringIO(typed if distributed.get_rank() == 0 else "")
+    with contextlib.chdir(own), contextlib.redirect_stdout(output):
+        return main(list(map(str, arguments))), output.getvalue()

@@ -1,0 +1,98 @@
+"""Processes that stay up between tests, because each new one costs seconds of imports."""
+
+import atexit
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import traceback
+import warnings
+from functools import cache
+
+import pytest
+import torch
+from torch import distributed
+
+_PATIENCE = 120
+EVERY_LAYOUT = bool(os.environ.get("EVERY_LAYOUT"))
+
+forks = pytest.mark.skipif(sys.platform == "win32", reason="the ranks are forked")
+slow = pytest.mark.skipif(not EVERY_LAYOUT, reason="slow: set EVERY_LAYOUT=1")
+
+
+class Job:
+    """`run(function, ...)` calls it on every rank. The function must be importable: see `tests/rank_tasks.py`."""
+
+    def __init__(self, size):
+        # Forked from a server that has done the imports and nothing else: this process may have threads.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["tests.rank_tasks"])
+        self._folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, size, self._folder.name, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self.pipes.append(ours)
+            self.processes.append(process)
+
+    def outcomes(self, function, *arguments, **options):
+        """Each rank's result or exception."""
+        for pipe in self.pipes:
+            pipe.send_bytes(pickle.dumps((function, arguments, options)))
+        return [self._outcome(pipe) for pipe in self.pipes]
+
+    def run(self, function, *arguments, **options):
+        outcomes = self.outcomes(function, *arguments, **options)
+        if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
+            if len(errors) < len(outcomes) or any(isinstance(error, OSError | EOFError) for error in errors):
+                self.close()  # the ranks are out of step
+            raise errors[0]
+        return outcomes
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
+        _shared.cache_clear()
+
+    @staticmethod
+    def _outcome(pipe):
+        try:
+            return pickle.loads(pipe.recv_bytes()) if pipe.poll(_PATIENCE) else TimeoutError("a rank hangs")
+        except (EOFError, ConnectionResetError):
+            return EOFError("the rank has died")
+
+
+@cache
+def _shared(size):
+    job = Job(size)
+    atexit.register(job._folder.cleanup)
+    return job
+
+
+def on_ranks(size, function, *arguments, **options):
+    return _shared(size).run(function, *arguments, **options)
+
+
+def _serve(rank, size, folder, pipe):
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    warnings.filterwarnings("ignore", category=UserWarning, module="diffusers_unified")
+    while True:
+        try:
+            function, arguments, options = pickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        try:
+            outcome = function(*arguments, **options)
+        except Exception as error:
+            error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")
+            outcome = error
+        pipe.send_bytes(pickle.dumps(outcome))
