@@ -61,13 +61,15 @@ def build_prompt(tokenizer, text: Path, length: int) -> tuple[torch.Tensor, list
     raise SystemExit(f"{text} is too short: it needs {length} tokens, in paragraphs with blank lines between them.")
 
 
-def record_attention(model, folder: Path) -> None:
-    """From now on each layer writes what its attention is given to `folder`. Attention is torch's, with no mask."""
+def record_attention(model, folder: Path, attention=None) -> None:
+    """From now on each layer writes what its attention is given to `folder`. By default attention is dense."""
     folder.mkdir(parents=True, exist_ok=True)
 
     def attend(module, queries, keys, values, mask, scaling, **options):
         tensors = {"queries": queries[0], "keys": keys[0], "values": values[0], "scale": torch.tensor(scaling)}
         save_file({name: part.contiguous() for name, part in tensors.items()}, layer_file(folder, module.layer_idx))
+        if attention is not None:
+            return attention(queries[0], keys[0], values[0], scaling).transpose(0, 1)[None], None
         return AttentionInterface()["sdpa"](module, queries, keys, values, mask, scaling=scaling, **options)
 
     AttentionInterface.register("recorded", attend)

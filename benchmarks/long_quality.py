@@ -27,7 +27,7 @@ from .long_prompt import FACTS, add_arguments, build_prompt, layer_file, load, r
 from .timing import describe_machine
 
 SCORED, OVERLAP, NEW_TOKENS = 1024, 128, 6
-BUDGETS = {"vertical-slash": {}, "a-shape": {"sink": 128, "window": 1408}, "block-sparse": {"blocks": 24}}
+BUDGETS = {"vertical-slash": {}, "a-shape": {"sink": 128, "window": 960}, "block-sparse": {"blocks": 17}}
 METHODS = ("dense", *BUDGETS, "snapkv", "kvpress", "infllm")
 
 

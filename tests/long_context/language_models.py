@@ -1,7 +1,8 @@
 """Tiny language models with random weights, large enough that attention matters."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SIZES = {
     "vocab_size": 96,
@@ -37,6 +38,14 @@ def build(family="llama", attention="sdpa", **settings):
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **SIZES | _OWN.get(family, {}) | settings)
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval().requires_grad_(False)
+
+
+def save_with_tokenizer(model, folder):
+    model.save_pretrained(folder)
+    tokenizer = Tokenizer(models.WordLevel({"?": 1, "red": 2, "dog": 3}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
 
 
 def tokens(length, seed=0, batch=1):

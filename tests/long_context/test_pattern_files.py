@@ -13,7 +13,7 @@ from diffusers_unified.long_context.patterns import AShape, BlockSparse, Dense, 
 from diffusers_unified.long_context.search import choose_patterns
 from tests import tiny
 from tests.long_context import reference
-from tests.long_context.language_models import build, snapshot, tokens
+from tests.long_context.language_models import build, save_with_tokenizer, snapshot, tokens
 from tests.peak_memory import peak_bytes
 
 VERSION_1 = Path(__file__).with_name("patterns-v1.json")
@@ -123,11 +123,7 @@ def test_a_search_leaves_the_model_alone_and_a_higher_recall_comes_closer_to_den
 
 @pytest.fixture
 def language_model(tmp_path):
-    build().save_pretrained(tmp_path / "model")
-    tokenizer = Tokenizer(models.WordLevel({"?": 1, "red": 2, "dog": 3}, unk_token="?"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
-    return tmp_path / "model"
+    return save_with_tokenizer(build(), tmp_path / "model")
 
 
 @pytest.fixture

@@ -129,10 +129,11 @@ def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, scale: float 
     return torch.cat(outputs, dim=1)
 
 
+@torch.no_grad()
 def causal_weights(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
     """(heads, queries, keys) in float32: the attention of a sequence's last few queries to the keys of one head."""
     rows = queries.shape[1]
     scores = (queries.float() * scale) @ keys.float().T
     future = torch.ones(rows, rows, dtype=torch.bool, device=queries.device).triu_(1)
     scores[:, :, -rows:].masked_fill_(future, -torch.inf)
-    return scores.softmax(-1)
+    return torch.softmax(scores, -1, out=scores)

@@ -15,7 +15,6 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from ..layers.attention import attend_causally
 from .masks import CausalMask, Row, make_mask, take
 from .patterns import AShape
-from .selection import TILE
 from .sparse import SparsePrefill, attend_selected, needs_gradients
 
 IMPLEMENTATION = "diffusers_unified_long_context"
@@ -78,7 +77,7 @@ def attend(
         return _by_rows(attend_row, mask, queries, keys, values), None
 
     if isinstance(mask, CausalMask):
-        long = sparse_prefill is not None and queries.shape[2] > TILE and mask.end >= sparse_prefill.min_length
+        long = sparse_prefill is not None and sparse_prefill.applies(queries.shape[2], mask.end)
         plain = not options.get("dropout") and options.get("position_bias") is None
         if long and plain and not needs_gradients(queries, keys, values):
             if mask.window is None:

@@ -64,8 +64,8 @@ class VerticalSlash(Pattern):
     """The keys and the distances to which the last queries attend most. A lone diagonal costs a whole tile."""
 
     name = "vertical-slash"
-    columns: int = 2000
-    diagonals: int = 320
+    columns: int = 1000
+    diagonals: int = 256
 
     def select(self, queries: Tensor, keys: Tensor, scale: float) -> Selection | None:
         if _nearly_full(max(self.columns, self.diagonals), queries.shape[1], len(keys)):

@@ -74,8 +74,10 @@ class _Observer:
 
     recall: float
     callback: Callable[[int], object] | None
-    min_length: int = 0
     layers: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
+
+    def applies(self, query_count: int, key_count: int) -> bool:
+        return True
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None) -> Tensor:
         scale = queries.shape[2] ** -0.5 if scale is None else scale

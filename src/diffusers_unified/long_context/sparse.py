@@ -1,21 +1,25 @@
 """Causal attention for one sequence, with a pattern for each head."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from itertools import groupby
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..layers.attention import attend_causally
 from . import tiled
-from .patterns import Pattern, check_count
+from .pattern_file import read_patterns
+from .patterns import PATTERNS, Dense, Pattern, check_count, make_pattern
 from .selection import TILE, Selection
 
 MIN_LENGTH = 1024
-_LARGEST_HEAD_BYTES = 512  # for Triton's kernel, whose tiles must fit in shared memory
+_LARGEST_HEAD = 128  # for Triton's kernel, whose tiles must fit in shared memory
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,14 @@ class SparsePrefill:
     def __post_init__(self) -> None:
         check_count("min_length", self.min_length, least=0)
 
+    def applies(self, query_count: int, key_count: int) -> bool:
+        # For one tile of queries, estimating a pattern costs as much as attending.
+        return query_count > TILE and key_count >= self.min_length
+
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None) -> Tensor:
         """A `CausalAttention`."""
         heads, query_count, size = queries.shape
-        # For one tile of queries, estimating a pattern costs as much as attending.
-        if query_count <= TILE or keys.shape[1] < self.min_length or needs_gradients(queries, keys, values):
+        if not self.applies(query_count, keys.shape[1]) or needs_gradients(queries, keys, values):
             return attend_causally(queries, keys, values, scale)
         patterns, scale = self._patterns(layer, heads), size**-0.5 if scale is None else scale
         group = heads // len(keys)
@@ -54,9 +61,27 @@ class SparsePrefill:
         return patterns
 
 
+def choose_prefill(
+    config: Any, /, pattern: Any = "vertical-slash", min_length: int = MIN_LENGTH, dense_layers: int = 0, **budget: int
+) -> SparsePrefill:
+    """From the arguments of `enable_sparse_attention`."""
+    check_count("dense_layers", dense_layers, least=0)
+    if not isinstance(pattern, str | os.PathLike):
+        raise ValueError(f"`pattern` is a {type(pattern).__name__}; expected a pattern's name or the path of a file.")
+    if pattern in PATTERNS:
+        layers = [[make_pattern(pattern, budget)] * config.num_attention_heads] * config.num_hidden_layers
+    else:
+        layers = read_patterns(Path(pattern).expanduser(), config)
+        if budget:
+            raise ValueError(f"`{next(iter(budget))}` does not apply to a pattern file, which has each head's budget.")
+    layers[:dense_layers] = [[Dense()] * len(heads) for heads in layers[:dense_layers]]
+    return SparsePrefill(layers, min_length)
+
+
 def attend_selected(queries: Tensor, keys: Tensor, values: Tensor, selection: Selection, scale: float) -> Tensor:
-    fits = keys.shape == values.shape and keys.shape[1] * keys.itemsize <= _LARGEST_HEAD_BYTES
-    if queries.is_cuda and fits and queries.dtype != torch.float64 and _runs_triton(queries.device):
+    fits = keys.shape == values.shape and keys.shape[1] <= _LARGEST_HEAD
+    # In float32 the kernel has no tensor cores to use, and takes minutes to compile.
+    if queries.is_cuda and fits and queries.itemsize == 2 and _runs_triton(queries.device):
         from . import triton_kernel
 
         return triton_kernel.attend(queries, keys, values, selection, scale)

@@ -3,14 +3,11 @@
 import copy
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 from ..layers.attention import PackedAttention
 from .interface import IMPLEMENTATION, find_decoder, is_unified
-from .pattern_file import read_patterns
-from .patterns import PATTERNS, Dense, check_count, make_pattern
-from .sparse import MIN_LENGTH, SparsePrefill
+from .sparse import MIN_LENGTH, SparsePrefill, choose_prefill
 
 _ATTRIBUTE = "_sparse_attention"
 
@@ -36,17 +33,7 @@ def enable_sparse_attention(
     """
     decoder = find_decoder(model)
     config = decoder.config.get_text_config()
-    check_count("dense_layers", dense_layers, least=0)
-    if not isinstance(pattern, str | os.PathLike):
-        raise ValueError(f"`pattern` is a {type(pattern).__name__}; expected a pattern's name or the path of a file.")
-    if pattern in PATTERNS:
-        layers = [[make_pattern(pattern, budget)] * config.num_attention_heads] * config.num_hidden_layers
-    else:
-        layers = read_patterns(Path(pattern).expanduser(), config)
-        if budget:
-            raise ValueError(f"`{next(iter(budget))}` does not apply to a pattern file, which has each head's budget.")
-    layers[:dense_layers] = [[Dense()] * len(heads) for heads in layers[:dense_layers]]
-    prefill = SparsePrefill(layers, min_length)
+    prefill = choose_prefill(config, pattern, min_length, dense_layers, **budget)
     _warn_of_sliding_window(config)
     disable_sparse_attention(model)
     installation = _OnUnified(decoder, prefill) if is_unified(decoder) else _OnTransformers(model, decoder, prefill)

@@ -7,9 +7,9 @@ from torch.nn.functional import pad
 from ..layers.attention import attend_causally
 from .selection import TILE, Selection, tile_starts
 
-_THREAD_VALUES = 3 * 2**16  # of gathered keys at a time, for each CPU thread
+_THREAD_VALUES = 2**18  # of gathered keys at a time, for each CPU thread
 _ACCELERATOR_VALUES = 2**25
-_LISTED_STEPS = 8  # keys are listed for so many steps at once, in fewer and larger operations
+_LISTED_STEPS = 4  # keys are listed for so many steps at once, in fewer and larger operations
 
 
 @torch.no_grad()
@@ -19,7 +19,8 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, selection: Selection, 
     starts = tile_starts(query_count, len(keys))
     skipped = len(keys) - query_count - starts.start
     wide = torch.promote_types(queries.dtype, torch.float32)
-    tiles = pad(queries.to(wide) * scale, (0, 0, skipped, -len(keys) % TILE)).unflatten(1, (-1, TILE))
+    padding = (0, 0, skipped, -len(keys) % TILE)
+    tiles = (pad(queries, padding) if any(padding) else queries).to(wide).unflatten(1, (-1, TILE))
     output = tiles.new_empty(*tiles.shape[:-1], values.shape[1])
     rows = output.flatten(1, 2)[:, skipped : skipped + query_count]
     stored = keys.to(wide).contiguous(), values.to(wide).contiguous()
@@ -28,7 +29,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, selection: Selection, 
         if counts[head][-1][0] == starts[-1] and selection.window is None:  # every key is a column
             rows[head] = attend_causally(queries[head, None], keys[None], values[None], scale)[0]
         else:
-            _Head(*stored, selection, head, starts).attend(tiles[head], counts[head], output[head])
+            _Head(*stored, selection, head, starts).attend(tiles[head], counts[head], scale, output[head])
     return rows.to(queries.dtype)
 
 
@@ -41,10 +42,11 @@ class _Head:
         self.within = torch.arange(TILE, device=keys.device)
         self.causal = keys.new_full((TILE, TILE), -torch.inf).triu_(1)
 
-    def attend(self, tiles: Tensor, counts: list[list[int]], output: Tensor) -> None:
+    def attend(self, tiles: Tensor, counts: list[list[int]], scale: float, output: Tensor) -> None:
         widest = sum(counts[-1]) + TILE
-        budget = _THREAD_VALUES * torch.get_num_threads() if tiles.is_cpu else _ACCELERATOR_VALUES
-        step = min(len(tiles), max(1, budget // (widest * tiles.shape[2])))
+        # With as many tiles for each thread, every operation gives it the same ones.
+        threads, budget = (torch.get_num_threads(), _THREAD_VALUES) if tiles.is_cpu else (1, _ACCELERATOR_VALUES)
+        step = min(len(tiles), threads * max(1, budget // (widest * tiles.shape[2])))
         # Fresh tensors of this size would each be mapped and faulted in. Keys and then values use the same one.
         gathered = tiles.new_empty(step * widest * max(self.keys.shape[1], self.values.shape[1]))
         scored = tiles.new_empty(step * widest * TILE)
@@ -54,7 +56,7 @@ class _Head:
             steps = zip(*(part.split(step) for part in (tiles[batch], *listed, output[batch])), strict=True)
             for queries, index, bias, edge, result in steps:
                 scores = scored[: index.numel() * TILE].view(len(index), TILE, -1)
-                torch.baddbmm(bias, queries, _gather(self.keys, index, gathered).mT, out=scores)
+                torch.baddbmm(bias, queries, _gather(self.keys, index, gathered).mT, alpha=scale, out=scores)
                 scores[:, :, -edge.shape[2] :].add_(edge)
                 torch.bmm(torch.softmax(scores, 2, out=scores), _gather(self.values, index, gathered), out=result)
 

@@ -32,7 +32,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, selection: Selection, 
             SIZE=size,
             PADDED_SIZE=padded_size,
             TILE=TILE,
-            num_stages=2 if padded_size * queries.itemsize <= 256 else 1,  # what fits in 99 KiB of shared memory
+            num_stages=2,  # more would not fit in the shared memory of smaller GPUs
         )
     return output
 

@@ -1,0 +1,98 @@
+"""Sparse attention, its estimate included, beside torch's dense attention on a real model's queries and keys.
+
+python -m benchmarks.long_speed BOOK.txt FOLDER                  every layer, as `long_quality` recorded it
+python -m benchmarks.long_speed BOOK.txt FOLDER --length 65536 --layers 3 --memory
+python -m benchmarks.long_speed BOOK.txt FOLDER --layers 4 --prefill    whole layers, experts included
+
+An empty folder is filled first, by a pass through the first `--layers` layers with the same sparse attention.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch.nn.functional import scaled_dot_product_attention
+
+from diffusers_unified import enable_sparse_attention
+from diffusers_unified.long_context.patterns import VerticalSlash
+from diffusers_unified.long_context.selection import tile_starts
+from diffusers_unified.long_context.sparse import SparsePrefill
+from tests.peak_memory import peak_bytes
+
+from .long_prompt import add_arguments, build_prompt, layer_file, load, record_attention
+from .timing import describe_machine, seconds
+
+PATTERN = VerticalSlash()
+
+
+def sparse(queries, keys, values, scale):
+    return SparsePrefill([[PATTERN] * len(queries)])(0, queries, keys, values, scale)
+
+
+def dense(queries, keys, values, scale):
+    return scaled_dot_product_attention(queries[None], keys[None], values[None], is_causal=True, scale=scale, enable_gqa=True)
+
+
+def record(arguments: argparse.Namespace) -> None:
+    model, tokenizer = load(arguments.model)
+    model.model.layers = model.model.layers[: arguments.layers]
+    record_attention(model, arguments.folder, sparse)
+    model.model(build_prompt(tokenizer, arguments.text, arguments.length)[0], use_cache=False)
+
+
+def time_prefill(arguments: argparse.Namespace) -> None:
+    model, tokenizer = load(arguments.model)
+    ids = build_prompt(tokenizer, arguments.text, arguments.length)[0]
+    model.model.layers = model.model.layers[: arguments.layers]
+    dense_time = seconds(partial(model, ids, logits_to_keep=1))
+    enable_sparse_attention(model)
+    sparse_time = seconds(partial(model, ids, logits_to_keep=1))
+    print(f"prefill: dense {dense_time:.1f} s, sparse {sparse_time:.1f} s, {dense_time / sparse_time:.2f}x")
+
+
+def groups(file: Path) -> list[tuple]:
+    """The arguments of attention for each KV head."""
+    stored = {name: tensor.clone() for name, tensor in load_file(file).items()}  # off the disk
+    parts = (stored[name].chunk(len(stored["keys"])) for name in ("queries", "keys", "values"))
+    return [(*own, stored["scale"].item()) for own in zip(*parts, strict=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add_arguments(parser)
+    parser.add_argument("--layers", type=int, help="the first so many (default: all)")
+    parser.add_argument("--dense-heads", type=int, default=2, help="KV heads of each layer on which dense is timed")
+    parser.add_argument("--memory", action="store_true", help="also the peak of one KV head, by length")
+    parser.add_argument("--prefill", action="store_true", help="time the model instead of its attention")
+    arguments = parser.parse_args()
+    print(f"{describe_machine()}; {PATTERN}")
+    if arguments.prefill:
+        return time_prefill(arguments)
+    if not layer_file(arguments.folder, 0).exists():
+        record(arguments)
+    totals = torch.zeros(2)
+    for layer, file in enumerate(sorted(arguments.folder.glob("layer-*"))[: arguments.layers]):
+        own, dense_times, sparse_times = groups(file), [], []
+        # In turns. Dense attention takes as long whatever the numbers, so a few heads stand for all.
+        for number, group in enumerate(own):
+            if number % max(1, len(own) // arguments.dense_heads) == 0:
+                dense_times.append(seconds(partial(dense, *group)))
+            sparse_times.append(seconds(partial(sparse, *group)))
+        times = torch.tensor([sum(dense_times) / len(dense_times) * len(own), sum(sparse_times)])
+        totals += times
+        length = own[0][1].shape[1]
+        work = torch.cat([PATTERN.select(q, k[0], scale).work(tile_starts(length, length)) for q, k, _, scale in own])
+        line = f"layer {layer}: dense {times[0]:.2f} s, sparse {times[1]:.2f} s, {times[0] / times[1]:.2f}x"
+        print(f"{line}, {work.mean():.1%} of the keys", flush=True)
+    print(f"{length} tokens: dense {totals[0]:.1f} s, sparse {totals[1]:.1f} s, {totals[0] / totals[1]:.2f}x")
+    if arguments.memory:
+        *tensors, scale = own[0]
+        for count in (length // 4, length // 2, length):
+            peak = peak_bytes(partial(sparse, *(part[:, :count].contiguous() for part in tensors), scale))
+            print(f"{count} tokens: peak {peak / 2**20:.1f} MiB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""The entry point that vLLM calls in each of its processes, and sparse prefill over its paged cache."""
+
+import json
+import os
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor
+
+from .sparse import SparsePrefill, choose_prefill
+
+VARIABLE = "DIFFUSERS_UNIFIED_SPARSE_ATTENTION"
+
+
+def register() -> None:
+    """vLLM loads every installed plugin, so this one does nothing unless it is asked for."""
+    if not os.environ.get(VARIABLE):
+        return
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    if not current_platform.is_cpu():
+        raise ValueError(f"{VARIABLE} is for vLLM's CPU build, and this one is for {current_platform.device_name}. Unset it.")
+    register_backend(AttentionBackendEnum.CPU_ATTN, f"{__package__}.vllm_backend.SparseBackend")
+
+
+def read_choice(config: Any) -> SparsePrefill:
+    """The variable holds a pattern's name, a file's path, or the arguments of `enable_sparse_attention` as JSON."""
+    choice = os.environ[VARIABLE].strip()
+    try:
+        return choose_prefill(config, **json.loads(choice) if choice.startswith("{") else {"pattern": choice})
+    except ValueError as error:
+        raise ValueError(f"{VARIABLE}: {error}") from None
+
+
+def attend_paged(
+    prefill: SparsePrefill, layer: int, scale: float, queries: Tensor, cache: Tensor, batch: Any, output: Tensor
+) -> None:
+    """`queries` and `output` are (tokens of all requests, heads, size). `cache` already holds the new tokens.
+
+    It is (pages, kv heads, page size, 2 * size). A page holds a head's keys, transposed, and then its values.
+    """
+    _, kv_heads, page_size, _ = cache.shape
+    halves = cache.view(len(cache), kv_heads, 2, -1)
+    requests = zip(pairwise(batch.query_start_loc.tolist()), batch.seq_lens.tolist(), batch.block_table, strict=False)
+    for (start, end), length, table in requests:
+        if start < end:
+            keys, values = halves[table[: -(-length // page_size)]].permute(2, 1, 0, 3)
+            keys, values = keys.unflatten(2, (-1, page_size)).mT, values.unflatten(2, (page_size, -1))
+            stored = (part.flatten(1, 2)[:, :length] for part in (keys, values))
+            output[start:end] = prefill(layer, queries[start:end].transpose(0, 1), *stored, scale=scale).transpose(0, 1)
