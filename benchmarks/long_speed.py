@@ -32,7 +32,9 @@ def sparse(queries, keys, values, scale):
 
 
 def dense(queries, keys, values, scale):
-    return scaled_dot_product_attention(queries[None], keys[None], values[None], is_causal=True, scale=scale, enable_gqa=True)
+    return scaled_dot_product_attention(
+        queries[None], keys[None], values[None], is_causal=True, scale=scale, enable_gqa=True
+    )
 
 
 def record(arguments: argparse.Namespace) -> None:

@@ -38,7 +38,9 @@ def main() -> None:
     print(describe_machine())
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     trained, size = model.config.max_position_embeddings, arguments.sink + arguments.window
-    ids = AutoTokenizer.from_pretrained(arguments.model).encode(arguments.text.read_text(encoding="utf-8"), verbose=False)
+    ids = AutoTokenizer.from_pretrained(arguments.model).encode(
+        arguments.text.read_text(encoding="utf-8"), verbose=False
+    )
     if len(ids) <= 4 * trained or trained % (size // 2):
         parser.error(f"The text needs more than {4 * trained} tokens, and half of sink + window must divide {trained}.")
     inputs, targets = torch.tensor([ids[: 4 * trained]]), torch.tensor(ids[1 : 4 * trained + 1])

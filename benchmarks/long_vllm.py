@@ -20,7 +20,13 @@ CHOICES = {
     "a-shape": {"pattern": "a-shape", "sink": 16, "window": 100, "min_length": 0},
     "vertical-slash": {"pattern": "vertical-slash", "columns": 64, "diagonals": 101, "min_length": 0},
 }
-LOCAL = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+LOCAL = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+}
 
 
 def serve(folder: Path) -> None:
@@ -54,7 +60,9 @@ def main() -> None:
     peer = parser.parse_args().peer_python
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=512, num_hidden_layers=2, initializer_range=0.1, eos_token_id=None, **sizes))
+    model = LlamaForCausalLM(
+        LlamaConfig(vocab_size=512, num_hidden_layers=2, initializer_range=0.1, eos_token_id=None, **sizes)
+    )
     prompts = [torch.randint(3, 512, (1, length)) for length in LENGTHS]
 
     def generate(prompts: list) -> list[list[int]]:
@@ -72,9 +80,13 @@ def main() -> None:
             expected = generate(own)
             (folder / "job.json").write_text(json.dumps([ids[0].tolist() for ids in own]))
             environment = os.environ | LOCAL | {VARIABLE: json.dumps(choice)}
-            subprocess.run([peer, "-m", "benchmarks.long_vllm", "serve", name], env=environment, check=True, stdout=sys.stderr)
+            subprocess.run(
+                [peer, "-m", "benchmarks.long_vllm", "serve", name], env=environment, check=True, stdout=sys.stderr
+            )
             found = json.loads((folder / "tokens.json").read_text())
-            print(f"{label}: vLLM's tokens equal the sparse model's: {found == expected}, the dense one's: {found == dense}")
+            print(
+                f"{label}: vLLM's tokens equal the sparse model's: {found == expected}, the dense one's: {found == dense}"
+            )
             if found != expected:
                 sys.exit(1)
 

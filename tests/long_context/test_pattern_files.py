@@ -3,8 +3,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from diffusers_unified import enable_sparse_attention, search_attention_patterns
 from diffusers_unified.cli.main import main

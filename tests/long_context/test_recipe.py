@@ -2,8 +2,7 @@ import re
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, QuantizedCache
+from transformers import QuantizedCache
 
 from diffusers_unified import enable_sparse_attention
 from tests.long_context.language_models import build, generate, save_with_tokenizer, tokens

@@ -27,7 +27,9 @@ def test_requests_in_scattered_pages_equal_each_alone():
             page[:, 1].view(2, 32, 8)[:, token % 32] = values[:, token]
         patterns = [pattern if len(own) > 1 else AShape(0, length)] * 4
         expected.append(reference.sparse_attention(patterns, own.transpose(0, 1), keys, values, 0.3).transpose(0, 1))
-    batch = SimpleNamespace(query_start_loc=torch.tensor([0, 130, 131, 461]), seq_lens=torch.tensor(lengths), block_table=tables)
+    batch = SimpleNamespace(
+        query_start_loc=torch.tensor([0, 130, 131, 461]), seq_lens=torch.tensor(lengths), block_table=tables
+    )
     vllm_plugin.attend_paged(SparsePrefill([[pattern] * 4], 0), 0, 0.3, queries, cache, batch, output := queries * 0)
     assert_same(output, torch.cat(expected))
 

@@ -23,7 +23,22 @@ from diffusers_unified.training.state import read_progress
 from tests import tiny
 from tests.training.test_folders import make
 
-QUICK = ["--steps", "4", "--resolution", "32", "--rank", "2", "--learning-rate", "0.01", "--samples", "0", "--system-prompt", "Draw.", "--device", "cpu"]
+QUICK = [
+    "--steps",
+    "4",
+    "--resolution",
+    "32",
+    "--rank",
+    "2",
+    "--learning-rate",
+    "0.01",
+    "--samples",
+    "0",
+    "--system-prompt",
+    "Draw.",
+    "--device",
+    "cpu",
+]
 VARIED = ["--flip", "--caption-dropout", "0.3", "--schedule", "cosine", "--warmup", "1", "--save-every", "2"]
 KEPT = tiny.CHECKPOINTS.parent / "formats" / "training-1"
 

@@ -38,7 +38,9 @@ class SparseAttention(CPUAttentionBackendImpl):
         if not (causal and self.prefill.applies(batch.max_query_len, batch.max_seq_len)):
             return super().forward(layer, query, key, value, kv_cache, batch, output, **options)
         if layer.isa not in _PLAIN_LAYOUTS:
-            raise ValueError(f"vLLM's cache layout for {layer.isa} is not supported. Use float32 on x86, or unset {VARIABLE}.")
+            raise ValueError(
+                f"vLLM's cache layout for {layer.isa} is not supported. Use float32 on x86, or unset {VARIABLE}."
+            )
         attend_paged(self.prefill, extract_layer_index(layer.layer_name), self.scale, query, kv_cache, batch, output)
         return output
 

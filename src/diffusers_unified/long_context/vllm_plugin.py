@@ -20,7 +20,9 @@ def register() -> None:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     if not current_platform.is_cpu():
-        raise ValueError(f"{VARIABLE} is for vLLM's CPU build, and this one is for {current_platform.device_name}. Unset it.")
+        raise ValueError(
+            f"{VARIABLE} is for vLLM's CPU build, and this one is for {current_platform.device_name}. Unset it."
+        )
     register_backend(AttentionBackendEnum.CPU_ATTN, f"{__package__}.vllm_backend.SparseBackend")
 
 

@@ -131,7 +131,7 @@ def _accelerator(base: Base, reporting: Reporting, output: Path) -> Accelerator:
     installed = [str(tracker) for tracker in get_available_trackers()]
     if absent := [name for name in reporting.trackers if isinstance(name, str) and name not in installed]:
         raise ValueError(f"--report-to has {absent[0]!r}. Install it, or use one that is installed: {installed}.")
-    return Accelerator(cpu=base.device == "cpu", log_with=list(reporting.trackers), project_dir=output / "logs")
+    return Accelerator(cpu=base.device == "cpu", log_with=list(reporting.trackers) or None, project_dir=output / "logs")
 
 
 def _digest(records: Sequence[Record]) -> str:
