@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,9 +10,10 @@ from functools import partial
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import chat, convert, generate, plan, search, train
+from . import app, chat, convert, generate, plan, search, train
+from .mistakes import describe_mistake
 
-_COMMANDS = (generate, chat, plan, convert, train, search)
+_COMMANDS = (generate, chat, app, plan, convert, train, search)
 _PROGRAM = "diffusers-unified"
 
 
@@ -52,20 +52,12 @@ def run_command(arguments: argparse.Namespace) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
         return 141
-    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
-        return _fail(str(error))
-    except RuntimeError as error:
-        if not re.search("out of memory|can't allocate memory", str(error)):  # torch has no one class for it
+    except Exception as error:
+        if (mistake := describe_mistake(error)) is None:
             raise
-        return _fail(
-            "Out of memory. Leave more for activations with a lower --max-memory, or ask for a smaller --size."
-        )
+        print(f"{_PROGRAM}: error: {mistake}", file=sys.stderr)
+        return 2
     return 0
-
-
-def _fail(message: str) -> int:
-    print(f"{_PROGRAM}: error: {' '.join(message.split())}", file=sys.stderr)
-    return 2
 
 
 def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:

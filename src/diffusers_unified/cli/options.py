@@ -5,17 +5,24 @@ import math
 import re
 import secrets
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-m", "--model", help="folder or Hub id (default: the built-in toy, which knows only simple shapes)")
     add("-i", "--image", action="append", default=[], help="input picture; repeat for several")
     add("--think", action=argparse.BooleanOptionalAction, help="reason in words first")
     add("--seed", type=seed, help="default: a new one each time")
     add("--system-prompt", metavar="TEXT", help="replaces the model's own; '' for none")
     add("--max-new-tokens", type=positive, metavar="N", help="the most tokens to write")
+    add_loading_options(parser)
+
+
+def add_loading_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-m", "--model", help="folder or Hub id (default: the built-in toy, which knows only simple shapes)")
     add("--lora", action="append", default=[], type=lora, metavar="FILE[:SCALE]", help="adapter; repeat to stack")
     add("--device", default="auto", help="such as cpu, cuda:1 or mps (default: auto, which streams what does not fit)")
     add_memory_options(parser)
@@ -58,6 +65,21 @@ def seed(text: str) -> int:
     return int(text)
 
 
+def port(text: str) -> int:
+    if positive(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
+def number(text: str) -> float:
+    try:
+        if math.isfinite(value := float(text)):
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number, such as 3.5")
+
+
 def size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"\s*(\d+)\s*[xX*\u00d7]\s*(\d+)\s*", text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not WIDTHxHEIGHT, such as 1024x768")
@@ -71,6 +93,18 @@ def lora(text: str) -> tuple[str, float]:
         return (path, float(scale)) if path and math.isfinite(float(scale)) else (text, 1.0)
     except ValueError:
         return text, 1.0
+
+
+def read_field(kind: Callable[[str], Value], text: str, label: str) -> Value | None:
+    """A field of the page, read as the flag of that kind is. None if it is empty."""
+    try:
+        return kind(text.strip()) if text.strip() else None
+    except argparse.ArgumentTypeError as error:
+        raise ValueError(f"{label}: {error}.") from None
+
+
+def adapter_name(index: int) -> str:
+    return f"lora_{index}"
 
 
 def seeded_generator(arguments: argparse.Namespace) -> Any:
@@ -104,7 +138,7 @@ def load_pipeline(
     placement, options = (arguments.device, max_memory(arguments)), {"quantization_config": arguments.quantize}
     options |= loading_options or {}
     pipeline = loading.load_pipeline(UnifiedPipeline, arguments.model, arguments.dtype, *placement, options, check)
-    names = [f"lora_{number}" for number in range(len(arguments.lora))]
+    names = [adapter_name(index) for index in range(len(arguments.lora))]
     for name, (path, _) in zip(names, arguments.lora, strict=True):
         pipeline.load_lora_weights(path, name)
     if names:

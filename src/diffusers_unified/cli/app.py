@@ -1,0 +1,56 @@
+"""Serve a page for drawing, editing and chatting in a browser."""
+
+import argparse
+import os
+import signal
+import socket
+import tempfile
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from threading import Event
+
+from . import options
+
+_USUAL_PORTS = range(7860, 7960)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    options.add_loading_options(parser)
+    add("--lora-folder", metavar="FOLDER", help="offer the adapters in it too")
+    add("--host", default="127.0.0.1", help="address to listen on; there is no login (default: %(default)s)")
+    add("--port", type=options.port, metavar="N", help=f"default: the first free one from {_USUAL_PORTS[0]}")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if find_spec("gradio") is None:
+        raise ValueError('The page needs Gradio. In the project\'s folder, run: pip install ".[app]"')
+    from .page.picker import list_choices
+
+    choices = list_choices(arguments.lora, arguments.lora_folder)
+    _free_port(arguments.host, arguments.port)  # before a load that can take hours
+    pipeline = options.load_pipeline(arguments, lambda _: None)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the visitors' pictures are deleted
+    with tempfile.TemporaryDirectory(prefix="diffusers-unified-") as folder:
+        # Gradio reads these as it is imported, and serves any file in that folder.
+        os.environ.update(GRADIO_TEMP_DIR=folder, GRADIO_ANALYTICS_ENABLED="False")
+        from .page.server import serve
+        from .page.studio import Studio
+
+        studio = Studio(pipeline, choices, arguments.model, arguments.quantize, Path(folder))
+        with serve(studio, arguments.host, _free_port(arguments.host, arguments.port)) as url:
+            print(url, flush=True)
+            while not Event().wait(1):  # on Windows, Ctrl-C does not end an endless wait
+                pass
+
+
+def _free_port(host: str, wanted: int | None) -> int:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for port in [wanted] if wanted else _USUAL_PORTS:
+        with suppress(OSError, TypeError), socket.create_server((host, port), family=family):
+            return port
+    raise OSError(
+        f"Cannot listen on {host} at port {wanted or _USUAL_PORTS[0]}. Give a --host that is one of this machine's "
+        "addresses, and a --port that is free."
+    )

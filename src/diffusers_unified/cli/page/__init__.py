@@ -1,0 +1,1 @@
+"""The page that the `app` command serves. Only `layout` and `server` import Gradio."""
