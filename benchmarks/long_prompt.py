@@ -30,14 +30,14 @@ FACTS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", type=Path, help="a book in UTF-8, with blank lines between paragraphs")
-    parser.add_argument("folder", type=Path, help="keeps what the dense pass made of this text (3 GB), for later runs")
+    parser.add_argument("folder", type=Path, help="keeps what the dense pass made of this text (1.6 GB), for later runs")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--length", type=int, default=16384)
 
 
 def load(name: str):
     # The default experts hold every (token, expert) pair at once: gigabytes at this length.
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, experts_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, experts_implementation="eager")
     return model.requires_grad_(False), AutoTokenizer.from_pretrained(name)
 
 

@@ -39,7 +39,7 @@ class Trial:
         self.length: int = arguments.length
 
     def perplexity(self, logits: Tensor) -> float:
-        return cross_entropy(logits[0, -SCORED - 1 : -1], self.ids[0, -SCORED:]).exp().item()
+        return cross_entropy(logits[0, -SCORED - 1 : -1].float(), self.ids[0, -SCORED:]).exp().item()
 
     def prefill(self, **options) -> dict[str, float]:
         started = time.process_time()

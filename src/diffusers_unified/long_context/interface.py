@@ -61,6 +61,8 @@ def attend(
     keys: Tensor,
     values: Tensor,
     attention_mask: CausalMask | Tensor | None,
+    dropout: float = 0.0,  # in this place, as kvpress wraps every attention function and passes it by position
+    *,
     sparse_prefill: SparsePrefill | None = None,
     row_attention: Callable[..., Callable[..., Tensor]] | None = None,
     **options: Any,
@@ -78,7 +80,7 @@ def attend(
 
     if isinstance(mask, CausalMask):
         long = sparse_prefill is not None and sparse_prefill.applies(queries.shape[2], mask.end)
-        plain = not options.get("dropout") and options.get("position_bias") is None
+        plain = not dropout and options.get("position_bias") is None
         if long and plain and not needs_gradients(queries, keys, values):
             if mask.window is None:
                 return _by_rows(lambda _, *own: causal(*own), mask, queries, keys, values), None
@@ -86,7 +88,7 @@ def attend(
             if mask.window == options.get("sliding_window") and all(isinstance(row.keys, slice) for row in mask.rows):
                 return _by_rows(partial(_attend_in_window, mask.window, scale), mask, queries, keys, values), None
         mask = mask.dense
-    return AttentionInterface()["sdpa"](module, queries, keys, values, mask, **options)
+    return AttentionInterface()["sdpa"](module, queries, keys, values, mask, dropout, **options)
 
 
 def _by_rows(
