@@ -1,4 +1,6 @@
+import copy
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -75,6 +77,57 @@ def test_other_mistakes_with_files(tmp_path):
     (tmp_path / "cut.json").write_bytes(VERSION_1.read_bytes()[:99])
     with pytest.raises(ValueError, match=r"cut\.json is not a pattern file"):
         enable_sparse_attention(build(), tmp_path / "cut.json")
+    with (tmp_path / "weights").open("wb") as file:
+        file.truncate(2**26)
+    with pytest.raises(ValueError, match="it has 64 MiB"):
+        enable_sparse_attention(build(), tmp_path / "weights")
+
+
+ODD_VALUES = [None, True, -1, 0, 1, 2, 299, 10**30, 0.5, float("nan"), "", "7", "a\n" * 999, [], [[]], {}, {"a\n": 1}]
+
+
+def damaged(contents, rng):
+    """With one value replaced, dropped or given another key, or with some bytes changed."""
+    if rng.random() < 0.25:
+        data = json.dumps(contents).encode()
+        start = rng.randrange(len(data))
+        inserted = rng.choice([b"", rng.randbytes(2), b"[" * 9999, b"9" * 5000])
+        return data[:start] + inserted + data[start + rng.choice([0, 1, 9, len(data)]) :]
+    top, places = [copy.deepcopy(contents)], []
+    pending = [top]
+    for parent in pending:
+        for key in parent if isinstance(parent, dict) else range(len(parent)):
+            places.append((parent, key))
+            pending += [parent[key]] if isinstance(parent[key], dict | list) else []
+    parent, key = rng.choice(places)
+    if parent is top or rng.random() < 0.7:
+        parent[key] = rng.choice(ODD_VALUES)
+    elif (value := parent.pop(key)) and isinstance(parent, dict):
+        parent[rng.choice([key + "0", "-1", "window", "\n" * 999])] = value
+    return json.dumps(top[0]).encode()
+
+
+MINFERENCE = [{"0": STREAM, "1": ["vertical_and_slash", 30, 50, 1], "3": ["block_sparse", 8, 1, 1]}, {"2": STREAM}]
+
+
+@pytest.mark.parametrize("contents", [OWN, MINFERENCE], ids=["own", "minference"])
+def test_a_randomly_damaged_file_either_works_or_gets_one_clear_line(contents, tmp_path):
+    rng, model, ids, path = random.Random(0), build(), tokens(300), tmp_path / "patterns.json"
+    refused, working = 0, set()
+    for _ in range(400):
+        path.write_bytes(damaged(contents, rng))
+        try:
+            enable_sparse_attention(model, path, min_length=0)
+        except ValueError as error:
+            (line,) = str(error).splitlines()
+            assert line.startswith(f"{path} is not a pattern file for this model: ")
+            assert "diffusers-unified search" in line and len(line) < len(str(path)) + 400
+            refused += 1
+        else:
+            if (found := str(read_patterns(path, model.config))) not in working:
+                working.add(found)
+                assert model(ids).logits.isfinite().all()
+    assert refused > 200 and len(working) > 5
 
 
 def test_the_search_finds_the_pattern_that_a_head_has():

@@ -12,11 +12,12 @@ from tests.tiny import ROOT, assert_different, assert_same, recorded
 def test_the_snippets_of_the_manual_run_in_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_with_tokenizer(build(num_hidden_layers=1), tmp_path / "model")
-    names = {"name": "model", "text": "a red dog " * 350}
+    (tmp_path / "book.txt").write_text("a red dog " * 350, encoding="utf-8")
+    names = {}
     page = (ROOT / "docs" / "long-context.md").read_text(encoding="utf-8")
     for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(snippet, names)
-    assert names["output"].shape == (1, 1050 + 20)
+        exec(snippet.replace("ibm-granite/granite-3.1-1b-a400m-instruct", "model"), names)
+    assert names["output"].shape == names["answer"].shape == (1, 1050 + 20)
     assert names["loss"].isfinite()
     assert names["stretched"].config.rope_parameters["factor"] == 4
 

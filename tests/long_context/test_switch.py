@@ -4,9 +4,10 @@ import random
 import pytest
 import torch
 from transformers import AttentionInterface, AutoConfig, AutoModel, DynamicCache, StaticCache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from diffusers_unified import SnapKVCache, disable_sparse_attention, enable_sparse_attention, load_streamed
-from diffusers_unified.long_context import patterns
+from diffusers_unified.long_context import interface, patterns
 from diffusers_unified.long_context.patterns import make_pattern
 from diffusers_unified.long_context.sparse import SparsePrefill
 from diffusers_unified.pipelines.prefix import Block, Runner
@@ -125,6 +126,16 @@ def test_short_prompts_custom_masks_packed_sequences_and_training_are_dense():
     for call, logits in zip(calls, expected, strict=True):
         assert torch.equal(model(ids, **call).logits, logits)
     assert torch.equal(model.requires_grad_()(ids).logits, dense)
+
+
+def test_a_wrapper_may_pass_dropout_by_position_as_kvpress_does(monkeypatch):
+    def wrapped(module, queries, keys, values, mask, dropout, **options):
+        return interface.attend(module, queries, keys, values, mask, dropout, **options)
+
+    model, ids = enable(build()), tokens(300)
+    expected = generate(model, ids)
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, interface.IMPLEMENTATION, wrapped)
+    assert torch.equal(generate(model, ids), expected)
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

@@ -10,6 +10,7 @@ from .patterns import PATTERNS, AShape, BlockSparse, Pattern, VerticalSlash, mak
 FORMAT, VERSION = "diffusers-unified-attention-patterns", 1
 _MODEL_KEYS = ("model_type", "num_hidden_layers", "num_attention_heads", "hidden_size")
 _MINFERENCE_DEFAULT = VerticalSlash(1000, 6096)
+_LARGEST_FILE = 2**25  # many times a file for the largest model: weights given by mistake are not read
 _FIX = "Make a file for this model with `diffusers-unified search`, or give a pattern's name."
 
 
@@ -41,10 +42,14 @@ def read_patterns(path: Path, config: Any) -> list[list[Pattern]]:
         kind = FileNotFoundError if path.suffix or len(path.parts) > 1 else ValueError
         raise kind(f"{str(path)!r} is neither a pattern nor a file. Give a pattern file, or one of {names}.")
     try:
+        if (size := path.stat().st_size) > _LARGEST_FILE:
+            raise ValueError(f"it has {size // 2**20} MiB, which is far too much")
         contents = json.loads(path.read_text(encoding="utf-8-sig"))
         return _from_minference(contents, config) if isinstance(contents, list) else _from_own(contents, config)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not a pattern file for this model: {str(error).rstrip('.')}. {_FIX}") from None
+        cause = str(error).rstrip(".")
+        cause = cause if len(cause) <= 240 else f"{cause[:100]} ... {cause[-120:]}"  # it may quote much of the file
+        raise ValueError(f"{path} is not a pattern file for this model: {cause}. {_FIX}") from None
 
 
 def _from_own(contents: Any, config: Any) -> list[list[Pattern]]:
