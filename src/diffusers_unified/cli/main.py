@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import app, chat, convert, generate, plan, search, train
+from . import app, chat, check, convert, generate, plan, search, train
 from .mistakes import describe_mistake
 
-_COMMANDS = (generate, chat, app, plan, convert, train, search)
+_COMMANDS = (generate, chat, app, plan, check, convert, train, search)
 _PROGRAM = "diffusers-unified"
 
 
@@ -46,7 +46,7 @@ def run_command(arguments: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = partial(_show_warning, set())
-            arguments.run(arguments)
+            return arguments.run(arguments) or 0
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
@@ -57,7 +57,6 @@ def run_command(arguments: argparse.Namespace) -> int:
             raise
         print(f"{_PROGRAM}: error: {mistake}", file=sys.stderr)
         return 2
-    return 0
 
 
 def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:

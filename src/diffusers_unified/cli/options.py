@@ -28,10 +28,11 @@ def add_loading_options(parser: argparse.ArgumentParser) -> None:
     add_memory_options(parser)
 
 
-def add_memory_options(parser: argparse.ArgumentParser) -> None:
+def add_memory_options(parser: argparse.ArgumentParser, quantize: bool = True) -> None:
     add = parser.add_argument
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the checkpoint's")
-    add("--quantize", choices=("int8", "int4", "svdquant-int4"), help="store the large matrices in fewer bits")
+    if quantize:
+        add("--quantize", choices=("int8", "int4", "svdquant-int4"), help="store the large matrices in fewer bits")
     add(
         "--max-memory",
         metavar="SIZE",

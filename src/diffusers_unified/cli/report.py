@@ -1,0 +1,103 @@
+"""Lines that are fit to be posted in public: about the machine, but not about its user."""
+
+import os
+import platform
+import re
+import sys
+import traceback
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import psutil
+import torch
+from huggingface_hub import constants, get_token
+
+from .. import __version__
+from ..memory.available import free_bytes
+from ..memory.budget import CPU, format_bytes
+
+_LIBRARIES = ("torch", "diffusers", "transformers", "accelerate", "peft", "safetensors", "huggingface_hub", "triton")
+_LONGEST_LINE = 2000
+_SECRETS = {
+    r"\bhf_[A-Za-z0-9]{20,}": "<token>",
+    r"(?i)(?<=bearer )\S+": "<token>",
+    r"(?<=://)[^/\s]+@": "",  # a proxy's or a mirror's password
+    r"(https?://[^\s?]+)\?\S+": r"\1",  # a download's signature
+    r"(?i)(?:/home/|/Users/|\b[a-z]:\\+Users\\+)[^/\\\s]+": "~",
+}
+
+
+class Report:
+    def __init__(self, model: str) -> None:
+        folder = Path(os.path.expanduser(model))
+        is_path = folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model)
+        self.model_name = f"the folder {folder.resolve().name}" if is_path else model
+        places = {Path(os.path.expanduser("~")): "~", Path.cwd(): ".", Path(constants.HF_HUB_CACHE): "<cache>"}
+        places |= {folder.absolute(): "<model>"} if is_path else {}
+        spelt = {str(own): name for path, name in places.items() for own in (path, path.resolve()) if own != own.parent}
+        self._places = sorted(spelt.items(), key=lambda entry: -len(entry[0]))
+        self._token = get_token()
+        self._noted: set[str] = set()
+
+    def line(self, label: str, text: str) -> None:
+        print(f"{label:<10}{self._redact(text):.{_LONGEST_LINE}}", flush=True)
+
+    def note(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self.line("", f"warning: {text}")
+
+    def frames(self, error: Exception) -> list[str]:
+        last = traceback.extract_tb(error.__traceback__)[-6:]
+        return [f"at {'/'.join(Path(own.filename).parts[-2:])}:{own.lineno} in {own.name}" for own in last]
+
+    def _redact(self, text: str) -> str:
+        text = text.replace(self._token, "<token>") if self._token else text
+        for place, name in self._places:
+            text = re.sub(rf"(?<![\w/]){re.escape(place)}(?![\w-])", name, text)
+        for pattern, name in _SECRETS.items():
+            text = re.sub(pattern, name, text)
+        return "".join(own if own.isprintable() else " " for own in text)
+
+
+def describe_machine() -> dict[str, str]:
+    python = f"diffusers-unified {__version__}, Python {platform.python_version()}"
+    system = f"{platform.system()} {platform.release()} {platform.machine()}"
+    processor = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} thread(s)"
+    memory = f"{format_bytes(free_bytes(CPU))} of {format_bytes(psutil.virtual_memory().total)} free"
+    return {
+        "Versions": ", ".join([python, *filter(None, map(_installed, _LIBRARIES))]),
+        "Machine": f"{system}, {processor}, {memory}",
+        "GPUs": "; ".join(map(_describe_gpu, _gpus())) or "none",
+    }
+
+
+def describe_peak() -> str:
+    if sys.platform == "win32":
+        peak = psutil.Process().memory_info().peak_wset
+    else:
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    on_gpus = {f"cuda:{index}": torch.cuda.max_memory_allocated(index) for index in range(torch.cuda.device_count())}
+    return ", ".join(f"{format_bytes(size)} on {name}" for name, size in {"cpu": peak, **on_gpus}.items() if size)
+
+
+def _installed(library: str) -> str | None:
+    try:
+        return f"{library} {version(library)}"
+    except PackageNotFoundError:
+        return None
+
+
+def _gpus() -> list[torch.device]:
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    return [torch.device(kind.type, index) for index in range(torch.accelerator.device_count())] if kind else []
+
+
+def _describe_gpu(device: torch.device) -> str:
+    if device.type != "cuda":
+        return str(device)
+    own = torch.cuda.get_device_properties(device)
+    runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    return f"{own.name} ({own.major}.{own.minor}, {format_bytes(own.total_memory)}, {runtime})"
