@@ -9,13 +9,28 @@ from types import SimpleNamespace
 
 import psutil
 import torch
-from torch import distributed
 
 import diffusers_unified.pipelines.flux.loading  # noqa: F401  (before the ranks are forked)
 from diffusers_unified import HunyuanImage3Pipeline, SenseNovaU1Pipeline, UnifiedPipeline, streaming_stats  # noqa: F401
 from diffusers_unified.cli.main import main
+from diffusers_unified.layers.compiling import repeated_blocks
 from diffusers_unified.memory.plan import DoesNotFit
 from tests import cases, tiny, tiny_flux
+
+
+def _rank():
+    return int(os.environ["RANK"])
+
+
+def _is_last():
+    return _rank() == int(os.environ["WORLD_SIZE"]) - 1
+
+
+def without_vae(pipe):
+    """HunyuanImage-3.0's takes most of a call's time, and no rank's part of the model bears on it."""
+    if not is_flux(pipe) and hasattr(pipe, "vae"):
+        pipe.vae.decode = lambda latents: SimpleNamespace(sample=latents[:, :3])
+    return pipe
 
 
 def is_flux(pipe):
@@ -23,7 +38,7 @@ def is_flux(pipe):
 
 
 def last_block(pipe):
-    return [own for own in pipe.transformer.modules() if type(own).__name__ in pipe.transformer._repeated_blocks][-1]
+    return repeated_blocks(pipe.transformer)[-1]
 
 
 def load(name, streamed=False, **options):
@@ -39,15 +54,12 @@ def load(name, streamed=False, **options):
 def check_case(case, degrees):
     folder = tiny.CHECKPOINTS / cases.read(case)[0]["checkpoint"]
     pipe = UnifiedPipeline.from_pretrained(folder, dtype=torch.float32, parallel_config=degrees)
-    if distributed.get_rank() > 0 and hasattr(pipe, "vae"):  # it takes most of the time, and is the same on every rank
-        pipe.vae.decode = lambda latents: SimpleNamespace(sample=latents[:, :3])
-        return cases.run(case, pipe).token_ids
-    return cases.check(case, pipe).token_ids
+    return (cases.check(case, pipe) if _is_last() else cases.run(case, without_vae(pipe))).token_ids
 
 
 def draw(name, loading=None, lora=None, step_cache=None, prepare=None, **call):
     """The pictures, the passes through the last layer, and the bytes streamed."""
-    pipe = load(name, **loading or {})
+    pipe = without_vae(load(name, **loading or {}))
     if lora:
         pipe.load_lora_weights(lora)
     if step_cache:
@@ -78,7 +90,7 @@ def compile_blocks(pipe):
 
 def unseeded(name, degrees):
     """Each rank has its own global random state."""
-    pipe = tiny.load(name, parallel_config=degrees)
+    pipe = without_vae(tiny.load(name, parallel_config=degrees))
     pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, stochastic_sampling=True)
     return tiny.ask(pipe, temperature=5.0, top_k=0, top_p=1.0).token_ids, tiny.draw(pipe, generator=None)
 
@@ -96,33 +108,30 @@ def stop_on_the_last_rank(name, degrees):
 
     def callback(pipe, step, *_):
         steps.append(step)
-        pipe._interrupt = distributed.get_rank() == distributed.get_world_size() - 1
+        pipe._interrupt = _is_last()
 
     draw(name, {"parallel_config": degrees}, num_inference_steps=4, callback_on_step_end=callback)
     return steps
 
 
 def differ(name, degrees, argument, values):
-    return draw(name, {"parallel_config": degrees}, **{argument: values[distributed.get_rank()]})
+    return draw(name, {"parallel_config": degrees}, **{argument: values[_rank()]})
 
 
 def fail_on_the_last_rank(name, degrees, hangs):
-    """The error of a rank that survives, and the seconds that it took to come."""
-    pipe, is_last = tiny.load(name, parallel_config=degrees), distributed.get_rank() == distributed.get_world_size() - 1
+    """The error of a rank that survives."""
+    pipe = tiny.load(name, parallel_config=degrees)
 
     def fail(*_):
-        time.sleep(4 * hangs)
+        time.sleep(3 * hangs)
         os._exit(1)
 
-    if is_last:
-        next(module for module in pipe.transformer.modules() if hasattr(module, "self_attn")).register_forward_hook(
-            fail
-        )
-    started = time.monotonic()
+    if _is_last():
+        repeated_blocks(pipe.transformer)[0].register_forward_hook(fail)
     try:
         tiny.draw(pipe)
     except ConnectionError as error:
-        return str(error), time.monotonic() - started
+        return str(error)
 
 
 def call_method(name, degrees, method, *arguments):
@@ -131,7 +140,7 @@ def call_method(name, degrees, method, *arguments):
 
 def command(folder, *arguments, typed=""):
     """In a folder of the rank's own. Returns the status and the standard output."""
-    (own := folder / str(distributed.get_rank())).mkdir()
-    output, sys.stdin = io.StringIO(), io.StringIO(typed if distributed.get_rank() == 0 else "")
+    (own := folder / str(_rank())).mkdir()
+    output, sys.stdin = io.StringIO(), io.StringIO(typed if _rank() == 0 else "")
     with contextlib.chdir(own), contextlib.redirect_stdout(output):
         return main(list(map(str, arguments))), output.getvalue()

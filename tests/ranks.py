@@ -1,24 +1,29 @@
 """Processes that stay up between tests, because each new one costs seconds of imports."""
 
-import atexit
+import gc
 import multiprocessing
 import os
 import pickle
+import socket
 import sys
-import tempfile
 import traceback
 import warnings
-from functools import cache
 
 import pytest
 import torch
-from torch import distributed
 
 _PATIENCE = 120
 EVERY_LAYOUT = bool(os.environ.get("EVERY_LAYOUT"))
 
 forks = pytest.mark.skipif(sys.platform == "win32", reason="the ranks are forked")
 slow = pytest.mark.skipif(not EVERY_LAYOUT, reason="slow: set EVERY_LAYOUT=1")
+
+_shared = {}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 class Job:
@@ -28,11 +33,10 @@ class Job:
         # Forked from a server that has done the imports and nothing else: this process may have threads.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["tests.rank_tasks"])
-        self._folder = tempfile.TemporaryDirectory()
-        self.pipes, self.processes = [], []
+        self.pipes, self.processes, port = [], [], free_port()
         for rank in range(size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, size, self._folder.name, theirs), daemon=True)
+            process = context.Process(target=_serve, args=(rank, size, port, theirs), daemon=True)
             process.start()
             theirs.close()
             self.pipes.append(ours)
@@ -49,6 +53,7 @@ class Job:
         if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
             if len(errors) < len(outcomes) or any(isinstance(error, OSError | EOFError) for error in errors):
                 self.close()  # the ranks are out of step
+                del _shared[len(self.processes)]
             raise errors[0]
         return outcomes
 
@@ -56,8 +61,6 @@ class Job:
         for process in self.processes:
             process.kill()
             process.join()
-        self._folder.cleanup()
-        _shared.cache_clear()
 
     @staticmethod
     def _outcome(pipe):
@@ -67,23 +70,20 @@ class Job:
             return EOFError("the rank has died")
 
 
-@cache
-def _shared(size):
-    job = Job(size)
-    atexit.register(job._folder.cleanup)
-    return job
-
-
 def on_ranks(size, function, *arguments, **options):
-    return _shared(size).run(function, *arguments, **options)
+    if size not in _shared:
+        _shared[size] = Job(size)
+    return _shared[size].run(function, *arguments, **options)
 
 
-def _serve(rank, size, folder, pipe):
+def _serve(rank, size, port, pipe):
+    """With torchrun's variables: the first pipeline starts torch.distributed from them."""
+    gc.freeze()  # or each full collection walks, and so copies, all that was imported before the fork
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
-    distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     warnings.filterwarnings("ignore", category=UserWarning, module="diffusers_unified")
     while True:
         try:

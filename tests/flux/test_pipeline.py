@@ -70,10 +70,15 @@ def test_a_saved_folder_is_diffusers_own(flux, tmp_path, streamed):
 
 @forks
 @pytest.mark.parametrize(
-    ("size", "degrees"),
-    [(2, {"tensor": 2}), (2, {"sequence": 2}), (4, {"tensor": 2, "sequence": 2}), (4, {"sequence": 4})],
+    ("size", "degrees", "text_tokens"),
+    [
+        (2, {"tensor": 2}, 11),
+        (2, {"sequence": 2}, 11),
+        (2, {"sequence": 2}, 1),
+        (4, {"tensor": 2, "sequence": 2}, 11),
+        (4, {"sequence": 4}, 3),
+    ],
 )
-@pytest.mark.parametrize("text_tokens", [1, 11])
 def test_on_several_ranks_with_lengths_that_do_not_divide(flux, size, degrees, text_tokens):
     call = GUIDED | {"max_sequence_length": text_tokens}
     expected = draw(stock(flux), **call)

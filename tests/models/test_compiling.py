@@ -53,6 +53,17 @@ def test_flux_blocks_compile_whole_and_once(flux, quantization):
     assert len(graphs) == compiled <= 3 and graphs.fuse_norm_and_rotary()
 
 
-def test_streamed_layers_are_refused(name):
-    with pytest.raises(ValueError, match="cannot be compiled"):
-        rank_tasks.load(name, streamed=True).transformer.compile_repeated_blocks()
+@slow
+@pytest.mark.parametrize("name", ["sensenova-u1-dense", tiny.HUNYUAN, "flux"])
+def test_inductor_gives_the_same_picture(name, flux):
+    pipe, draw = (tiny.load(flux), tiny_flux.draw) if name == "flux" else (tiny.load(name), tiny.draw)
+    expected = draw(pipe)
+    pipe.transformer.compile_repeated_blocks()
+    tiny.assert_same(draw(pipe), expected)
+    assert counters["stats"]["unique_graphs"]
+
+
+def test_streamed_layers_are_refused(flux):
+    for checkpoint in (*tiny.FAMILIES, flux):
+        with pytest.raises(ValueError, match="cannot be compiled"):
+            rank_tasks.load(checkpoint, streamed=True).transformer.compile_repeated_blocks()

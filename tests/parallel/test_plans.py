@@ -99,7 +99,8 @@ def test_each_rank_takes_its_own_gpu_and_its_share_of_the_host(monkeypatch):
     gpu, cpu = torch.device("cuda:3"), torch.device("cpu")
     assert [devices.own_device(given) for given in (None, "auto", "cuda", "cpu")] == [gpu, gpu, gpu, cpu]
     assert devices.own_device("auto", {"cpu": 5}) == cpu
-    assert devices.own_memory(gpu, "auto", None, 10) == {gpu: 70, cpu: 100}
+    for given in (None, "auto", "cuda"):
+        assert devices.own_memory(gpu, given, None, 10) == {gpu: 70, cpu: 100}
     assert devices.own_memory(gpu, None, {0: 1, 3: 20, "cpu": 30}, 10) == {gpu: 20, cpu: 30}
     monkeypatch.setenv("LOCAL_RANK", "4")
     with pytest.raises(ValueError, match="Lower --nproc-per-node"):

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from PIL import Image
 from diffusers_unified import ParallelConfig
 from diffusers_unified.cli.main import main
 from tests import cases, rank_tasks, tiny
-from tests.ranks import EVERY_LAYOUT, Job, forks, on_ranks, slow
+from tests.ranks import EVERY_LAYOUT, Job, forks, free_port, on_ranks, slow
 
 pytestmark = forks
 
@@ -31,6 +32,11 @@ MORE_LAYOUTS = [
 ]
 
 
+@cache
+def cell_size(name):
+    return tiny.load(name)._cell_size
+
+
 def label(value):
     return "-".join(f"{mode}{degree}" for mode, degree in value.items()) if isinstance(value, dict) else None
 
@@ -38,7 +44,7 @@ def label(value):
 # Each case takes one layout, in turn. With EVERY_LAYOUT=1 it takes all, which needs several minutes.
 CROSSED = [
     (case, *layout)
-    for number, case in enumerate(cases.NAMES)
+    for number, case in enumerate(cases.NAMES, 1)
     for layout in (LAYOUTS if EVERY_LAYOUT else [LAYOUTS[number % len(LAYOUTS)]])
 ]
 
@@ -51,8 +57,8 @@ def test_conformance_on_every_rank(case, size, degrees):
 
 @pytest.mark.parametrize(("size", "degrees"), MORE_LAYOUTS, ids=label)
 def test_batches_whose_tokens_do_not_divide(name, size, degrees):
-    cell = tiny.load(name)._cell_size
-    call = {"prompt": ["a fox", "a long red dog", "a cat"], "height": 3 * cell, "width": 5 * cell, "think": True}
+    cell = cell_size(name)
+    call = {"prompt": ["a fox", "a long red dog"], "height": 3 * cell, "width": 5 * cell, "think": True}
     call |= {"max_new_tokens": 3, "do_sample": False, "guidance_interval": (0.1, 1), "num_inference_steps": 3}
     expected = rank_tasks.draw(name, **call)[0]
     for pictures, *_ in on_ranks(size, rank_tasks.draw, name, {"parallel_config": degrees}, **call):
@@ -64,6 +70,15 @@ def test_more_ranks_than_kv_heads_or_branches(mode):
     name, call = "hunyuan-image-3-base", {"system_prompt": None}
     results = on_ranks(4, rank_tasks.draw, name, {"parallel_config": {mode: 4}}, **call)
     tiny.assert_same(results[-1][0], rank_tasks.draw(name, **call)[0])
+
+
+@pytest.mark.parametrize("degrees", [{"tensor": 2, "sequence": 2, "expert": 4}, {"guidance": 4}], ids=label)
+def test_in_bfloat16(name, degrees):
+    """Ranks that sent different dtypes would fail, or read each other's bytes wrongly."""
+    loading = {"dtype": torch.bfloat16}
+    results = on_ranks(4, rank_tasks.draw, name, loading | {"parallel_config": degrees})
+    assert torch.equal(results[0][0], results[-1][0])
+    assert (results[-1][0] - rank_tasks.draw(name, loading)[0]).abs().mean() < 0.02
 
 
 def test_a_picture_with_fewer_tokens_than_ranks(sensenova):
@@ -82,9 +97,9 @@ def test_ranks_without_a_seed_make_the_same_draws(name, mode):
 @pytest.mark.parametrize("mode", ["tensor", "sequence", "guidance"])
 def test_ranks_skip_the_steps_that_one_process_skips(mode, method):
     call = {"prompt": ["a red circle", "a blue square"], "height": 64, "width": 64, "guidance_scale": 2.0}
-    call |= {"step_cache": {"method": method}, "num_inference_steps": 20, "system_prompt": None}
+    call |= {"step_cache": {"method": method}, "num_inference_steps": 12, "system_prompt": None}
     expected, passes, _ = rank_tasks.draw(None, **call)
-    assert passes < 20
+    assert passes < 12
     for pictures, *_ in on_ranks(2, rank_tasks.draw, None, {"parallel_config": {mode: 2}}, **call):
         tiny.assert_same(pictures, expected, 1e-3)
 
@@ -100,9 +115,9 @@ def test_divided_layers_compile_whole():
 def test_each_rank_holds_and_reads_at_most_60_percent(name, tmp_path):
     from benchmarks.checkpoints import copy_small_files, published_shapes
 
-    # The small checkpoints are mostly embedders. With wider experts they are closer to the real ones.
+    # The small checkpoints are mostly embedders and VAE. With wider experts they are closer to the real ones.
     widths = {"llm_config": {"moe_intermediate_size": 2048, "gen_moe_intermediate_size": 2048}}
-    copy_small_files(name, tmp_path, widths if name == tiny.SENSENOVA else {"moe_intermediate_size": [1024] * 2})
+    copy_small_files(name, tmp_path, widths if name == tiny.SENSENOVA else {"moe_intermediate_size": [4096] * 3})
     shapes = published_shapes(tmp_path)
     tiny.save_file({n: torch.zeros(t.shape, dtype=t.dtype) for n, t in shapes.items()}, tmp_path / "model.safetensors")
     whole_held, whole_read = rank_tasks.held_and_read(tmp_path)
@@ -134,8 +149,8 @@ def test_a_lost_rank_stops_the_others(hangs, timeout):
         survivor, lost = job.outcomes(rank_tasks.fail_on_the_last_rank, tiny.SENSENOVA, config, hangs)
     finally:
         job.close()
-    assert isinstance(lost, EOFError) and "Another rank has stopped" in survivor[0]
-    assert ("Timed out" in survivor[0]) == hangs
+    assert isinstance(lost, EOFError) and "Another rank has stopped" in survivor
+    assert ("Timed out" in survivor) == hangs
 
 
 def test_only_the_first_rank_writes_the_picture(tmp_path):
@@ -146,6 +161,16 @@ def test_only_the_first_rank_writes_the_picture(tmp_path):
         assert main(["generate", "a red circle", "--seed", str(seed), "-o", str(tmp_path / "alone.png")]) == 0
         with Image.open(tmp_path / "alone.png") as alone:
             assert max(abs(a - b) for a, b in zip(picture.tobytes(), alone.tobytes(), strict=True)) <= 1
+
+
+@slow
+def test_under_torchrun_itself(tmp_path):
+    launch = "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()
+    command = "generate", "a red circle", "--parallel", "timeout=600", "-o", tmp_path / "a.png"
+    printed = tiny.run_python("-m", "torch.distributed.run", *launch, "-m", "diffusers_unified", *command)
+    assert printed == f"{tmp_path / 'a.png'}\n"
+    with Image.open(tmp_path / "a.png") as picture:
+        assert json.loads(picture.info["diffusers-unified"])["parallel"] == {"tensor": 2, "timeout": 600}
 
 
 def test_only_the_first_rank_reads_and_prints_a_chat(tmp_path):

@@ -12,12 +12,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--parallel",
         type=degrees,
         metavar="MODE=N,...",
-        help="under torchrun: degrees of tensor, sequence, guidance and expert (default: tensor, on all ranks)",
+        help="under torchrun: degrees of tensor, sequence, guidance and expert, and timeout=SECONDS "
+        "(default: tensor, on all ranks)",
     )
 
 
 def degrees(text: str) -> dict[str, int]:
-    entries = [re.fullmatch(r"\s*(tensor|sequence|guidance|expert)\s*=\s*(\d+)\s*", entry) for entry in text.split(",")]
+    entries = [
+        re.fullmatch(r"\s*(tensor|sequence|guidance|expert|timeout)\s*=\s*(\d+)\s*", entry) for entry in text.split(",")
+    ]
     found = {entry[1]: int(entry[2]) for entry in entries if entry}
     if len(found) != len(entries):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of modes and degrees, such as tensor=2,guidance=2")
@@ -38,7 +41,8 @@ def parallel_config(arguments: argparse.Namespace, usual_mode: str = "tensor") -
         warnings.simplefilter("ignore")
     if arguments.max_memory is not None and "=" not in arguments.max_memory:
         arguments.device = str(own_device(arguments.device))
-    return arguments.parallel or {usual_mode: _processes()}
+    given = arguments.parallel or {}
+    return given if given.keys() - {"timeout"} else {usual_mode: _processes()} | given
 
 
 def from_first(pipeline: Any, own: Any) -> Any:

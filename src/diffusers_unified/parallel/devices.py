@@ -30,13 +30,14 @@ def own_device(device_map: Any, max_memory: Any = None) -> torch.device:
 
 
 def own_memory(device: torch.device, device_map: Any, max_memory: Any, activations: int) -> Any:
-    """This rank's `max_memory`. The ranks of a machine all see the same free host memory, and must share it."""
-    if max_memory is None and device_map not in AUTOMATIC:
-        return None
-    if max_memory is not None and device == CPU:
-        return max_memory
+    """This rank's `max_memory`. The ranks of a machine all see the same free host memory, and must share it.
+
+    A GPU always gets one: without it, SVDQuant's calibration would spread over the other ranks' GPUs.
+    """
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device == CPU:
+        if max_memory is not None or device_map not in AUTOMATIC:
+            return max_memory
         return {CPU: Budget.free(activations * neighbours, CPU).devices[CPU] // neighbours}
     free = Budget.free(activations if max_memory is None else 0, device)
     budget = free if max_memory is None else Budget.given(max_memory, device)

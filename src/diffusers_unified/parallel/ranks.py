@@ -53,7 +53,7 @@ def process_count() -> int:
 
 def join(config: ParallelConfig, device: torch.device) -> Ranks:
     """Starts torch.distributed from torchrun's variables, unless the caller has started it."""
-    mesh_shape(config, process_count())
+    shape = mesh_shape(config, process_count())
     if process_count() == 1:
         return ALONE
     if device.type != "cpu":
@@ -61,36 +61,34 @@ def join(config: ParallelConfig, device: torch.device) -> Ranks:
     if not distributed.is_initialized():
         distributed.init_process_group(distributed.get_default_backend_for_device(device))
         atexit.register(_leave)
-    return _ranks(config, device.type, distributed.group.WORLD)
 
+    def groups(kind: str, timeout: timedelta, *sizes: int) -> list[Group]:
+        shared = iter(_mesh_axes(distributed.group.WORLD, kind, timeout, tuple(size for size in sizes if size > 1)))
+        return [next(shared) if size > 1 else NO_OTHERS for size in sizes]
 
-@cache  # groups hold sockets and device buffers until the job ends, so pipelines share them
-def _ranks(config: ParallelConfig, device_type: str, world: Any) -> Ranks:
-    shape = mesh_shape(config, world.size())
-    backend, timeout = distributed.get_default_backend_for_device(device_type), timedelta(seconds=config.timeout)
-
-    patient = Group.of(distributed.new_group(timeout=_PATIENCE, backend="gloo"))
-    # With a backend named, the mesh makes new groups, whose timeout is ours to set.
-    backends: Any = dict.fromkeys(shape, backend)
-    mesh = init_device_mesh(device_type, (*shape.values(),), mesh_dim_names=(*shape,), backend_override=backends)
-    axes = {name: mesh.get_group(name) for name in shape}
-    for axis in axes.values():
-        axis.set_timeout(timeout)
-    by_branch = mesh.mesh.flatten(1).tolist()
+    timeout, in_a_branch = timedelta(seconds=config.timeout), process_count() // config.guidance
     return Ranks(
-        tensor=Group.of(axes["tensor"]),
-        sequence=Group.of(axes["sequence"]),
-        guidance=Group.of(axes["guidance"]),
-        expert=Group.of(axes["expert"]),
+        **dict(zip(shape, groups(device.type, timeout, *shape.values()), strict=True)),
         sequence_divides_experts=shape["expert"] == 1 and config.expert not in (1, config.tensor),
-        world=Group.of(distributed.new_group(timeout=timeout, backend=backend)),
-        control=Group.of(distributed.new_group(timeout=timeout, backend="gloo")),
-        branch_control=Group.of(distributed.new_subgroups_by_enumeration(by_branch, timeout, "gloo")[0]),
-        patient=patient,
+        world=groups(device.type, timeout, process_count())[0],
+        control=groups("cpu", timeout, process_count())[0],
+        branch_control=groups("cpu", timeout, config.guidance, in_a_branch)[1],
+        patient=groups("cpu", _PATIENCE, process_count())[0],
     )
 
 
+@cache  # a group keeps a polling thread, sockets and device buffers until the job ends, so as few as possible are made
+def _mesh_axes(world: Any, device_type: str, timeout: timedelta, sizes: tuple[int, ...]) -> list[Group]:
+    # With a backend named, the mesh makes new groups, whose timeout is ours to set.
+    names = tuple(map(str, range(len(sizes))))
+    backends: Any = dict.fromkeys(names, distributed.get_default_backend_for_device(device_type))
+    axes = init_device_mesh(device_type, sizes, mesh_dim_names=names, backend_override=backends).get_all_groups()
+    for axis in axes:
+        axis.set_timeout(timeout)
+    return [Group.of(axis) for axis in axes]
+
+
 def _leave() -> None:
-    _ranks.cache_clear()
+    _mesh_axes.cache_clear()
     if distributed.is_initialized():
         distributed.destroy_process_group()

@@ -73,9 +73,8 @@ def divide_weights(model: Any, plan: ShardingPlan, ranks: Ranks) -> Shard:
         model.set_submodule(name, part)
     for _, module, attribute in matching(model, plan.head_counts):
         setattr(module, attribute, len(own_heads(getattr(module, attribute), group.rank, group.size)))
-    joins = dict.fromkeys(plan.summed, partial(_summed, group)) | dict.fromkeys(
-        plan.gathered, partial(_gathered, group)
-    )
+    joins = dict.fromkeys(plan.summed, partial(_summed, group))
+    joins |= dict.fromkeys(plan.gathered, partial(_gathered, group))
     shard.joins = {name: join for name, _, join in matching(model, joins)}
     return shard
 

@@ -50,9 +50,8 @@ class FluxTokenSplit:
         model.register_forward_hook(self._after)
 
     def _before(self, _: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if arguments or any(
-            options.get(f"controlnet_{kind}_samples") is not None for kind in ("block", "single_block")
-        ):
+        controls = (options.get(f"controlnet_{kind}_samples") for kind in ("block", "single_block"))
+        if arguments or any(samples is not None for samples in controls):
             raise ValueError("In sequence parallel, give the transformer keyword arguments only, and no ControlNet.")
         options, lengths = dict(options), []
         for tokens, ids in (("encoder_hidden_states", "txt_ids"), ("hidden_states", "img_ids")):
@@ -151,6 +150,6 @@ def divide_flux(model: Any, plan: ShardingPlan, ranks: Ranks) -> Shard:
 
 
 def divide_attention(model: Any) -> None:
-    """Replace the processors of a model that has a `token_split`. Whatever sets new ones must call this again."""
-    if tokens := getattr(model, "token_split", None):
-        model.set_attn_processor({name: DividedProcessor(own, tokens) for name, own in model.attn_processors.items()})
+    """Whatever sets new attention processors must call this again."""
+    processors = model.attn_processors.items()
+    model.set_attn_processor({name: DividedProcessor(own, model.token_split) for name, own in processors})

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from ...checkpoints.header import CheckpointError, read_header
 from ...checkpoints.hub import Source
 from ...checkpoints.matching import check_match
 from ...checkpoints.settings import Settings
+from ...layers.compiling import compile_each, repeated_blocks
 from ...models.flux.nunchaku import adopt_nunchaku
 from ...models.loading import checked_tensors, refuse_unknown_options
 from ...quantization.config import INT4, SVDQUANT
@@ -79,6 +81,8 @@ def _component(folder: Path, entry: Any) -> Any:
     )
     if isinstance(component, FluxTransformer2DModel):
         component.calls_its_leaves, component.default_format = True, _default_format
+        # diffusers' own would also take streamed blocks, and fail deep inside the compiler.
+        component.compile_repeated_blocks = partial(compile_each, repeated_blocks(component))
         for module in list(component.modules()):
             for name in _RUN_LAST.get(type(module).__name__, ()):
                 if (child := getattr(module, name, None)) is not None:

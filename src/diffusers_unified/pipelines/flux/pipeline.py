@@ -45,8 +45,13 @@ _SAME_ON_EVERY_RANK = (
     "prompt",
     "prompt_2",
     "negative_prompt",
+    "negative_prompt_2",
     "true_cfg_scale",
+    "guidance_scale",
     "num_inference_steps",
+    "sigmas",
+    "num_images_per_prompt",
+    "max_sequence_length",
     "height",
     "width",
 )
@@ -89,7 +94,7 @@ class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         """Takes the arguments of diffusers' FluxPipeline. None means the checkpoint's default."""
         given, ranks = self._read_call(*arguments, **options), ranks_of(self.transformer)
-        outline = [given.get(name) for name in _SAME_ON_EVERY_RANK], self._step_cache
+        outline = [repr(given.get(name)) for name in _SAME_ON_EVERY_RANK], self._step_cache
         ranks.check_same(outline, "another prompt, size, schedule or step cache")
         given["callback_on_step_end"] = partial(_end_step, given.get("callback_on_step_end"))
         given["callback_on_step_end_tensor_inputs"] = ["latents", *given.get("callback_on_step_end_tensor_inputs", ())]
@@ -98,11 +103,7 @@ class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):
 
     def _read_call(self, *arguments: Any, **options: Any) -> dict[str, Any]:
         for name in [name for name in options if name not in _CALL.parameters]:
-            if (
-                (value := options.pop(name)) is not None
-                and value is not False
-                and not (type(value) is list and not value)
-            ):
+            if not _is_unset(options.pop(name)):
                 raise ValueError(
                     f"FLUX.1 takes no `{name}`: it only draws from text, with the arguments of diffusers' FluxPipeline."
                 )
@@ -168,9 +169,8 @@ class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):
         sources, names = (
             own if isinstance(own, list) else [own] for own in (pretrained_model_name_or_path_or_dict, weight_name)
         )
-        if not all(isinstance(own, dict) for own in sources) and not all(
-            name.endswith(".safetensors") for name in names
-        ):
+        reads_files = not all(isinstance(own, dict) for own in sources)
+        if reads_files and not all(name.endswith(".safetensors") for name in names):
             raise ValueError(f"{weight_name} would be unpickled, which can run code. Use a safetensors file.")
         self._with_plain_processors(partial(super().load_ip_adapter, sources, names, *more, **options))
 
@@ -203,9 +203,8 @@ class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):
         kinds = {type(module) for module in self.transformer.modules()}
         if not safe_serialization or NunchakuLinear in kinds:
             raise ValueError("Weights are only saved as safetensors, and a Nunchaku file not at all. Keep that file.")
-        if FluxIPAdapterAttnProcessor in kinds or any(
-            hasattr(module, "to_qkv") for module in self.transformer.modules()
-        ):
+        is_fused = any(hasattr(module, "to_qkv") for module in self.transformer.modules())
+        if is_fused or FluxIPAdapterAttnProcessor in kinds:
             raise ValueError("Before saving, call unload_ip_adapter() and unfuse_qkv_projections().")
         self._refuse_if_divided("be saved")
         saving.save_pipeline(self, save_directory, max_shard_size, push_to_hub, hub_options)
@@ -235,6 +234,10 @@ class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):
         in_decoder = 12 * size.height * size.width * self.vae.config.block_out_channels[0]
         activations = max(in_blocks, in_decoder) * self.transformer.dtype.itemsize
         return Workload(tokens, 1, self._defaults["num_inference_steps"], 0, activations)
+
+
+def _is_unset(value: Any) -> bool:
+    return value is None or value is False or (type(value) is list and not value)
 
 
 def _end_step(
