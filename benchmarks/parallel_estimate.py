@@ -106,12 +106,12 @@ def _each(*modes: str) -> list[dict[str, int]]:
 
 _GUIDED = [{"guidance": 2}, {"guidance": 2, "sequence": 2}, {"guidance": 2, "sequence": 4}]
 MODELS = {
-    "SenseNova-U1-8B, 2048 x 2048": (sensenova, [*_each("tensor"), *_each("sequence"), *_GUIDED]),
+    "SenseNova-U1-8B, 2048 x 2048": (sensenova, [*_GUIDED, *_each("tensor")]),
     "HunyuanImage-3.0, 1024 x 1024": (
         hunyuan,
         [*_each("tensor"), *_each("sequence", "expert"), {"guidance": 2, "tensor": 4}],
     ),
-    "FLUX.1, 1024 x 1024": (flux, [*_each("tensor"), *_each("sequence")]),
+    "FLUX.1, 1024 x 1024": (flux, [*_each("sequence"), *_each("tensor")]),
 }
 
 
