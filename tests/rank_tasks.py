@@ -29,8 +29,12 @@ def _is_last():
 def without_vae(pipe):
     """HunyuanImage-3.0's takes most of a call's time, and no rank's part of the model bears on it."""
     if not is_flux(pipe) and hasattr(pipe, "vae"):
-        pipe.vae.decode = lambda latents: SimpleNamespace(sample=latents[:, :3])
+        pipe.vae.decode = _as_grey_strips
     return pipe
+
+
+def _as_grey_strips(latents):
+    return SimpleNamespace(sample=(latents / 4).tanh().flatten(1, 2)[:, None].repeat(1, 3, 1, 1))
 
 
 def is_flux(pipe):

@@ -221,6 +221,11 @@ def test_what_it_cannot_do_is_refused(flux):
         SenseNovaU1Pipeline.from_pretrained(flux)
     with pytest.raises(TypeError, match="'system_prompt'"):
         tiny.load(flux, system_prompt="")
+    pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig())
+    pipe.enable_step_cache()
+    with pytest.raises(ValueError, match="disable_cache"):
+        draw(pipe)
+    pipe.transformer.disable_cache()
     pipe.transformer.proj_out.bias.data[0] = torch.nan
     with pytest.raises(FloatingPointError):
         draw(pipe)

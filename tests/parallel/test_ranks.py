@@ -93,13 +93,13 @@ def test_ranks_without_a_seed_make_the_same_draws(name, mode):
     assert tokens == other_tokens and torch.equal(pictures, other_pictures)
 
 
-@pytest.mark.parametrize("method", ["taylor", "first-block"])
+@pytest.mark.parametrize(("method", "threshold"), [("taylor", 0.05), ("first-block", 0.25)])
 @pytest.mark.parametrize("mode", ["tensor", "sequence", "guidance"])
-def test_ranks_skip_the_steps_that_one_process_skips(mode, method):
+def test_ranks_skip_the_steps_that_one_process_skips(mode, method, threshold):
     call = {"prompt": ["a red circle", "a blue square"], "height": 64, "width": 64, "guidance_scale": 2.0}
-    call |= {"step_cache": {"method": method}, "num_inference_steps": 12, "system_prompt": None}
+    call |= {"step_cache": {"method": method, "threshold": threshold}, "num_inference_steps": 12, "system_prompt": None}
     expected, passes, _ = rank_tasks.draw(None, **call)
-    assert passes < 12
+    assert 4 < passes < 12
     for pictures, *_ in on_ranks(2, rank_tasks.draw, None, {"parallel_config": {mode: 2}}, **call):
         tiny.assert_same(pictures, expected, 1e-3)
 

@@ -94,6 +94,11 @@ class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         """Takes the arguments of diffusers' FluxPipeline. None means the checkpoint's default."""
         given, ranks = self._read_call(*arguments, **options), ranks_of(self.transformer)
+        if self.transformer.is_cache_enabled and (self._step_cache or ranks.world.size > 1):
+            raise ValueError(
+                "diffusers' own cache works neither with the step cache nor on several ranks. "
+                "Call transformer.disable_cache(), and use enable_step_cache()."
+            )
         outline = [repr(given.get(name)) for name in _SAME_ON_EVERY_RANK], self._step_cache
         ranks.check_same(outline, "another prompt, size, schedule or step cache")
         given["callback_on_step_end"] = partial(_end_step, given.get("callback_on_step_end"))
