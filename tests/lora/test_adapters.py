@@ -146,3 +146,13 @@ def test_mistakes_are_named(sensenova, tmp_path):
     for message, mistake in mistakes.items():
         with pytest.raises(ValueError, match=message):
             mistake()
+
+
+def test_an_adapter_saved_in_a_newer_format_is_refused(sensenova, tmp_path):
+    sensenova.load_lora_weights(keyed(random_pairs(sensenova)))
+    sensenova.save_lora_weights(tmp_path)
+    sensenova.load_lora_weights(tmp_path)
+    file = tmp_path / "adapter_model.safetensors"
+    file.write_bytes(file.read_bytes().replace(b'_format_version":"1"', b'_format_version":"2"'))
+    with pytest.raises(ValueError, match=r"format '2'.*Upgrade"):
+        sensenova.load_lora_weights(tmp_path)

@@ -58,6 +58,11 @@ def test_caption_encodings(tmp_path, encoding):
     assert prompts(tmp_path) == {"a.png": "café 猫 🦊\n{b}"}
 
 
+def test_what_the_writer_cannot_see_is_dropped_from_a_caption(tmp_path):
+    make(tmp_path, {"a.png": None, "a.txt": "\x1b[1ma\xa0red\x1b[0m fox \t\n# 2\0\n\x1a"})
+    assert prompts(tmp_path) == {"a.png": "a red fox\n# 2"}
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_another_encoding_is_named(tmp_path, encoding):
     with pytest.raises(ValueError, match=r"a\.txt.*Save it as UTF-8"):
@@ -81,6 +86,8 @@ def test_an_empty_or_absent_caption_takes_the_default_or_stops(tmp_path):
         ("metadata.csv", '\ufeffsep=;\r\nMy pictures\r\n"File Name"; Caption;\r\n;;\r\nsub\\É.png;"a, ""b""; c";\r\n'),
         ("Metadata.CSV", 'id\tprompt\timage\n1\ta, "b"; c\t./sub/é.png'),
         ("metadata.jsonl", '\n{"file_name": "sub/é.png", "text": "a, \\"b\\"; c", "score": 1}\r\n\r\n'),
+        ("metadata.csv", '```csv\nfile_name,text\nsub/é.png,"\x1b[32ma,\xa0""b""; c\x1b[0m\0"\n```\n'),
+        ("metadata.jsonl", '```json\n// mine\n{"file_name": "sub/é.png", "text": "a, \\"b\\"; c\\u0000",}\n# end\n```'),
         ("metadata.jsonl", json.dumps([{"file_name": "sub/é.png", "prompt": 'a, "b"; c'}], indent=2)),
     ],
 )

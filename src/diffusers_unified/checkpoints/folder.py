@@ -1,15 +1,17 @@
 """The tensors of a folder of safetensors files, verified before any is read."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from .header import CheckpointError, StoredTensor, read_header
-from .settings import Settings
+from .settings import Settings, shown
 
 Tensors = dict[str, StoredTensor]
 HeaderReader = Callable[[Path], Tensors]
 
+_MOST_LISTED = 100
 _STEMS = ("model", "diffusion_pytorch_model")  # transformers' and diffusers'
 _HOW_TO_FETCH = "Fetch the files again with `hf download REPOSITORY --local-dir FOLDER`, or `git lfs pull` in a clone."
 _OTHER_FORMATS = {
@@ -30,11 +32,12 @@ def list_tensors(folder: Path, read: HeaderReader = read_header) -> Tensors:
             faults.append(f"{file} {error}")
             continue
         if absent := [name for name in names if name not in header]:
-            faults.append(f"{file} lacks {len(absent)} tensor(s) that the index puts in it, such as {absent[0]}")
+            faults.append(f"{file} lacks {len(absent)} tensor(s) that the index puts in it, such as {shown(absent[0])}")
         else:
             tensors.update({name: header[name] for name in names or header})
     if faults:
-        raise CheckpointError(f"{folder} has {len(faults)} bad file(s): {'; '.join(faults)}. {_HOW_TO_FETCH}")
+        listed = "; ".join(faults[:_MOST_LISTED])
+        raise CheckpointError(f"{folder} has {len(faults)} bad file(s): {listed}. {_HOW_TO_FETCH}")
     return tensors
 
 
@@ -44,8 +47,11 @@ def indexed_shards(folder: Path) -> dict[str, list[str]]:
     index = next((path for path in indexes if path.exists()), None)
     shards: dict[str, list[str]] = {}
     for name, file in Settings.read(index).get("weight_map", dict).items() if index else ():
-        if not isinstance(file, str) or (file not in shards and not _stays_inside(file)):
-            raise CheckpointError(f"{index} names {file!r}, which is not a file inside its folder. {_HOW_TO_FETCH}")
+        if not isinstance(file, str) or (file not in shards and not _stays_inside(folder, file)):
+            raise CheckpointError(
+                f"{index} names {shown(file)}, which is not a file inside its folder, ending in .safetensors. "
+                + _HOW_TO_FETCH
+            )
         shards.setdefault(file, []).append(name)
     return shards
 
@@ -65,9 +71,15 @@ def refuse_other_format(files: list[Path]) -> None:
             )
 
 
-def _stays_inside(file: str) -> bool:
+def _stays_inside(folder: Path, file: str) -> bool:
+    """The file itself may be a link, as in the Hub's cache. A link to a folder would open all of that to the index."""
     path = PurePosixPath(file)
-    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and not re.search(r"[\\:\0]", file)
+    # The Hub takes the names as patterns, and Windows reads drives and streams from a colon.
+    if not (file.endswith(".safetensors") and file.isprintable() and len(file) < 256) or re.search(r"[\\:*?[]", file):
+        return False
+    if path.is_absolute() or ".." in path.parts:
+        return False
+    return Path(os.path.realpath(folder / path.parent)).is_relative_to(os.path.realpath(folder))
 
 
 def _single_file(folder: Path) -> str:

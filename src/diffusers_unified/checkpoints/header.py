@@ -2,14 +2,20 @@
 
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
+from .settings import shown
+
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_AXES = 8
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -47,6 +53,8 @@ class StoredTensor:
 
     def read(self) -> Tensor:
         """Read rather than mapped: mapped pages count as memory in use, and a mapped file that shrinks is a crash."""
+        if not self.nbytes:
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
         raw = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
         with self.file.open("rb") as stream:
             stream.seek(self.offset)
@@ -57,41 +65,79 @@ class StoredTensor:
 
 def read_header(file: Path) -> dict[str, StoredTensor]:
     """Raises `CheckpointError` with what is wrong, to follow the file's name."""
-    try:
-        with file.open("rb") as stream:
-            return parse_header(stream, file, file.stat().st_size)
-    except FileNotFoundError:
-        raise CheckpointError("is missing") from None
-    except (PermissionError, IsADirectoryError) as error:
-        raise CheckpointError(f"cannot be read ({error.strerror})") from None
+    with _opened(file) as stream:
+        return parse_header(stream, file, file.stat().st_size)
+
+
+def read_metadata(file: Path) -> dict[str, str]:
+    with _opened(file) as stream:
+        metadata = _read_entries(stream, file.stat().st_size)[0].get("__metadata__") or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise _damaged("its metadata are not texts")
+    return metadata
 
 
 def parse_header(stream: BinaryIO, file: Path, file_bytes: int) -> dict[str, StoredTensor]:
-    opening = stream.read(8)
-    if opening == b"version ":
-        raise CheckpointError("is a Git LFS pointer, not the weights")
-    header_bytes = int.from_bytes(opening, "little")
-    if header_bytes > MAX_HEADER_BYTES:
-        raise CheckpointError("is not a safetensors file")
-    data_start = 8 + header_bytes
-    if file_bytes < data_start:
-        raise CheckpointError(f"is truncated: it has only {file_bytes:,} bytes")
-    try:
-        entries = json.loads(stream.read(header_bytes)).items()
-        tensors = {name: _entry(entry, file, data_start) for name, entry in entries if name != "__metadata__"}
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise CheckpointError(f"has a damaged or unsupported header ({error})") from None
+    entries, data_start = _read_entries(stream, file_bytes)
+    tensors = {
+        name: _tensor(name, entry, file, data_start) for name, entry in entries.items() if name != "__metadata__"
+    }
+    spans = sorted((tensor.offset, tensor.offset + size) for tensor in tensors.values() if (size := tensor.nbytes))
+    # Or a small file could name the same bytes again and again, until they fill the memory.
+    if any(start < end for (_, end), (start, _) in pairwise(spans)):
+        raise _damaged("two tensors overlap")
     expected = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=data_start)
     if file_bytes < expected:
         raise CheckpointError(f"is truncated: it has {file_bytes:,} of {expected:,} bytes")
     return tensors
 
 
-def _entry(entry: dict[str, Any], file: Path, data_start: int) -> StoredTensor:
-    start, end = entry["data_offsets"]
-    if not all(type(number) is int and number >= 0 for number in (start, end, *entry["shape"])):
-        raise ValueError("a shape or offset is not a whole number")
-    tensor = StoredTensor(file, data_start + start, DTYPES[entry["dtype"]], tuple(entry["shape"]))
-    if tensor.nbytes != end - start:
-        raise ValueError("a tensor's shape does not match its length")
-    return tensor
+@contextmanager
+def _opened(file: Path) -> Iterator[BinaryIO]:
+    try:
+        if file.exists() and not file.is_file():  # a pipe would never open
+            raise CheckpointError("is not a plain file")
+        with file.open("rb") as stream:
+            yield stream
+    except CheckpointError:
+        raise
+    except FileNotFoundError:
+        raise CheckpointError("is missing") from None
+    except OSError as error:
+        raise CheckpointError(f"cannot be read ({error.strerror})") from None
+
+
+def _read_entries(stream: BinaryIO, file_bytes: int) -> tuple[dict[str, Any], int]:
+    """The header, and where the data start."""
+    opening = stream.read(8)
+    if opening == b"version ":
+        raise CheckpointError("is a Git LFS pointer, not the weights")
+    header_bytes = int.from_bytes(opening, "little")
+    if header_bytes > MAX_HEADER_BYTES:
+        raise CheckpointError(f"is not a safetensors file: its header is over the limit of {MAX_HEADER_BYTES:,} bytes")
+    if file_bytes < 8 + header_bytes:
+        raise CheckpointError(f"is truncated: it has only {file_bytes:,} bytes")
+    try:
+        entries = json.loads(stream.read(header_bytes).decode())
+    except (ValueError, RecursionError) as error:
+        raise _damaged(str(error)) from None
+    if not isinstance(entries, dict):
+        raise _damaged("it is not a JSON object")
+    return entries, 8 + header_bytes
+
+
+def _tensor(name: str, entry: Any, file: Path, data_start: int) -> StoredTensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, end]} if len(shape) <= MAX_AXES:
+            if dtype not in DTYPES:
+                raise _damaged(f"{shown(name)} has the dtype {shown(dtype)}")
+            if all(type(number) is int and 0 <= number < 2**62 for number in (start, end, *shape)):
+                tensor = StoredTensor(file, data_start + start, DTYPES[dtype], tuple(shape))
+                # torch multiplies the other sides of an empty tensor too.
+                if tensor.nbytes == end - start and math.prod(filter(None, shape)) < 2**59:
+                    return tensor
+    raise _damaged(f"{shown(name)} has no shape and offsets that agree")
+
+
+def _damaged(reason: str) -> CheckpointError:
+    return CheckpointError(f"has a damaged or unsupported header ({reason})")

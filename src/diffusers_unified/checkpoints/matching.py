@@ -43,18 +43,25 @@ def check_match(wanted: Mapping[str, Tensor], stored: Tensors, origin: object) -
 
 
 def describe(kind: str, names: Sequence[str]) -> str:
-    return f"{len(names)} {kind} ({', '.join(names[:3])}{', ...' if len(names) > 3 else ''})"
+    examples = ", ".join(map(_printable, names[:3]))
+    return f"{len(names)} {kind} ({examples}{', ...' if len(names) > 3 else ''})"
+
+
+def _printable(name: str) -> str:
+    """A name from a file may be of any length, and may hold a terminal's control codes."""
+    name = name if len(name) <= 300 else f"{name[:150]}...{name[-150:]}"
+    return name if name.isprintable() else repr(name)
 
 
 def _packed_format(wanted: Mapping[str, Tensor], stored: Tensors) -> str | None:
     for name in (name for name in stored if name not in wanted):
         if "bitsandbytes__" in name or name.endswith(".SCB"):
             kind = "INT8" if name.endswith(".SCB") else name.rpartition("__")[2].upper()
-            return f"bitsandbytes {kind} weights in {name.partition('.weight')[0].removesuffix('.SCB')}"
+            return _printable(f"bitsandbytes {kind} weights in {name.partition('.weight')[0].removesuffix('.SCB')}")
     for name, tensor in stored.items():
         if name in wanted and tensor.dtype == wanted[name].dtype:
             continue
         if tensor.dtype not in _WEIGHT_DTYPES and (name in wanted or "weight" in name):
             kind = "FP8" if tensor.dtype.is_floating_point else str(tensor.dtype).removeprefix("torch.").upper()
-            return f"quantised {kind} weights, such as {name}"
+            return f"quantised {kind} weights, such as {_printable(name)}"
     return None

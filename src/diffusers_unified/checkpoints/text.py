@@ -13,15 +13,16 @@ _MARKS = {
 }
 
 
-def read_text(file: Path) -> str:
+def read_text(file: Path, limit: int = MAX_TEXT_BYTES) -> str:
     """UTF-8, or UTF-16 or UTF-32 with a byte order mark. Every line ends in a line feed."""
-    if file.stat().st_size > MAX_TEXT_BYTES:
-        raise ValueError(f"{file} is larger than the limit of {MAX_TEXT_BYTES:,} bytes for a text file. Split it.")
+    if file.stat().st_size > limit:
+        raise ValueError(f"{file} is larger than the limit of {limit:,} bytes for such a file. Shorten it.")
     data = file.read_bytes()
     try:
         text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig"))
     except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
+        text = None
+    # Some exports pad a text with a NUL. Many of them mean UTF-16 without its mark, or no text at all.
+    if text is None or 10 * text.rstrip("\0").count("\0") > len(text):
         raise ValueError(f"{file} is neither UTF-8 nor marked as UTF-16. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")

@@ -55,7 +55,7 @@ def _run_stage(stage: Callable[[], str], report: Any) -> bool:
     """Printed at once, so that a process that is killed leaves the report so far."""
     from ..pipelines.checking import Skipped
 
-    start, frames = time.monotonic(), []
+    start, frames = time.monotonic(), list[str]()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         warnings.filterwarnings("ignore", ".* is far from the area")  # the picture is small on purpose

@@ -7,6 +7,8 @@ import secrets
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ..pipelines.limits import check_pixels
+
 Value = TypeVar("Value")
 
 
@@ -55,20 +57,20 @@ def max_memory(arguments: argparse.Namespace) -> dict[Any, Any] | None:
 
 
 def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
+    return _whole(text, 1, 2**31 - 1, "a positive whole number below 2**31")
 
 
 def seed(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 2**63:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2**63 - 1")
-    return int(text)
+    return _whole(text, 0, 2**63 - 1, "a whole number from 0 to 2**63 - 1")
 
 
 def port(text: str) -> int:
-    if positive(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return _whole(text, 1, 65535, "a port from 1 to 65535")
+
+
+def _whole(text: str, least: int, most: int, expected: str) -> int:
+    if not text.isdecimal() or len(text) > 30 or not least <= int(text) <= most:
+        raise argparse.ArgumentTypeError(f"{text!r:.80} is not {expected}")
     return int(text)
 
 
@@ -78,13 +80,18 @@ def number(text: str) -> float:
             return value
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number, such as 3.5")
+    raise argparse.ArgumentTypeError(f"{text!r:.80} is not a number, such as 3.5")
 
 
 def size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"\s*(\d+)\s*[xX*\u00d7]\s*(\d+)\s*", text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not WIDTHxHEIGHT, such as 1024x768")
-    return positive(match[1]), positive(match[2])
+        raise argparse.ArgumentTypeError(f"{text!r:.80} is not WIDTHxHEIGHT, such as 1024x768")
+    width, height = positive(match[1]), positive(match[2])
+    try:
+        check_pixels(width, height)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).removesuffix(".")) from None
+    return width, height
 
 
 def lora(text: str) -> tuple[str, float]:

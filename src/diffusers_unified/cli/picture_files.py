@@ -42,8 +42,10 @@ def save_picture(image: Image.Image, path: Path, record: dict[str, Any]) -> None
 
 
 def recorded_seed(path: str) -> int | None:
+    """None for any file without a record that we can read. If it is no picture either, loading it will say so."""
     try:
-        with Image.open(Path(os.path.expanduser(path))) as image:
-            return json.loads(image.info[RECORD_KEY])["seed"]
-    except (OSError, KeyError, ValueError, TypeError, Image.DecompressionBombError):
+        with Image.open(Path(os.path.expanduser(path)), formats=["PNG"]) as image:
+            seed = json.loads(image.info[RECORD_KEY])["seed"]
+    except Exception:  # PIL raises all kinds
         return None
+    return seed if type(seed) is int else None

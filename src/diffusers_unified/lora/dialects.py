@@ -3,19 +3,22 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..checkpoints.matching import describe
+from ..checkpoints.settings import Settings, is_number, shown
 from .files import AdapterFile
 
 _KEY = re.compile(
     r"(?P<module>.+)\.(?:(?P<side>lora_A|lora_B|lora_down|lora_up|lora\.down|lora\.up)(?:\.\w+)?\.weight|alpha)"
 )
 _PREFIXES = re.compile(r"^(?:base_model\.model\.|transformer\.|diffusion_model\.)*")
+_MOST_CHOICES = 4  # groups and repeats in a pattern; each can multiply the time that a match takes
 _FLATTENED_PREFIXES = ("lora_unet_", "lora_transformer_")
 
 
@@ -56,14 +59,19 @@ def parse_adapter(adapter: AdapterFile, targets: Mapping[str, nn.Module]) -> dic
             faults["layer(s) with only part of a pair"].append(module)
         elif not _fits(own, targets[module]):
             faults["layer(s) of another shape"].append(module)
+        elif "alpha" in own and not is_number(float(own["alpha"])):
+            faults["layer(s) whose alpha is not finite"].append(module)
     if faults or not parts:
         summary = "; ".join(describe(kind, names) for kind, names in faults.items()) or "nothing in it"
         raise ValueError(
             f"The adapter {adapter.name} ({len(adapter.tensors)} tensors) does not fit this model: it has {summary}. "
             "Use a plain LoRA that was trained on this base model."
         )
+    alpha_of = _configured_alpha(Settings(adapter.peft_config, f"The config of the adapter {adapter.name}"))
     return {
-        module: LowRankUpdate(own["down"], own["up"], _alpha(module, own, adapter.peft_config))
+        module: LowRankUpdate(
+            own["down"], own["up"], float(own["alpha"]) if "alpha" in own else alpha_of(module, len(own["down"]))
+        )
         for module, own in parts.items()
     }
 
@@ -81,11 +89,24 @@ def _fits(own: Mapping[str, Tensor], layer: Any) -> bool:
     )
 
 
-def _alpha(module: str, own: Mapping[str, Tensor], config: Mapping[str, Any]) -> float:
-    rank = len(own["down"])
-    if "alpha" in own:
-        return float(own["alpha"])
-    patterns = (config.get("alpha_pattern") or {}).items()
-    alphas = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    alpha = float(next(alphas, config.get("lora_alpha", rank)))
-    return alpha * math.sqrt(rank) if config.get("use_rslora") else alpha
+def _configured_alpha(config: Settings) -> Callable[[str, int], float]:
+    """A function of a module's name and rank."""
+    usual, is_stabilised = config.get("lora_alpha", float, None), config.get("use_rslora", bool, False)
+    by_pattern = Settings(config.get("alpha_pattern", dict, {}), f"{config.origin} (alpha_pattern)")
+    patterns = [(_compile(text, by_pattern.origin), by_pattern.get(text, float, usual)) for text in by_pattern.values]
+
+    def alpha_of(module: str, rank: int) -> float:
+        alpha = next((alpha for pattern, alpha in patterns if pattern.fullmatch(module)), usual)
+        return (float(rank) if alpha is None else alpha) * (math.sqrt(rank) if is_stabilised else 1)
+
+    return alpha_of
+
+
+def _compile(pattern: str, origin: str) -> re.Pattern[str]:
+    """As peft matches it. Python cannot limit the time of a match, so a pattern that could take ages is refused."""
+    bare = re.sub(r"\\.", "x", pattern, flags=re.DOTALL).replace("(?:", "(")
+    risky = re.search(r"\)[*+{]|\(\?|\{\d{3}", bare) or len(re.findall(r"[*+?{(]", bare)) > _MOST_CHOICES
+    if len(pattern) <= 1000 and not risky:
+        with suppress(re.error, OverflowError):
+            return re.compile(rf"(.*\.)?({pattern})")
+    raise ValueError(f"{origin} has {shown(pattern)}, which is not a simple pattern. Use the names of the modules.")

@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 
+from ..checkpoints.settings import shown
 from .available import free_bytes
 
 CPU = torch.device("cpu")
+MAX_BYTES = 2**63 - 1
+_MOST_DEVICES = 128  # torch keeps the number in a signed byte, and lets a larger one wrap round
 _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
 _USABLE_SHARE = 0.9  # the rest is for fragmentation, the libraries and other programs
 _PINNABLE_SHARE = 0.7  # page-locked memory cannot be swapped out, so the system needs more slack
@@ -62,14 +65,17 @@ class Budget:
 
 def parse_device(name: Any) -> torch.device:
     """As in accelerate, a number is a GPU."""
+    number = re.fullmatch(r"(?:\w+:)?(\d+)", str(name))
     try:
+        if number and int(number[1]) >= _MOST_DEVICES:
+            raise ValueError
         if isinstance(name, int) or (isinstance(name, str) and name.isdecimal()):
             kind = torch.accelerator.current_accelerator()
             return torch.device(kind.type if kind else "cuda", int(name))
         device = torch.device(name)
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError, ValueError):
         raise ValueError(
-            f"{name!r} is not a device. Use 'auto', 'cpu', a GPU's number, or a name such as 'cuda:0'."
+            f"{shown(name)} is not a device. Use 'auto', 'cpu', a GPU's number, or a name such as 'cuda:0'."
         ) from None
     if device.type == "cpu":
         return CPU
@@ -91,11 +97,11 @@ def check_usable(device: torch.device) -> None:
 
 
 def parse_bytes(size: Any) -> int:
-    match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?b?\s*", str(size), re.IGNORECASE)
+    match = re.fullmatch(r"(\d{1,30}(?:\.\d{0,30})?(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if not match:
-        raise ValueError(f"{size!r} is not an amount of memory. Give bytes, or a text such as '900MB' or '24GiB'.")
+        raise ValueError(f"{shown(size)} is not an amount of memory. Give bytes, or a text such as '900MB' or '24GiB'.")
     number, prefix, binary = match.groups("")
-    return int(float(number) * (1024 if binary else 1000) ** (_UNITS[prefix.lower()] if prefix else 0))
+    return min(int(float(number) * (1024 if binary else 1000) ** _UNITS.get(prefix, 0)), MAX_BYTES)
 
 
 def format_bytes(size: float) -> str:

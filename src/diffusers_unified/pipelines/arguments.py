@@ -1,12 +1,16 @@
 """Checks of plain argument values."""
 
 import math
+import sys
 import warnings
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import torch
+
+from ..checkpoints.settings import shown
+from .limits import MAX_COUNTS
 
 Generators = torch.Generator | Sequence[torch.Generator] | None
 
@@ -18,7 +22,9 @@ def warn(message: str) -> None:
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"`{name}` is {value!r}. Give a whole number of at least {least}.")
+        raise ValueError(f"`{name}` is {shown(value)}. Give a whole number of at least {least}.")
+    if int(value) > (most := MAX_COUNTS.get(name, sys.maxsize)):
+        raise ValueError(f"`{name}` is {shown(value)}, over the limit of {most:,}. Ask for less.")
     return int(value)
 
 
@@ -27,15 +33,16 @@ def optional_count(value: Any, name: str, default: int) -> int:
 
 
 def real_number(value: Any, name: str, least: float = -math.inf, most: float = math.inf) -> float:
-    if not isinstance(value, Real) or not math.isfinite(value) or not least <= float(value) <= most:
+    number: Any = value  # compared before it is converted, as a whole number may be too large for a float
+    if not isinstance(value, Real) or not abs(number) <= sys.float_info.max or not least <= number <= most:
         bounds = f" from {least:g} to {most:g}" if most < math.inf else f" of at least {least:g}"
-        raise ValueError(f"`{name}` is {value!r}. Give a finite number{bounds if least > -math.inf else ''}.")
+        raise ValueError(f"`{name}` is {shown(value)}. Give a finite number{bounds if least > -math.inf else ''}.")
     return float(value)
 
 
 def one_of(value: Any, name: str, allowed: Sequence[Any]) -> None:
     if value not in allowed:
-        raise ValueError(f"`{name}` is {value!r}, but this model takes only {', '.join(map(repr, allowed))}.")
+        raise ValueError(f"`{name}` is {shown(value)}, but this model takes only {', '.join(map(repr, allowed))}.")
 
 
 def generator_for_each(generator: Generators, count: int) -> list[torch.Generator | None]:

@@ -3,7 +3,6 @@
 import io
 import os
 import urllib.request
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,14 @@ from PIL import Image, ImageOps
 
 from .arguments import warn
 from .layout import Size
+from .limits import MAX_INPUT_PIXELS
 
 MAX_ASPECT_RATIO = 200
 _MAX_DOWNLOAD_BYTES = 256 * 2**20
+
+
+class _TooLarge(Exception):
+    pass
 
 
 def as_image_list(images: Any) -> list[Any]:
@@ -34,9 +38,15 @@ def load_image(source: Any, composite: bool = True) -> Image.Image:
         image = _upright(source)
     except FileNotFoundError:
         raise FileNotFoundError(f"The image {name} does not exist.") from None
-    # PIL asserts that an image's file is still open.
-    except (OSError, SyntaxError, AssertionError, HTTPException, Image.DecompressionBombError) as error:
-        raise ValueError(f"{name} cannot be read as an image ({error}). Save it again as PNG or JPEG.") from error
+    except (_TooLarge, Image.DecompressionBombError):
+        raise ValueError(f"{name} is over the limit of {MAX_INPUT_PIXELS:,} pixels. Scale it down.") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # PIL's decoders raise all kinds, and assert that an image's file is still open
+        if not isinstance(source, str | os.PathLike | Image.Image):
+            raise
+        reason = f"{error!s:.300}"
+        raise ValueError(f"{name} cannot be read as an image ({reason}). Save it again as PNG or JPEG.") from error
     if min(image.size) == 0 or max(image.size) > MAX_ASPECT_RATIO * min(image.size):
         raise ValueError(
             f"{name} is {image.width} x {image.height}, but the aspect ratio may be at most {MAX_ASPECT_RATIO}:1. "
@@ -59,10 +69,14 @@ def _upright(source: Any) -> Image.Image:
         raise TypeError(f"An image is a path, a URL, a PIL image, an array or a tensor, not a {type(source).__name__}.")
     is_url = isinstance(source, str) and source.startswith(("http://", "https://", "data:"))
     with Image.open(_download(str(source)) if is_url else Path(os.path.expanduser(source))) as image:
-        return ImageOps.exif_transpose(image)
+        if image.format == "EPS":
+            raise OSError("PostScript is a program, which is not run")
+        return _first_frame(image)
 
 
 def _first_frame(image: Image.Image) -> Image.Image:
+    if image.width * image.height > MAX_INPUT_PIXELS:  # known from the header, before any pixel is decoded
+        raise _TooLarge
     if (frame := image.tell()) == 0:
         return ImageOps.exif_transpose(image)
     try:
@@ -74,7 +88,9 @@ def _first_frame(image: Image.Image) -> Image.Image:
 
 def _download(url: str) -> io.BytesIO:
     with urllib.request.urlopen(url, timeout=30) as response:
-        return io.BytesIO(response.read(_MAX_DOWNLOAD_BYTES))
+        if len(data := response.read(_MAX_DOWNLOAD_BYTES + 1)) > _MAX_DOWNLOAD_BYTES:
+            raise OSError(f"it is over the limit of {_MAX_DOWNLOAD_BYTES:,} bytes for a download")
+        return io.BytesIO(data)
 
 
 def _to_rgb(image: Image.Image, composite: bool) -> Image.Image:
@@ -109,6 +125,8 @@ def _from_array(source: np.ndarray | torch.Tensor) -> Image.Image:
         raise ValueError(
             f"An image has the shape {tuple(source.shape)}. Expected height, width and 1, 3 or 4 channels."
         )
+    if array.shape[0] * array.shape[1] > MAX_INPUT_PIXELS:
+        raise _TooLarge
     white = 1 if array.dtype.kind in "fb" else 65535 if array.dtype == np.uint16 else 255
     if not 0 <= array.min() <= array.max() <= white:
         raise ValueError(

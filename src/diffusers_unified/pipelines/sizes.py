@@ -4,8 +4,7 @@ import math
 
 from .arguments import warn, whole_number
 from .layout import Size
-
-MAX_PIXELS = 8192**2
+from .limits import check_pixels
 
 
 def requested_size(height: int | None, width: int | None, aspect: float, cell: int) -> Size | None:
@@ -16,8 +15,7 @@ def requested_size(height: int | None, width: int | None, aspect: float, cell: i
     width = None if width is None else whole_number(width, "width")
     exact_height = height or (width or 0) * aspect
     size = Size(on_grid(exact_height, cell), on_grid(width or exact_height / aspect, cell))
-    if size.height * size.width > MAX_PIXELS:
-        raise ValueError(f"{size.width} x {size.height} is over the limit of {MAX_PIXELS:,} pixels. Ask for less.")
+    check_pixels(size.width, size.height)
     if size != (height, width):
         reason = "Only one side was given" if None in (height, width) else f"Sides must be multiples of {cell}"
         warn(f"{reason}: drawing at width {size.width} and height {size.height}.")

@@ -6,7 +6,7 @@ from typing import Any
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._registration import LIBRARY
-from ..checkpoints.settings import Settings
+from ..checkpoints.settings import Settings, shown
 
 FORMAT_VERSION = 1
 INT8, INT4, SVDQUANT = FORMATS = ("int8", "int4", "svdquant-int4")
@@ -27,11 +27,11 @@ class QuantizationConfig(QuantizationConfigMixin):
         calibration_prompts: Sequence[str] | None = None,
     ) -> None:
         if format not in FORMATS:
-            raise ValueError(f"The quantisation format is {format!r}. Use one of {', '.join(FORMATS)}.")
+            raise ValueError(f"The quantisation format is {shown(format)}. Use one of {', '.join(FORMATS)}.")
         if type(group_size) is not int or group_size not in GROUP_SIZES:
-            raise ValueError(f"`group_size` is {group_size!r}. Use one of {GROUP_SIZES}.")
+            raise ValueError(f"`group_size` is {shown(group_size)}. Use one of {GROUP_SIZES}.")
         if type(rank) is not int or rank < 1:
-            raise ValueError(f"`rank` is {rank!r}. Give a positive whole number.")
+            raise ValueError(f"`rank` is {shown(rank)}. Give a positive whole number.")
         if format != SVDQUANT and (quantize_activations or calibration_prompts is not None):
             raise ValueError(f"{format} takes neither quantised activations nor calibration prompts. Use {SVDQUANT}.")
         self.quant_method, self.format_version = LIBRARY, FORMAT_VERSION
@@ -43,11 +43,12 @@ class QuantizationConfig(QuantizationConfigMixin):
     @classmethod
     def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **options: Any) -> Any:
         stored = Settings(dict(config_dict), "quantization_config")
-        if (version := stored.get("format_version", int, FORMAT_VERSION)) > FORMAT_VERSION:
+        if (version := stored.size("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
             raise ValueError(
                 f"These weights are quantised in format {version}, but this diffusers-unified reads up to "
                 f"{FORMAT_VERSION}. Upgrade diffusers-unified."
             )
+        stored.get("quantize_activations", bool, False)  # the text "false" would count as true
         known = ("modules", "group_size", "rank", "quantize_activations", "calibration_prompts")
         config = cls(stored.get("format", str), **{name: config_dict[name] for name in known if name in stored})
         return (config, options) if return_unused_kwargs else config
@@ -76,4 +77,4 @@ def _texts(given: Any, name: str) -> list[str] | None:
     texts = [given] if isinstance(given, str) else given
     if given is None or (isinstance(texts, Sequence) and texts and all(isinstance(t, str) and t for t in texts)):
         return None if given is None else list(texts)
-    raise ValueError(f"`{name}` is {given!r}. Give a text or a list of them, none empty.")
+    raise ValueError(f"`{name}` is {shown(given)}. Give a text or a list of them, none empty.")

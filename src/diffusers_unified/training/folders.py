@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from .state import STATE_FILE
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
 _CAPTIONS = (".txt", ".caption")
+MAX_CAPTION_BYTES = 2_000_000
 _REPEATED = re.compile(r"(\d{1,3})_(\D.*)")  # kohya's 10_cat; not a date such as 2024_05 or 12_05_trip
 
 
@@ -73,7 +75,7 @@ class FolderReader:
         for row, (picture, *inputs) in listed:
             captions = _caption_files(picture, by_name) if picture and row.prompt is None else []
             used.update([picture, *captions])
-            caption = row.prompt or next(filter(None, (read_text(file).strip("\x1a \t\n") for file in captions)), None)
+            caption = row.prompt or next(filter(None, map(_read_caption, captions)), None)
             survey.captioned += caption is not None or row.answer is not None
             own = (*filter(None, inputs), *(self._source(picture, *pair) for pair in sources if picture))
             if record := self._record(row, picture, own, caption):
@@ -115,16 +117,17 @@ class FolderReader:
     def _walk(self, folder: Path, skipped: list[Path], seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
         if not folder.is_dir():
             raise FileNotFoundError(f"{folder} is not a folder. Give the folder that holds the pictures.")
+        seen |= {folder.resolve()}
         others = {path.resolve() for path in (self.output, *self.source_folders) if path} | seen
         for entry in sorted(folder.iterdir()):
-            if entry.name.startswith(".") or entry.name == "__MACOSX":
+            if entry.name.startswith(".") or entry.name == "__MACOSX" or entry.is_fifo() or entry.is_char_device():
                 skipped.append(entry)
             elif not entry.is_dir():
                 yield entry
             elif any((entry / name).exists() for name in (STATE_FILE, "adapter_config.json")):
                 skipped.append(entry)
             elif entry.resolve() not in others:
-                yield from self._walk(entry, skipped, seen | {folder.resolve()})
+                yield from self._walk(entry, skipped, seen)
 
     def _by_stem(self, folder: Path) -> tuple[Path, dict[str, Path]]:
         pictures = [file for file in self._walk(folder, []) if file.suffix.lower() in _PICTURES]
@@ -142,7 +145,14 @@ class FolderReader:
 
 def _folded(path: Path) -> str:
     """Windows ignores case, and macOS writes accents apart from their letters."""
-    return unicodedata.normalize("NFC", os.path.normpath(path)).casefold()
+    name = os.path.normpath(path)
+    with suppress(UnicodeError):  # under an ASCII locale, names come as undecoded bytes
+        name = name.encode("utf-8", "surrogateescape").decode("utf-8")
+    return unicodedata.normalize("NFC", name).replace("\xa0", " ").casefold()
+
+
+def _read_caption(file: Path) -> str:
+    return metadata.tidy(read_text(file, MAX_CAPTION_BYTES))
 
 
 def _caption_files(picture: Path, by_name: dict[str, Path]) -> list[Path]:

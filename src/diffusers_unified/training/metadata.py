@@ -4,11 +4,13 @@ import csv
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.settings import shown
 from ..checkpoints.text import read_text
 
 NAMES = ("metadata.jsonl", "metadata.csv")
@@ -19,6 +21,7 @@ _COLUMNS = {
     "answer": ("answer",),
 }
 _SEPARATORS = ",;\t|"
+_UNSEEN = re.compile(r"\x1b\[[\d;]*m|[\0\x1a\ufeff]")  # a terminal's colours, padding, and marks of a file's ends
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,15 @@ class Row:
     answer: str | None
 
 
+def tidy(text: str) -> str:
+    """Without what the writer cannot see but a tokenizer can."""
+    return "\n".join(line.rstrip() for line in _UNSEEN.sub("", text).replace("\xa0", " ").split("\n")).strip()
+
+
 def read_rows(file: Path) -> Iterator[Row]:
     text = read_text(file).rstrip("\x1a")
+    if text.lstrip().startswith("```"):  # pasted from a chat
+        text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
     for line, values in _csv_records(file, text) if file.suffix.lower() == ".csv" else _json_records(file, text):
         origin = f"{file}, line {line}"
         found = {role: _column(values, role, origin) for role in _COLUMNS}
@@ -41,16 +51,16 @@ def read_rows(file: Path) -> Iterator[Row]:
         sources = sources if isinstance(sources, list) else [sources]
         for value in (*found.values(), *sources):
             if not isinstance(value, str | None):
-                raise ValueError(f"{origin} has {value!r:.60} where a text belongs. Put it in quotes.")
+                raise ValueError(f"{origin} has {shown(value)} where a text belongs. Put it in quotes.")
         yield Row(origin, sources=tuple(filter(None, sources)), **found)
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+    return re.sub(r"[\s-]+", "_", tidy(name).lower())
 
 
 def _column(values: dict[str, Any], role: str, origin: str) -> Any:
-    given = {key: value.strip() if isinstance(value, str) else value for key, value in values.items()}
+    given = {key: tidy(value) if isinstance(value, str) else value for key, value in values.items()}
     filled = {key: given[key] for key in _COLUMNS[role] if given.get(key) not in (None, "")}
     if len(set(map(repr, filled.values()))) > 1:
         raise ValueError(f"{origin} has both {' and '.join(map(repr, filled))}, which mean the same. Keep one.")
@@ -58,8 +68,9 @@ def _column(values: dict[str, Any], role: str, origin: str) -> Any:
 
 
 def _json_records(file: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """One object a line. Indented objects, and one list of them, are read too."""
-    decoder, gap, position, line = json.JSONDecoder(), re.compile(r"[\s,\ufeff]*"), 0, 1
+    """One object a line. Indented objects, one list of them, and comments between them are read too."""
+    text = re.sub(r"(?m),(?= *+\}[ ,]*+$)", "", text)  # a last comma: no JSON string can reach the end of a line
+    decoder, gap, position, line = json.JSONDecoder(), re.compile(r"(?:[\s,\ufeff]+|(?:#|//).*)*+"), 0, 1
     while (start := gap.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", position, start)
         try:
@@ -68,7 +79,7 @@ def _json_records(file: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]
             raise ValueError(f"{file}, line {line} is not valid JSON ({error}). Correct it.") from None
         for record in value if isinstance(value, list) else [value]:
             if not isinstance(record, dict):
-                raise ValueError(f"{file}, line {line} holds {record!r:.60}. Give a JSON object on each line.")
+                raise ValueError(f"{file}, line {line} holds {shown(record)}. Give a JSON object on each line.")
             yield line, {_key(key): own for key, own in record.items()}
         line += text.count("\n", start, position)
 
@@ -89,7 +100,7 @@ def _csv_records(file: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
                 yield line, dict(zip(header, cells, strict=False))
     except csv.Error as error:
         raise ValueError(f"{file}, line {start + 1 + reader.line_num} cannot be read ({error}). Correct it.") from None
-    if text.count('"') % 2 and re.search(rf'(^|[{separator}\n] *)"[^"]*\n[^"]*\S[^"]*\Z', text):
+    if text.count('"') % 2 and re.search(rf'(?:^|[{separator}\n] *+)"[^"\n]*+\n\s*+[^"]++\Z', text):
         raise ValueError(f"{file} has a quotation mark that is never closed. Close it, or write it twice.")
 
 
@@ -100,7 +111,7 @@ def _find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
             if set(header) & {*_COLUMNS["picture"], *_COLUMNS["answer"]}:
                 while not header[-1]:
                     header.pop()
-                if repeated := [name for name in header if name and header.count(name) > 1]:
-                    raise ValueError(f"{file} has the column {repeated[0]!r} twice. Keep one.")
+                if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+                    raise ValueError(f"{file} has the column {shown(repeated[0])} twice. Keep one.")
                 return index, separator, header
     raise ValueError(f"{file} has no header line with 'file_name' or 'answer'. Start it with: file_name,text")

@@ -1,13 +1,18 @@
 """The sizes of a HunyuanImage-3.0 transformer, and how to read them from the publisher's config.json."""
 
-from transformers import PreTrainedConfig
+import math
 
-from ...checkpoints.settings import Settings
+from transformers.activations import ACT2FN
+
+from ...checkpoints.settings import Settings, is_number
+from ..config import MAX_HEADS, MAX_LAYERS, MAX_WIDTH, CheckedConfig, check_expert_count
 
 PerLayer = int | list[int]
+_PER_LAYER = ("num_experts", "moe_topk", "moe_intermediate_size", "num_shared_expert")
+_NORM_GROUPS = 32
 
 
-class HunyuanImage3Config(PreTrainedConfig):
+class HunyuanImage3Config(CheckedConfig):
     """Names follow the publisher's. A size of the experts is one number, or a list with one for each layer."""
 
     model_type = "hunyuan_image_3"
@@ -41,8 +46,13 @@ class HunyuanImage3Config(PreTrainedConfig):
     def from_published(cls, settings: Settings) -> "HunyuanImage3Config":
         _refuse_unreleased_forms(settings)
         layers, heads = settings.size("num_hidden_layers"), settings.size("num_attention_heads")
-        per_layer = ("num_experts", "moe_topk", "moe_intermediate_size", "num_shared_expert")
-        return cls(
+        check_vae(settings.section("vae"))
+        check_tower(tower := settings.section("vit"))
+        check_processor(processor := settings.section("vit_processor"))
+        processor.require("patch_size", tower.size("patch_size"))
+        settings.size("image_base_size", 1024, least=16, most=8192)
+        return cls.checked(
+            settings.origin,
             vocab_size=settings.size("vocab_size"),
             hidden_size=settings.size("hidden_size"),
             num_hidden_layers=layers,
@@ -52,24 +62,72 @@ class HunyuanImage3Config(PreTrainedConfig):
             rms_norm_eps=settings.get("rms_norm_eps", float, 1e-5),
             rope_theta_2d=settings.get("rope_theta", float, 1e4),
             max_position_embeddings=settings.size("max_position_embeddings", 22800),
-            **{name: _per_layer(settings, name, layers) for name in per_layer},
+            **{name: _per_layer(settings, name, layers) for name in _PER_LAYER},
             latent_channels=settings.section("vae").size("latent_channels"),
             patch_embed_hidden_dim=settings.size("patch_embed_hidden_dim", 1024),
-            vision_hidden_size=settings.section("vit").size("hidden_size"),
+            vision_hidden_size=tower.size("hidden_size"),
             cfg_distilled=settings.get("cfg_distilled", bool, False),
             use_meanflow=settings.get("use_meanflow", bool, False),
             dtype=settings.dtype(),
         )
 
+    @staticmethod
+    def _check_together(settings: Settings) -> None:
+        settings.multiple("head_dim", 4)  # the rotation takes pairs from each half of it
+        for name in ("hidden_size", "patch_embed_hidden_dim"):
+            settings.multiple(name, _NORM_GROUPS)
+        layers = settings.size("num_hidden_layers")
+        sizes = (_per_layer(settings, name, layers) for name in _PER_LAYER)
+        experts, chosen, *_ = [[own] * layers if isinstance(own, int) else own[:layers] for own in sizes]
+        check_expert_count(settings, sum(experts))
+        if any(top_k > count for top_k, count in zip(chosen, experts, strict=True)):
+            raise settings.refusal("moe_topk", "no more than 'num_experts'")
+
+
+def check_vae(settings: Settings) -> None:
+    channels = settings.get("block_out_channels", list)
+    usual = all(type(size) is int and 0 < size <= 2**14 and size % _NORM_GROUPS == 0 for size in channels)
+    if not usual or not 1 <= len(channels) <= 8:
+        raise settings.refusal("block_out_channels", f"up to 8 multiples of {_NORM_GROUPS}")
+    settings.size("layers_per_block", least=0, most=32)
+    settings.size("latent_channels", most=2**10)
+    for key in ("ffactor_spatial", "ffactor_temporal"):
+        settings.require(key, *(2**halvings for halvings in range(len(channels))))
+    settings.size("ffactor_temporal", most=settings.size("ffactor_spatial"))
+    settings.size("sample_size", least=settings.size("ffactor_spatial"))
+    settings.positive("scaling_factor", 1.0)
+
+
+def check_tower(settings: Settings) -> None:
+    for key in ("hidden_size", "intermediate_size", "num_patches"):
+        settings.size(key, most=MAX_WIDTH)
+    settings.size("patch_size", most=64)
+    settings.size("num_hidden_layers", most=MAX_LAYERS)
+    settings.multiple("hidden_size", settings.size("num_attention_heads", most=MAX_HEADS))
+    settings.positive("layer_norm_eps")
+    if math.isqrt(patches := settings.size("num_patches")) ** 2 != patches:
+        raise settings.refusal("num_patches", "a square number")
+    if settings.get("hidden_act", str) not in ACT2FN:
+        raise settings.refusal("hidden_act", "the name of an activation in transformers")
+
+
+def check_processor(settings: Settings) -> None:
+    settings.size("max_num_patches", 256, most=2**14)
+    settings.size("patch_size", 16, most=64)
+    settings.size("resample", 2, least=0, most=5)
+    settings.positive("rescale_factor", 1 / 255)
+    for key in ("image_mean", "image_std"):
+        values = settings.get(key, list, [0.5] * 3)
+        if len(values) != 3 or not all(map(is_number, values)):
+            raise settings.refusal(key, "three numbers")
+
 
 def _per_layer(settings: Settings, name: str, layers: int) -> PerLayer:
     value = settings.values.get(name)
     if not isinstance(value, list):
-        return settings.size(name)
-    if len(value) < layers or not all(type(size) is int and size > 0 for size in value):
-        raise ValueError(
-            f"{settings.origin}: {name!r} is {value}; expected a positive number for each of {layers} layers."
-        )
+        return settings.size(name, most=MAX_WIDTH)
+    if len(value) < layers or not all(type(size) is int and 0 < size <= MAX_WIDTH for size in value):
+        raise settings.refusal(name, f"a number from 1 to {MAX_WIDTH:,} for each of {layers} layers")
     return value[0] if len(set(value)) == 1 else value
 
 

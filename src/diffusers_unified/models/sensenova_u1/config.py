@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from transformers import PreTrainedConfig
-
 from ...checkpoints.settings import Settings
+from ..config import MAX_LAYERS, CheckedConfig, check_expert_count
 
 
-class SenseNovaU1Config(PreTrainedConfig):
+class SenseNovaU1Config(CheckedConfig):
     """Names follow the publisher's. `gen_` values are those of the pathway that denoises; 0 experts means dense."""
 
     model_type = "sensenova_u1"
@@ -57,7 +56,8 @@ class SenseNovaU1Config(PreTrainedConfig):
         _refuse_unreleased_forms(settings, text)
         width, heads = text.size("hidden_size"), text.size("num_attention_heads")
         use_pixel_head = settings.get("use_pixel_head", bool, False)
-        return cls(
+        return cls.checked(
+            settings.origin,
             vocab_size=text.size("vocab_size"),
             hidden_size=width,
             intermediate_size=text.size("intermediate_size"),
@@ -84,6 +84,19 @@ class SenseNovaU1Config(PreTrainedConfig):
             dtype=settings.dtype(),
         )
 
+    @staticmethod
+    def _check_together(settings: Settings) -> None:
+        settings.multiple("head_dim", 8)  # the rotations take pairs from a half and two quarters of it
+        settings.multiple("vision_hidden_size", 4)
+        for name in ("patch_size", "merge_size"):
+            settings.size(name, most=64)
+        counts = {pathway: settings.values[f"{pathway}num_experts"] for pathway in ("", "gen_")}
+        check_expert_count(settings, sum(counts.values()) * settings.size("num_hidden_layers"))
+        for pathway, experts in counts.items():
+            if experts:
+                settings.size(f"{pathway}num_experts_per_tok", most=experts)
+                settings.size(f"{pathway}moe_intermediate_size")
+
 
 def _rope_parameters(text: Settings) -> Settings:
     """Where transformers 5 puts `rope_theta` when it saves the config again."""
@@ -106,9 +119,10 @@ def _expert_sizes(text: Settings) -> dict[str, Any]:
         return {}
     sizes = {name: text.size(name) for name in ("num_experts", "num_experts_per_tok", "moe_intermediate_size")}
     step, listed = text.size("decoder_sparse_step", 1), text.get("mlp_only_layers", list, [])
+    layers = text.size("num_hidden_layers", most=MAX_LAYERS)
     return {
         **sizes,
         **{f"gen_{name}": text.size(f"gen_{name}", size) for name, size in sizes.items()},
         "norm_topk_prob": text.get("norm_topk_prob", bool, False),
-        "dense_layers": [i for i in range(text.size("num_hidden_layers")) if i in listed or (i + 1) % step],
+        "dense_layers": [i for i in range(layers) if i in listed or (i + 1) % step],
     }
