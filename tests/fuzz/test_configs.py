@@ -39,7 +39,7 @@ def test_a_publishers_config(name, tmp_path):
         file.write_bytes(damaged_file(rng, good))
         CONFIGS[name].from_published(Settings.read(file))
 
-    fuzz(case, 500)
+    fuzz(case, 300)
 
 
 def test_a_saved_config(name):

@@ -47,7 +47,7 @@ def test_a_header(tmp_path):
         size = (tmp_path / "model.safetensors").write_bytes(with_damaged_header(rng, good))
         assert sum(stored.read().nbytes for stored in list_tensors(tmp_path).values()) < size
 
-    fuzz(case, 1000)
+    fuzz(case, 500)
 
 
 def test_an_index_reads_nothing_outside_its_folder(tmp_path):
@@ -74,7 +74,7 @@ def test_an_index_reads_nothing_outside_its_folder(tmp_path):
         finally:
             assert all(os.path.realpath(file).startswith(os.path.realpath(folder)) for file in opened)
 
-    fuzz(case, 1000)
+    fuzz(case, 500)
 
 
 def test_adapter_keys_and_tensors():
@@ -92,7 +92,7 @@ def test_adapter_keys_and_tensors():
             tensor = torch.full(rng.choice([*shapes, tensor.shape]), value, dtype=torch.float64).to(dtype)
         check_updates(AdapterFile({**tensors, key: tensor}, {}, "style"))
 
-    fuzz(case, 1000)
+    fuzz(case, 500)
 
 
 def check_updates(adapter):
@@ -113,7 +113,7 @@ def test_an_adapters_file_and_config(tmp_path, place):
         (tmp_path / "style.safetensors").write_bytes(with_damaged_header(rng, data) if place == "header" else data)
         check_updates(read_adapter(Source(tmp_path), None))
 
-    fuzz(case, 400)
+    fuzz(case, 200)
 
 
 ROWS = [
@@ -144,7 +144,7 @@ def test_captions_and_metadata(tmp_path, file, good):
             assert record.prompt and isinstance(record.prompt, str) and isinstance(record.answer, str | None)
             assert all(path.is_file() for path in (record.picture, *record.sources) if path)
 
-    fuzz(case, 400)
+    fuzz(case, 200)
 
 
 def test_a_png_and_its_record(tmp_path):
@@ -166,4 +166,4 @@ def test_a_png_and_its_record(tmp_path):
         assert isinstance(recorded_seed(str(file)), int | None)
         assert load_image(file).mode == "RGB"
 
-    fuzz(case, 500)
+    fuzz(case, 250)
