@@ -30,7 +30,9 @@ FACTS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", type=Path, help="a book in UTF-8, with blank lines between paragraphs")
-    parser.add_argument("folder", type=Path, help="keeps what the dense pass made of this text (1.6 GB), for later runs")
+    parser.add_argument(
+        "folder", type=Path, help="keeps what the dense pass made of this text (1.6 GB), for later runs"
+    )
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--length", type=int, default=16384)
 

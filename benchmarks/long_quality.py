@@ -12,6 +12,7 @@ import copy
 import json
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,7 +29,7 @@ from .timing import describe_machine
 
 SCORED, OVERLAP, NEW_TOKENS = 1024, 128, 6
 BUDGETS = {"vertical-slash": {}, "a-shape": {"sink": 128, "window": 960}, "block-sparse": {"blocks": 17}}
-METHODS = ("dense", *BUDGETS, "snapkv", "kvpress", "infllm")
+METHODS = ("dense", *BUDGETS, "snapkv", "snapkv-512", "kvpress", "infllm")
 
 
 class Trial:
@@ -103,13 +104,15 @@ class Trial:
         return result
 
 
-def cut_with_snap_kv(trial: Trial, prompt: Tensor):
+def cut_with_snap_kv(trial: Trial, prompt: Tensor, window: int = 64):
     length = prompt.shape[1]
-    cache, start = SnapKVCache(trial.model, capacity=length // 4, prompt_length=length), length - OVERLAP
-    for keys, values in trial.dense_past(start):
+    cache = SnapKVCache(trial.model, capacity=length // 4, window=window, prompt_length=length)
+    start = length - OVERLAP
+    for number, (keys, values) in enumerate(trial.dense_past(start)):
         cache.layers.append(layer := _Layer())
         layer.cumulative_length, layer.memories = start, [memory := cache._new_memory()]
         memory.keys, memory.values = keys[0], values[0]
+        memory.last_queries = load_file(layer_file(trial.folder, number))["queries"][:, start - window : start].clone()
     return trial.read(prompt[:, start:], start, cache), cache
 
 
@@ -144,6 +147,7 @@ def main() -> None:
     runs = {
         "dense": lambda: dense | {"replies": trial.ask(DynamicCache(trial.dense_past(trial.length)))},
         "snapkv": lambda: trial.compressed(cut_with_snap_kv),
+        "snapkv-512": lambda: trial.compressed(partial(cut_with_snap_kv, window=512)),
         "kvpress": lambda: trial.compressed(cut_with_kvpress),
         "infllm": trial.inf_llm,
     }

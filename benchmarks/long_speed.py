@@ -54,10 +54,10 @@ def time_prefill(arguments: argparse.Namespace) -> None:
     print(f"prefill: dense {dense_time:.1f} s, sparse {sparse_time:.1f} s, {dense_time / sparse_time:.2f}x")
 
 
-def groups(file: Path) -> list[tuple]:
+def groups(file: Path, dtype: torch.dtype) -> list[tuple]:
     """The arguments of attention for each KV head."""
-    stored = {name: tensor.clone() for name, tensor in load_file(file).items()}  # off the disk
-    parts = (stored[name].chunk(len(stored["keys"])) for name in ("queries", "keys", "values"))
+    stored = load_file(file)
+    parts = (stored[name].to(dtype, copy=True).chunk(len(stored["keys"])) for name in ("queries", "keys", "values"))
     return [(*own, stored["scale"].item()) for own in zip(*parts, strict=True)]
 
 
@@ -66,6 +66,7 @@ def main() -> None:
     add_arguments(parser)
     parser.add_argument("--layers", type=int, help="the first so many (default: all)")
     parser.add_argument("--dense-heads", type=int, default=2, help="KV heads of each layer on which dense is timed")
+    parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="of attention alone")
     parser.add_argument("--memory", action="store_true", help="also the peak of one KV head, by length")
     parser.add_argument("--prefill", action="store_true", help="time the model instead of its attention")
     arguments = parser.parse_args()
@@ -76,7 +77,7 @@ def main() -> None:
         record(arguments)
     totals = torch.zeros(2)
     for layer, file in enumerate(sorted(arguments.folder.glob("layer-*"))[: arguments.layers]):
-        own, dense_times, sparse_times = groups(file), [], []
+        own, dense_times, sparse_times = groups(file, getattr(torch, arguments.dtype)), [], []
         # In turns. Dense attention takes as long whatever the numbers, so a few heads stand for all.
         for number, group in enumerate(own):
             if number % max(1, len(own) // arguments.dense_heads) == 0:

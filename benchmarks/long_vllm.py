@@ -84,9 +84,7 @@ def main() -> None:
                 [peer, "-m", "benchmarks.long_vllm", "serve", name], env=environment, check=True, stdout=sys.stderr
             )
             found = json.loads((folder / "tokens.json").read_text())
-            print(
-                f"{label}: vLLM's tokens equal the sparse model's: {found == expected}, the dense one's: {found == dense}"
-            )
+            print(f"{label}: the sparse model's tokens: {found == expected}, the dense one's: {found == dense}")
             if found != expected:
                 sys.exit(1)
 

@@ -41,6 +41,9 @@ def test_an_fp8_cache_under_a_sparse_prefill():
     assert_same(rounded[:, 0], exact[:, 0])
     assert_different(rounded[:, 1], exact[:, 1])
     assert torch.cosine_similarity(rounded[0, 1], exact[0, 1], dim=0) > 0.95
+    chunked = generate(model, ids, 1, cache=QuantizedCache("fp8", model.config), prefill_chunk_size=200)
+    assert_different(chunked[:, 0], exact[:, 0])  # later chunks read the rounded keys
+    assert torch.cosine_similarity(chunked[0, 0], exact[0, 0], dim=0) > 0.95
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="transformers offloads a cache only from a CUDA device")

@@ -27,8 +27,7 @@ def test_each_heads_pattern_equals_dense_attention_under_its_mask(seed, monkeypa
     rng = random.Random(seed)
     monkeypatch.setattr(patterns, "_NEARLY_FULL", 9.0)
     monkeypatch.setattr(patterns, "_SCORED_TILES", 3)
-    monkeypatch.setattr(tiled, "_THREAD_VALUES", rng.choice([1, 5000, 2**18]))
-    monkeypatch.setattr(tiled, "_LISTED_STEPS", rng.choice([1, 2, 8]))
+    monkeypatch.setattr(tiled, "_THREAD_VALUES", rng.choice([1, 5000, 2**20]))
     length, kv_heads, group = rng.choice([320, 321, 383, rng.randint(260, 900)]), rng.choice([1, 2]), rng.choice([1, 3])
     inputs = random_inputs(kv_heads * group, kv_heads, rng.choice([length, 65, rng.randint(65, length)]), length)
     choices = [reference.random_pattern(rng) for _ in range(2)]

@@ -64,7 +64,7 @@ class VerticalSlash(Pattern):
     """The keys and the distances to which the last queries attend most. A lone diagonal costs a whole tile."""
 
     name = "vertical-slash"
-    columns: int = 1000
+    columns: int = 3000
     diagonals: int = 256
 
     def select(self, queries: Tensor, keys: Tensor, scale: float) -> Selection | None:

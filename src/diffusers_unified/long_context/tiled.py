@@ -7,9 +7,8 @@ from torch.nn.functional import pad
 from ..layers.attention import attend_causally
 from .selection import TILE, Selection, tile_starts
 
-_THREAD_VALUES = 2**18  # of gathered keys at a time, for each CPU thread
+_THREAD_VALUES = 2**20  # of kept keys at a time, for each CPU thread
 _ACCELERATOR_VALUES = 2**25
-_LISTED_STEPS = 4  # keys are listed for so many steps at once, in fewer and larger operations
 
 
 @torch.no_grad()
@@ -34,10 +33,13 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, selection: Selection, 
 
 
 class _Head:
+    """Columns are the same for all tiles, so they are gathered once and meet several tiles in one product."""
+
     def __init__(self, keys: Tensor, values: Tensor, selection: Selection, head: int, starts: range) -> None:
         self.keys, self.values, self.window = keys, values, selection.window
         self.is_column, self.blocks = selection.columns[head], selection.blocks[head]
         self.columns, self.behind = self.is_column.nonzero()[:, 0], selection.behind[head].nonzero()[:, 0]
+        self.column_keys, self.column_values = keys[self.columns], values[self.columns]
         self.starts = torch.arange(starts.start, starts.stop, TILE, device=keys.device)[:, None]
         self.within = torch.arange(TILE, device=keys.device)
         self.causal = keys.new_full((TILE, TILE), -torch.inf).triu_(1)
@@ -48,28 +50,34 @@ class _Head:
         threads, budget = (torch.get_num_threads(), _THREAD_VALUES) if tiles.is_cpu else (1, _ACCELERATOR_VALUES)
         step = min(len(tiles), threads * max(1, budget // (widest * tiles.shape[2])))
         # Fresh tensors of this size would each be mapped and faulted in. Keys and then values use the same one.
-        gathered = tiles.new_empty(step * widest * max(self.keys.shape[1], self.values.shape[1]))
+        gathered = tiles.new_empty(step * (widest - counts[-1][0]) * max(self.keys.shape[1], self.values.shape[1]))
         scored = tiles.new_empty(step * widest * TILE)
-        for first in range(0, len(tiles), step * _LISTED_STEPS):
-            batch = slice(first, min(first + step * _LISTED_STEPS, len(tiles)))
-            listed = self._list_keys(batch, *counts[batch.stop - 1])
-            steps = zip(*(part.split(step) for part in (tiles[batch], *listed, output[batch])), strict=True)
-            for queries, index, bias, edge, result in steps:
-                scores = scored[: index.numel() * TILE].view(len(index), TILE, -1)
-                torch.baddbmm(bias, queries, _gather(self.keys, index, gathered).mT, alpha=scale, out=scores)
-                scores[:, :, -edge.shape[2] :].add_(edge)
-                torch.bmm(torch.softmax(scores, 2, out=scores), _gather(self.values, index, gathered), out=result)
+        for first in range(0, len(tiles), step):
+            own = slice(first, min(first + step, len(tiles)))
+            queries, result = tiles[own] * scale, output[own]
+            shared, (columns, behind, in_blocks) = counts[first][0], counts[own.stop - 1]
+            index, bias, edge = self._list_keys(own, behind, in_blocks)
+            scores = scored[: len(index) * TILE * (columns + index.shape[1])].view(len(index), TILE, -1)
+            fixed, moving = scores.flatten(0, 1)[:, :columns], scores[:, :, columns:]
+            torch.mm(queries.flatten(0, 1), self.column_keys[:columns].T, out=fixed)
+            # A column among these tiles counts only for the later ones.
+            ahead = self.columns[shared:columns] >= self.starts[own, None]
+            scores[:, :, shared:columns].masked_fill_(ahead, -torch.inf)
+            torch.baddbmm(bias, queries, _gather(self.keys, index, gathered).mT, out=moving)
+            moving[:, :, -edge.shape[2] :].add_(edge)
+            torch.softmax(scores, 2, out=scores)
+            torch.bmm(moving, _gather(self.values, index, gathered), out=result)
+            torch.addmm(flat := result.flatten(0, 1), fixed, self.column_values[:columns], out=flat)
 
-    def _list_keys(self, batch: slice, columns: int, behind: int, in_blocks: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The tiles' keys, their own last; a bias that counts each once; and one for the last keys, row by row."""
-        starts = self.starts[batch]
+    def _list_keys(self, tiles: slice, behind: int, in_blocks: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The tiles' other keys, their own last; a bias that counts each once; and one for the last, row by row."""
+        starts = self.starts[tiles]
         if in_blocks:
-            earlier = (self.blocks[batch, : in_blocks // TILE, None] * TILE + self.within).flatten(1)
+            earlier = (self.blocks[tiles, : in_blocks // TILE, None] * TILE + self.within).flatten(1)
             dropped = earlier >= starts
         else:
-            fixed, moving = self.columns[:columns].expand(len(starts), -1), starts - 1 - self.behind[:behind]
-            earlier = torch.cat([fixed, moving], dim=1)
-            dropped = torch.cat([fixed >= starts, (moving < 0) | self.is_column.take(moving)], dim=1)
+            earlier = starts - 1 - self.behind[:behind]
+            dropped = (earlier < 0) | self.is_column.take(earlier)
         rows = starts + self.within
         index = torch.cat([earlier, rows], dim=1).clamp_(0, len(self.keys) - 1)
         bias = self.keys.new_zeros(len(index), 1, index.shape[1])
