@@ -1,10 +1,13 @@
+import json
 import re
 import shutil
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from diffusers_unified.cli.main import main
 from tests import rank_tasks, tiny, tiny_flux
 from tests.flux import nunchaku_truth as truth
 from tests.ranks import forks, on_ranks
@@ -104,6 +107,16 @@ def test_a_file_that_does_not_fit_is_refused(release, tmp_path, change, message)
     _, folder, file = release
     with pytest.raises(ValueError, match=message):
         tiny.load(folder, transformer=changed(file, tmp_path, change))
+
+
+def test_the_command_line(release, tmp_path):
+    _, folder, file = release
+    call = "generate", "a red fox", "-m", folder, "--transformer", file, "--size", "20x12", "--steps", 1, "--seed", 0
+    assert main([*map(str, call), "-o", str(tmp_path / "a.png")]) == 0
+    options = {"num_inference_steps": 1, "max_sequence_length": 512, "output_type": "pil"}
+    with Image.open(tmp_path / "a.png") as picture:
+        assert picture.tobytes() == tiny_flux.draw(tiny.load(folder, transformer=file), **options)[0].tobytes()
+        assert json.loads(picture.info["diffusers-unified"])["transformer"] == str(file)
 
 
 def test_other_mistakes_are_named(release, tmp_path):
