@@ -33,7 +33,7 @@ def without_vae(pipe):
     return pipe
 
 
-def _as_grey_strips(latents):
+def _as_grey_strips(latents, tiled=False):
     return SimpleNamespace(sample=(latents / 4).tanh().flatten(1, 2)[:, None].repeat(1, 3, 1, 1))
 
 
