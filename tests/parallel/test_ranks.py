@@ -27,8 +27,8 @@ MORE_LAYOUTS = [
     (2, {"tensor": 2, "expert": 2}),
     (2, {"sequence": 2, "expert": 2}),
     (4, {"tensor": 2, "expert": 2}),
-    (4, {"sequence": 2, "expert": 2}),
-    (4, {"sequence": 2, "guidance": 2}),
+    pytest.param(4, {"sequence": 2, "expert": 2}, marks=slow),
+    pytest.param(4, {"sequence": 2, "guidance": 2}, marks=slow),
 ]
 
 
