@@ -28,7 +28,12 @@ from .long_prompt import FACTS, add_arguments, build_prompt, layer_file, load, r
 from .timing import describe_machine
 
 SCORED, OVERLAP, NEW_TOKENS = 1024, 128, 6
-BUDGETS = {"vertical-slash": {}, "a-shape": {"sink": 128, "window": 960}, "block-sparse": {"blocks": 17}}
+BUDGETS = {
+    "vertical-slash": {"pattern": "vertical-slash"},
+    "vertical-slash-1000": {"pattern": "vertical-slash", "columns": 1000},
+    "a-shape": {"pattern": "a-shape", "sink": 128, "window": 960},
+    "block-sparse": {"pattern": "block-sparse", "blocks": 17},
+}
 METHODS = ("dense", *BUDGETS, "snapkv", "snapkv-512", "kvpress", "infllm")
 
 
@@ -78,8 +83,8 @@ class Trial:
             self.model.set_attn_implementation("sdpa")
         return json.loads(file.read_text())
 
-    def sparse(self, pattern: str) -> dict:
-        enable_sparse_attention(self.model, pattern, **BUDGETS[pattern])
+    def sparse(self, method: str) -> dict:
+        enable_sparse_attention(self.model, **BUDGETS[method])
         result = self.prefill(cache=(cache := DynamicCache())) | {"replies": self.ask(cache)}
         disable_sparse_attention(self.model)
         return result

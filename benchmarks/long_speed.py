@@ -51,7 +51,7 @@ def time_prefill(arguments: argparse.Namespace) -> None:
     dense_time = seconds(partial(model, ids, logits_to_keep=1))
     enable_sparse_attention(model)
     sparse_time = seconds(partial(model, ids, logits_to_keep=1))
-    print(f"prefill: dense {dense_time:.1f} s, sparse {sparse_time:.1f} s, {dense_time / sparse_time:.2f}x")
+    print(f"prefill: {compare(dense_time, sparse_time)}")
 
 
 def groups(file: Path, dtype: torch.dtype) -> list[tuple]:
@@ -61,11 +61,20 @@ def groups(file: Path, dtype: torch.dtype) -> list[tuple]:
     return [(*own, stored["scale"].item()) for own in zip(*parts, strict=True)]
 
 
+def time_layer(own: list[tuple]) -> list[list[float]]:
+    """Dense and sparse, by KV head. Dense attention takes as long whatever the numbers, so one head stands for all."""
+    return [[seconds(partial(dense, *own[0]))] * len(own), [seconds(partial(sparse, *group)) for group in own]]
+
+
+def compare(dense_time: float, sparse_time: float) -> str:
+    return f"dense {dense_time:.2f} s, sparse {sparse_time:.2f} s, {dense_time / sparse_time:.2f}x"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_arguments(parser)
     parser.add_argument("--layers", type=int, help="the first so many (default: all)")
-    parser.add_argument("--dense-heads", type=int, default=2, help="KV heads of each layer on which dense is timed")
+    parser.add_argument("--repeats", type=int, default=2, help="rounds over all layers; each head's best time counts")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="of attention alone")
     parser.add_argument("--memory", action="store_true", help="also the peak of one KV head, by length")
     parser.add_argument("--prefill", action="store_true", help="time the model instead of its attention")
@@ -75,21 +84,15 @@ def main() -> None:
         return time_prefill(arguments)
     if not layer_file(arguments.folder, 0).exists():
         record(arguments)
-    totals = torch.zeros(2)
-    for layer, file in enumerate(sorted(arguments.folder.glob("layer-*"))[: arguments.layers]):
-        own, dense_times, sparse_times = groups(file, getattr(torch, arguments.dtype)), [], []
-        # In turns. Dense attention takes as long whatever the numbers, so a few heads stand for all.
-        for number, group in enumerate(own):
-            if number % max(1, len(own) // arguments.dense_heads) == 0:
-                dense_times.append(seconds(partial(dense, *group)))
-            sparse_times.append(seconds(partial(sparse, *group)))
-        times = torch.tensor([sum(dense_times) / len(dense_times) * len(own), sum(sparse_times)])
-        totals += times
+    files, dtype = sorted(arguments.folder.glob("layer-*"))[: arguments.layers], getattr(torch, arguments.dtype)
+    rounds = torch.tensor([[time_layer(groups(file, dtype)) for file in files] for _ in range(arguments.repeats)])
+    times = rounds.amin(0).sum(2)  # (layers, dense and sparse)
+    for layer, file in enumerate(files):
+        own = groups(file, dtype)
         length = own[0][1].shape[1]
         work = torch.cat([PATTERN.select(q, k[0], scale).work(tile_starts(length, length)) for q, k, _, scale in own])
-        line = f"layer {layer}: dense {times[0]:.2f} s, sparse {times[1]:.2f} s, {times[0] / times[1]:.2f}x"
-        print(f"{line}, {work.mean():.1%} of the keys", flush=True)
-    print(f"{length} tokens: dense {totals[0]:.1f} s, sparse {totals[1]:.1f} s, {totals[0] / totals[1]:.2f}x")
+        print(f"layer {layer}: {compare(*times[layer])}, {work.mean():.1%} of the keys")
+    print(f"{length} tokens: {compare(*times.sum(0))}")
     if arguments.memory:
         *tensors, scale = own[0]
         for count in (length // 4, length // 2, length):

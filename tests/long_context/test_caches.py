@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 from diffusers_unified import InfLLMCache, SnapKVCache, StreamingLLMCache, enable_sparse_attention
-from diffusers_unified.long_context import inf_llm, streaming_llm
+from diffusers_unified.long_context import inf_llm, snap_kv, streaming_llm
 from diffusers_unified.long_context.cache import Context
 from diffusers_unified.long_context.rotation import INTERLEAVED, Rotation
 from tests.long_context.language_models import build, generate, left_padded, snapshot, tokens
@@ -123,7 +123,8 @@ def test_inf_llm_recalls_the_blocks_whose_most_attended_keys_match(seed, monkeyp
 @pytest.mark.parametrize(
     ("sizes", "prompt_length"), [([100], None), ([60, 37, 3], None), ([100], 100), ([33, 33, 33, 1], 100)]
 )
-def test_snap_kv_keeps_what_the_whole_prompts_end_attends(sizes, prompt_length):
+def test_snap_kv_keeps_what_the_whole_prompts_end_attends(sizes, prompt_length, monkeypatch):
+    monkeypatch.setattr(snap_kv, "_ROWS", 3)
     model, ids, following = build("granite", attention="eager"), tokens(100), tokens(3, seed=1)
     dense, expected = model(ids, output_attentions=True), DynamicCache()
     for number, (weights, layer) in enumerate(zip(dense.attentions, dense.cache.layers, strict=True)):

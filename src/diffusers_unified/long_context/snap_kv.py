@@ -11,6 +11,8 @@ from ..layers.attention import attend_causally, causal_weights
 from .cache import AttendingCache, Context, Memory, extended
 from .patterns import check_count
 
+_ROWS = 64  # queries whose attention to the whole prompt is held at a time
+
 
 @dataclass(frozen=True)
 class _Budget:
@@ -85,9 +87,19 @@ class _Snapshot(Memory):
         if (length := keys.shape[1]) <= budget.capacity:
             return
         groups = zip(self.last_queries.unflatten(0, (len(keys), -1)), keys, strict=True)
-        votes = torch.stack([causal_weights(*group, scale).sum((0, 1))[: -budget.window] for group in groups])
+        votes = torch.stack([_votes(*group, scale) for group in groups])
         votes = avg_pool1d(votes, budget.kernel_size, stride=1, padding=budget.kernel_size // 2)
         window = torch.arange(length - budget.window, length, device=keys.device).expand(len(keys), -1)
         kept = torch.cat([votes.topk(budget.capacity - budget.window).indices.sort().values, window], dim=1)
         self.keys, self.values = (part.take_along_dim(kept[:, :, None], dim=1) for part in (keys, values))
         self.whole = False
+
+
+def _votes(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
+    """The attention that each key before the last `queries` gets from them."""
+    end = before = len(keys) - queries.shape[1]
+    votes = keys.new_zeros(before, dtype=torch.float32)
+    for rows in queries.split(_ROWS, dim=1):
+        end += rows.shape[1]
+        votes += causal_weights(rows, keys[:end], scale).sum((0, 1))[:before]
+    return votes
