@@ -49,5 +49,5 @@ def attend_paged(
         if start < end:
             keys, values = halves[table[: -(-length // page_size)]].permute(2, 1, 0, 3)
             keys, values = keys.unflatten(2, (-1, page_size)).mT, values.unflatten(2, (page_size, -1))
-            stored = (part.flatten(1, 2)[:, :length] for part in (keys, values))
-            output[start:end] = prefill(layer, queries[start:end].transpose(0, 1), *stored, scale=scale).transpose(0, 1)
+            keys, values = (part.flatten(1, 2)[:, :length] for part in (keys, values))
+            output[start:end] = prefill(layer, queries[start:end].transpose(0, 1), keys, values, scale).transpose(0, 1)
