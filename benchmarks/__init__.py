@@ -1,1 +1,6 @@
-"""Speed and memory, each beside a peer in one run. Run a module from the top folder: python -m benchmarks.NAME."""
+"""Speed, memory and quality, each beside a peer. `python -m benchmarks` runs them all."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "scripts"))  # the built-in model's checker lives there

@@ -1,6 +1,6 @@
 """What quantising costs the built-in model: its checker's scores, and the error that each pathway brings.
 
-PYTHONPATH=scripts python -m benchmarks.quantized_toy
+python -m benchmarks.quantized_toy
 """
 
 import argparse

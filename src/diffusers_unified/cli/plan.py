@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from . import options
@@ -17,15 +18,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ..checkpoints.hub import Source
+    from ..memory.units import DENOISING
     from ..pipelines.layout import Size
-    from ..pipelines.planning import describe_plan, describe_with_int4, read_subject
+    from ..pipelines.planning import describe_with_int4, read_subject
+    from ..training.footprint import step_bytes
+    from ..training.settings import TrainingSettings
 
     max_memory = options.max_memory(arguments)
     model = Source(arguments.model), arguments.dtype, arguments.size and Size(*arguments.size[::-1])
-    if arguments.quantize:
-        report = describe_plan(read_subject(*model, arguments.quantize), max_memory)
-    else:
-        report = describe_with_int4(*model, max_memory)
+    subject = read_subject(*model, arguments.quantize)
+    report = describe_with_int4(subject, partial(read_subject, *model), max_memory)
+    report["training_bytes"] = None
+    if hasattr(subject.pipeline, "_objective"):
+        report["training_bytes"], _ = step_bytes(subject.pipeline, TrainingSettings(), {DENOISING}, size=subject.size)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
 
 
@@ -60,4 +65,6 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     if packed := report.get("int4"):
         reads = (f"each {n} reads {format_bytes(packed[n]['disk_bytes'])}" for n in ("token", "step") if n in packed)
         yield f"{'With int4':<13}weights {format_bytes(packed['weight_bytes'])}, {', '.join(reads)}"
+    if needed := report["training_bytes"]:
+        yield f"{'Training':<13}a step with train's defaults needs about {format_bytes(needed)} besides the weights"
     yield from (f"- {advice}" for advice in report["advice"])

@@ -77,7 +77,10 @@ def save_atomically(file: Path, tensors: Mapping[str, Tensor], metadata: dict[st
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = _partial(file)
     try:
+        partial.touch()
+        usual_mode = partial.stat().st_mode  # safetensors makes a file that only its owner can read
         save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial, metadata)
+        partial.chmod(usual_mode)
         with partial.open("r+b") as stream:
             os.fsync(stream.fileno())
         partial.replace(file)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..layers.products import linear
 
@@ -34,6 +33,10 @@ class Borrowed(Tensor):
                 return linear(inputs, weight, *bias)
         if function.__name__ == "__get__" and not isinstance(value := function(arguments[0].plain), Tensor):
             return value
-        copy = torch.is_grad_enabled()
-        plain = tree_map_only(cls, lambda own: own.plain.clone() if copy else own.plain, (arguments, options or {}))
-        return function(*plain[0], **plain[1])
+        return function(*_plain(arguments), **{name: _plain(own) for name, own in (options or {}).items()})
+
+
+def _plain(argument: Any) -> Any:
+    if isinstance(argument, Borrowed):
+        return argument.plain.clone() if torch.is_grad_enabled() else argument.plain
+    return type(argument)(map(_plain, argument)) if type(argument) in (list, tuple) else argument

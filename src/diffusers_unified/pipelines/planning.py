@@ -1,6 +1,6 @@
 """Will it fit, and how fast: from configs and file headers alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,7 @@ class Subject:
     workload: Workload
     folder: Path
     size: Size | None = None
+    pipeline: Any = None
 
     @property
     def is_quantized(self) -> bool:
@@ -65,9 +66,8 @@ def read_subject(source: Source, dtype: Any = None, size: Size | None = None, qu
     pipeline = blueprint.pipeline
     size = size or Size(pipeline.config.image_size, pipeline.config.image_size)
     units = blueprint.list_units(source.header_reader(folder), packer)
-    return Subject(
-        units, pipeline.transformer.config, pipeline.transformer.dtype, pipeline._workload(size), folder, size
-    )
+    model = pipeline.transformer
+    return Subject(units, model.config, model.dtype, pipeline._workload(size), folder, size, pipeline)
 
 
 def describe_plan(subject: Subject, max_memory: Any = None, speeds: Speeds | None = None) -> dict[str, Any]:
@@ -114,14 +114,13 @@ def describe_plan(subject: Subject, max_memory: Any = None, speeds: Speeds | Non
     return {**report, "advice": list(_advice(subject, plan, budget, speeds))}
 
 
-def describe_with_int4(source: Source, dtype: Any, size: Size | None, max_memory: Any) -> dict[str, Any]:
+def describe_with_int4(subject: Subject, read_packed: Callable[[str], Subject], max_memory: Any) -> dict[str, Any]:
     """For a model that is not quantised yet, the report's "int4" is the report that it would have with int4 weights."""
-    subject = read_subject(source, dtype, size)
     report = describe_plan(subject, max_memory)
     rates = report["speeds"] and {name: rate or float("inf") for name, rate in report["speeds"].items()}
     try:
-        packed = None if subject.is_quantized else read_subject(source, dtype, size, INT4)
-        return {**report, INT4: packed and describe_plan(packed, max_memory, rates and Speeds(**rates))}
+        speeds = Speeds(**rates) if rates else None
+        return {**report, INT4: None if subject.is_quantized else describe_plan(read_packed(INT4), max_memory, speeds)}
     except ValueError:  # it has nothing to quantise, or packed matrices, which are not cut into pieces, do not fit
         return {**report, INT4: None}
 

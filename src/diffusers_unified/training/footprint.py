@@ -2,11 +2,28 @@
 
 from typing import Any
 
+from ..pipelines.layout import Size
+from .settings import TrainingSettings
+from .targets import choose_targets
+
 _ADAPTER_BYTES = 16  # a float32 weight, its gradient and AdamW's two averages
 _PROMPT_TOKENS = 2048  # HunyuanImage-3.0's system prompt is the longest
 
 
-def training_bytes(model: Any, image_tokens: int, adapter_values: int, checkpointing: bool = True) -> int:
+def step_bytes(
+    pipeline: Any, settings: TrainingSettings, stages: set[str], pictures: int = 1, size: Size | None = None
+) -> tuple[int, int]:
+    """The memory of a step with this many pictures in an example, and the number of values in the adapter."""
+    targets = choose_targets(pipeline.transformer, settings.modules, stages).values()
+    values = settings.rank * sum(layer.in_features + layer.out_features for layer in targets)
+    side = settings.resolution or pipeline.config.image_size
+    workload = pipeline._workload(size or Size(side, side))
+    tokens = settings.batch_size * pictures * workload.image_tokens
+    step = _training_bytes(pipeline.transformer, tokens, values, settings.gradient_checkpointing)
+    return step + workload.decoding_bytes, values
+
+
+def _training_bytes(model: Any, image_tokens: int, adapter_values: int, checkpointing: bool) -> int:
     """`image_tokens` counts every picture of a batch. With checkpointing, only one layer's tensors are kept."""
     config, itemsize = model.config, model.dtype.itemsize
     width, layers = config.hidden_size, config.num_hidden_layers
@@ -16,9 +33,8 @@ def training_bytes(model: Any, image_tokens: int, adapter_values: int, checkpoin
     attention = (3 * width + 3 * heads) * itemsize + 4 * (4 * width + 3 * heads)
     layer = attention + (4 * inner + 2 * passes * width) * itemsize
     kept = layers * (width + 2 * config.num_key_value_heads * config.head_dim) * itemsize + 2 * layer
-    return (image_tokens + _PROMPT_TOKENS) * (
-        kept if checkpointing else layers * layer
-    ) + _ADAPTER_BYTES * adapter_values
+    for_a_token = kept if checkpointing else layers * layer
+    return (image_tokens + _PROMPT_TOKENS) * for_a_token + _ADAPTER_BYTES * adapter_values
 
 
 def _feed_forward(model: Any) -> tuple[int, int]:

@@ -19,12 +19,11 @@ from ..memory.budget import Budget, format_bytes, parse_device
 from ..memory.units import DENOISING, TEXT
 from ..pipelines import loading
 from ..pipelines.arguments import warn
-from ..pipelines.layout import Size
 from .batches import Stream, check_records
 from .cache import PictureCache
 from .card import adapter_card, sample_file
 from .folders import FolderReader, Record
-from .footprint import training_bytes
+from .footprint import step_bytes
 from .loop import Trainer
 from .loss import objective_of
 from .samples import make_samples, save_grid, save_png
@@ -83,7 +82,7 @@ def train(
     targets = choose_targets(model, settings.modules, stages)
     weights = add_trainable_adapter(model, targets, settings, stream.objective.runner.device)
     if settings.gradient_checkpointing:
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        model.activation_checkpointing_enable()
         model.disable_input_require_grads()  # or a frozen text pathway would get a backward pass
     trainer = Trainer(stream, weights, accelerator, digest)
     if progress:
@@ -183,17 +182,6 @@ def _check_model(
     check_disk_space(output, 28 * values, "Saving the run")  # the state twice while it is replaced, and the adapter
     check_records(pipeline, records, settings.system_prompt)
     return needed
-
-
-def step_bytes(pipeline: Any, settings: TrainingSettings, stages: set[str], pictures: int = 1) -> tuple[int, int]:
-    """The memory of a step with this many pictures in an example, and the number of values in the adapter."""
-    targets = choose_targets(pipeline.transformer, settings.modules, stages).values()
-    values = settings.rank * sum(layer.in_features + layer.out_features for layer in targets)
-    side = settings.resolution or pipeline.config.image_size
-    workload = pipeline._workload(Size(side, side))
-    tokens = settings.batch_size * pictures * workload.image_tokens
-    step = training_bytes(pipeline.transformer, tokens, values, settings.gradient_checkpointing)
-    return step + workload.decoding_bytes, values
 
 
 def _load(base: Base, accelerator: Accelerator, needed: int) -> Any:
