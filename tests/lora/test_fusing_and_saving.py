@@ -83,6 +83,16 @@ def test_a_fused_pipeline_is_saved_with_the_adapter_in_it_or_refused(name, base,
         assert_same(latents(tiny.load(tmp_path)), expected)
 
 
+def test_fusing_after_an_interrupted_streamed_call_loses_no_layer():
+    pipe, pairs = load(tiny.SENSENOVA, "streamed"), random_pairs(tiny.load(tiny.SENSENOVA))
+    pipe.load_lora_weights(keyed(pairs))
+    expected, layer = latents(pipe), pipe.transformer.get_submodule(next(iter(pairs))).get_base_layer()
+    with layer.register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        draw(pipe)
+    pipe.fuse_lora()
+    assert_same(latents(pipe), expected)
+
+
 def test_an_adapter_with_nan_is_not_fused_and_can_be_swapped(sensenova):
     plain, pairs = latents(sensenova), random_pairs(sensenova)
     list(pairs.values())[-1][1][0, 0] = torch.nan

@@ -77,6 +77,16 @@ def test_the_host_keeps_what_the_device_does_not(experts):
     assert not set(store._host.kept) & set(store._device.kept)
 
 
+def test_making_room_on_the_device_leaves_the_hosts_cache(experts):
+    store = store_of(experts, Link(CPU), host=24, device=16)
+    store.ranking.enter(DENOISING)
+    misses(store, experts)
+    misses(store, experts)
+    store.free_device()
+    assert store._device_pool.allocated == 0 and len(store._host.kept) == 24
+    assert misses(store, experts) < 64 - 16
+
+
 def test_buffers_are_reused(experts, monkeypatch):
     store = store_of(experts, host=8)
     misses(store, experts)

@@ -123,6 +123,7 @@ def test_from_the_hub_a_shard_is_fetched_once_and_dropped(hub, tmp_path, monkeyp
     tiny.UnifiedPipeline.from_pretrained(tiny.CHECKPOINTS / tiny.HUNYUAN).save_pretrained(
         tmp_path / "original", max_shard_size="100KB"
     )
+    (tmp_path / "original" / "LICENSE").write_text("terms")
     hub.publish("owner/sharded", tmp_path / "original")
     held, write = [], transfer.write_tensor
 
@@ -136,6 +137,7 @@ def test_from_the_hub_a_shard_is_fetched_once_and_dropped(hub, tmp_path, monkeyp
     assert max(held) == 1 and len(shards) == len(set(shards)) > 5
     assert not list(Source("owner/sharded").open().rglob("*.safetensors"))
     assert "base_model: owner/sharded" in (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
+    assert (tmp_path / "out" / "LICENSE").read_text() == "terms"
     expected = tiny.draw(tiny.load(tiny.HUNYUAN, quantization_config=INT4))
     tiny.assert_same(tiny.draw(tiny.load(tmp_path / "out")), expected)
 

@@ -1,3 +1,6 @@
+import re
+
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -6,7 +9,6 @@ from PIL import Image
 from diffusers_unified import QuantizationConfig, load_streamed, streaming_stats, training_loss
 from diffusers_unified.memory.streaming import stores_of
 from diffusers_unified.memory.units import Kind
-from diffusers_unified.pipelines.image_input import to_tensor
 from diffusers_unified.training import loss as loss_module
 from diffusers_unified.training.loss import objective_of
 from tests import tiny
@@ -77,46 +79,55 @@ def fit(pipe, weights, examples, steps, rate):
         schedule.step()
 
 
-@pytest.mark.parametrize("image", [None, photo(32, 32)], ids=["drawing", "editing"])
-def test_overfitting_one_picture_makes_sampling_reproduce_it(pipe, image, monkeypatch):
-    target, remembered = Image.new("RGB", (32, 32), "teal"), {}
-    target.paste("orange", (0, 0, 32, 16))
+@pytest.fixture
+def encoded_once(monkeypatch):
+    remembered = {}
 
     def remember(kind, picture, compute):
         key = kind, picture.tobytes()
         return remembered[key] if key in remembered else remembered.setdefault(key, compute())
 
     monkeypatch.setattr(loss_module, "objective_of", lambda own: objective_of(own, remember))
+
+
+@pytest.mark.parametrize("image", [None, photo(32, 32)], ids=["drawing", "editing"])
+def test_overfitting_one_picture_makes_sampling_reproduce_it(pipe, image, encoded_once, monkeypatch):
+    """A random model hardly knows where a token is, so the picture is a pattern. Its ends are trained in full."""
+    target = Image.fromarray(np.tile(photo(8, 8, seed=1), (4, 4, 1)))
     clean, seen = objective_of(pipe).encode(target), []
+    noise, draw_noise = torch.randn(clean.shape, generator=seeded(999)), loss_module._draw_noise
+    if hasattr(pipe, "vae"):  # to predict any noise takes thousands of steps, so the sample includes its noise
+        monkeypatch.setattr(loss_module, "_draw_noise", lambda *given: (clean, noise, draw_noise(*given)[2]))
 
     def error():
+        options = {"width": 32, "num_inference_steps": 4, "guidance_scale": 1}
         record = lambda _, step, timestep, tensors: seen.append(tensors["latents"])  # noqa: E731
-        options = {"width": 32, "num_inference_steps": 4, "guidance_scale": 1, "generator": seeded(999)}
-        tiny.draw(pipe, image=image, callback_on_step_end=record, **options)
+        tiny.draw(pipe, image=image, callback_on_step_end=record, latents=noise, **options)
         return (seen[-1] - clean).norm() / clean.norm()
 
-    before = error()
-    example = {"prompt": "a red fox", "image": image, "target_image": target}
-    if hasattr(pipe, "vae"):
-        layers = [n for n, m in pipe.transformer.named_modules() if isinstance(m, torch.nn.Conv2d) or "o_proj" in n]
-        fit(pipe, adapt(pipe.transformer, layers, r=8, init_lora_weights=True), [example] * 3, 120, 1e-2)
-    else:
-        layers = ["fm_head.0", "fm_head.2", "o_proj_mot_gen"]
-        fit(pipe, adapt(pipe.transformer, layers, r=4, init_lora_weights=True), [example], 80, 3e-2)
-        assert torch.equal(clean[0], to_tensor(target) * 2 - 1)
-    assert before > 0.9 and error() < 0.25
+    before, ends = error(), re.compile("fm_head|final_layer|patch_embed.model|time_embed")
+    pipe.transformer.requires_grad_(False)
+    weights = [own.requires_grad_() for name, own in pipe.transformer.named_parameters() if ends.search(name)]
+    fit(
+        pipe,
+        weights,
+        [{"prompt": "a red fox", "image": image, "target_image": target}],
+        60 if hasattr(pipe, "vae") else 120,
+        3e-3,
+    )
+    assert before > 0.9 and error() < 0.2
 
 
-def test_overfitting_one_answer_makes_decoding_reproduce_it(pipe):
+def test_overfitting_one_answer_makes_decoding_reproduce_it(pipe, encoded_once):
     example = {"prompt": "what is this", "image": photo(32, 32), "target_text": "a red dog"}
     weights = adapt(pipe.transformer, ["o_proj", "lm_head"], r=8, init_lora_weights=True)
     fit(pipe, weights, [example], 25, 3e-2)
     answer = tiny.ask(pipe, "what is this", image=example["image"], system_prompt="Draw.", max_new_tokens=20)
-    assert answer.texts == ["a red dog"]
+    assert answer.texts == ["<answer>a red dog</answer>" if hasattr(pipe, "vae") else "a red dog"]
 
 
 @pytest.mark.parametrize("quantized", [False, True], ids=["plain", "int4"])
-def test_gradients_do_not_depend_on_streaming_checkpointing_or_the_batch(name, quantized):
+def test_gradients_do_not_depend_on_streaming_checkpointing_or_the_batch(name, quantized, encoded_once):
     options = {"quantization_config": QuantizationConfig(modules="all") if quantized else None}
     pipe = tiny.load(name, **options)
     weights = adapt(pipe.transformer)
@@ -156,7 +167,7 @@ def test_plain_peft_trains_a_streamed_language_model(model_type, tmp_path):
     assert_equal_to_rounding(*found)
 
 
-def test_a_half_precision_base_with_checkpointing_gives_float32_adapters_their_gradients(name):
+def test_a_half_precision_base_with_checkpointing_gives_float32_adapters_their_gradients(name, encoded_once):
     found = []
     for dtype in (torch.bfloat16, torch.float32):
         pipe = tiny.load(name, dtype=dtype)

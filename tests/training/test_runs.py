@@ -23,22 +23,7 @@ from diffusers_unified.training.state import read_progress
 from tests import tiny
 from tests.training.test_folders import make
 
-QUICK = [
-    "--steps",
-    "4",
-    "--resolution",
-    "32",
-    "--rank",
-    "2",
-    "--learning-rate",
-    "0.01",
-    "--samples",
-    "0",
-    "--system-prompt",
-    "Draw.",
-    "--device",
-    "cpu",
-]
+QUICK = "--steps 4 --resolution 32 --rank 2 --learning-rate 0.01 --samples 0 --system-prompt Draw. --device cpu".split()  # noqa: SIM905
 VARIED = ["--flip", "--caption-dropout", "0.3", "--schedule", "cosine", "--warmup", "1", "--save-every", "2"]
 KEPT = tiny.CHECKPOINTS.parent / "formats" / "training-1"
 
@@ -193,7 +178,12 @@ def test_mistakes_are_named(data, tmp_path, capsys, options, message):
 
 def test_a_state_of_format_1_resumes_and_is_never_overwritten_by_mistake(data, tmp_path, capsys):
     output = shutil.copytree(KEPT, tmp_path / "out")
-    for options, message in (([], "--resume"), (["--resume", "--rank", 3], "rank 2, not 3")):
+    other_base = ["--resume", "--modules", "o_proj_mot_gen", "-m", tiny.CHECKPOINTS / "sensenova-u1-dense"]
+    for options, message in (
+        ([], "--resume"),
+        (["--resume", "--rank", 3], "rank 2, not 3"),
+        (other_base, "base model"),
+    ):
         assert main(command(data, output, *options)) == 2 and message in capsys.readouterr().err
     assert main(command(data, output, "--modules", "o_proj_mot_gen", "--resume")) == 0
     assert main(command(data, tmp_path / "whole", "--modules", "o_proj_mot_gen")) == 0

@@ -13,8 +13,9 @@ from huggingface_hub.utils import validate_repo_id
 from .folder import HeaderReader, Tensors, indexed_shards, refuse_other_format, usual_file
 from .header import DTYPES, StoredTensor, read_header
 
+LICENCE_FILES = ("LICENSE*", "NOTICE*", "Notice*")
 # Two of the publishers' Python files hold their system prompts. They are parsed, never run.
-_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "utils.py", "system_prompt.py")
+_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", *LICENCE_FILES, "utils.py", "system_prompt.py")
 
 
 @dataclass(frozen=True)

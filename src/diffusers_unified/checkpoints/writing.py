@@ -1,6 +1,7 @@
-"""Write folders so that an interruption leaves nothing that loads wrongly."""
+"""Write files and folders so that an interruption leaves nothing that loads wrongly."""
 
 import json
+import os
 import shutil
 import tempfile
 import uuid
@@ -16,6 +17,23 @@ from .header import DTYPES, StoredTensor
 
 _ALIGNMENT = 64  # of the data, for vector code that works in a read buffer
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@contextmanager
+def staged_file(target: Path) -> Iterator[Path]:
+    """A temporary name with the same suffix. The file takes the place of `target` if all goes well."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staging = target.with_name(f".partial-{uuid.uuid4().hex[:8]}{target.suffix}")
+    try:
+        staging.touch()
+        usual_mode = staging.stat().st_mode  # safetensors makes a file that only its owner can read
+        yield staging
+        staging.chmod(usual_mode)
+        with staging.open("r+b") as stream:
+            os.fsync(stream.fileno())
+        staging.replace(target)
+    finally:
+        staging.unlink(missing_ok=True)
 
 
 @contextmanager

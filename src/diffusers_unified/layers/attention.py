@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 # (layer index, queries, keys, values) -> output. Every tensor is (tokens, heads, head size).
@@ -14,6 +16,7 @@ CausalAttention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 _MASKED_ROWS = 256  # queries under one mask, so that no mask grows with the square of the length
 _SPARE_TOKENS = 64
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class KVCache:
@@ -97,9 +100,7 @@ class PackedAttention:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None, mask: Tensor | None = None
-) -> Tensor:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None, **masking: Any) -> Tensor:
     # The query heads of a group become a batch over shared keys, which are never repeated in memory.
     heads, tokens, _ = queries.shape
     grouped = queries.unflatten(0, (len(keys), -1))
@@ -107,25 +108,30 @@ def _attend(
         output = scaled_dot_product_attention(grouped[None, :, :, 0], keys[None], values[None], scale=scale)
         return output.reshape(heads, 1, -1)
     keys, values = (part[:, None].expand(-1, grouped.shape[1], -1, -1) for part in (keys, values))
-    return scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale).flatten(0, 1)
+    return scaled_dot_product_attention(grouped, keys, values, scale=scale, **masking).flatten(0, 1)
 
 
 def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None) -> Tensor:
     """Dense attention on (heads, tokens, head size), for queries that are the last tokens of the keys' sequence."""
+    if not queries.is_cuda:
+        return _attend_causally(queries, keys, values, scale)
+    with sdpa_kernel(_WITHOUT_CUDNN):  # it makes a plan for each new length, which in decoding is every token
+        return _attend_causally(queries, keys, values, scale)
+
+
+def _attend_causally(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
     past = keys.shape[1] - queries.shape[1]
     if queries.shape[1] == 1:
         return _attend(queries, keys, values, scale)
     if past == 0:
-        return scaled_dot_product_attention(
-            queries[None], keys[None], values[None], is_causal=True, scale=scale, enable_gqa=True
-        )[0]
+        return _attend(queries, keys, values, scale, is_causal=True)
     # `is_causal` aligns the first query with the first key, which is wrong after a past.
     outputs = []
     for chunk in queries.split(_MASKED_ROWS, dim=1):
         rows = chunk.shape[1]
         mask = torch.ones(rows, past + rows, dtype=torch.bool, device=queries.device).tril_(past)
         past += rows
-        outputs.append(_attend(chunk, keys[:, :past], values[:, :past], scale, mask))
+        outputs.append(_attend(chunk, keys[:, :past], values[:, :past], scale, attn_mask=mask))
     return torch.cat(outputs, dim=1)
 
 

@@ -29,14 +29,17 @@ class ResidentStore:
         return (experts[index] for index in indexes)
 
     def stacked(self, experts: nn.ModuleList) -> dict[str, Tensor] | None:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or any("forward" in vars(expert) for expert in experts):  # some are elsewhere
             return None
         stacks = {}
         for name, _ in experts[0].named_children():
             projections = [getattr(expert, name) for expert in experts]
             if not all(map(_is_plain, projections)):
                 return None
-            stacks[name] = _as_stack([projection.weight for projection in projections])
+            try:
+                stacks[name] = _as_stack([projection.weight for projection in projections])
+            except torch.OutOfMemoryError:
+                return None
         return stacks
 
 

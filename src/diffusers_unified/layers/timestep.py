@@ -1,22 +1,19 @@
 """The embedding of a scalar such as the time."""
 
-import math
-
-import torch
+from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor, nn
 
 from .products import Linear
 
-_FREQUENCIES = 128
+_WAVES = 256
 
 
 class TimestepEmbedder(nn.Module):
     def __init__(self, width: int, activation: nn.Module) -> None:
         super().__init__()
-        self.mlp = nn.Sequential(Linear(2 * _FREQUENCIES, width), activation, Linear(width, width))
+        self.mlp = nn.Sequential(Linear(_WAVES, width), activation, Linear(width, width))
 
     def forward(self, values: Tensor) -> Tensor:
         """(n,) -> (n, width)"""
-        steps = torch.arange(_FREQUENCIES, dtype=torch.float32, device=values.device)
-        angles = values.float()[:, None] * torch.exp(-math.log(10000) * steps / _FREQUENCIES)
-        return self.mlp(torch.cat([angles.cos(), angles.sin()], dim=-1).to(next(self.parameters()).dtype))
+        waves = get_timestep_embedding(values, _WAVES, flip_sin_to_cos=True, downscale_freq_shift=0)
+        return self.mlp(waves.to(next(self.parameters()).dtype))

@@ -1,5 +1,6 @@
 """Put adapters on a model and take them off again, with peft."""
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Mapping
@@ -24,18 +25,21 @@ def adaptable_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {name.removesuffix(".base_layer"): module for name, module in plain.items() if ".lora_" not in name}
 
 
+def peft_settings(updates: Mapping[str, LowRankUpdate]) -> dict[str, Any]:
+    (rank, alpha), _ = Counter((update.rank, update.alpha) for update in updates.values()).most_common(1)[0]
+    return {
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": list(updates),
+        "rank_pattern": {f"^{re.escape(name)}": own.rank for name, own in updates.items() if own.rank != rank},
+        "alpha_pattern": {f"^{re.escape(name)}": own.alpha for name, own in updates.items() if own.alpha != alpha},
+    }
+
+
 def add_adapter(model: Any, name: str, updates: Mapping[str, LowRankUpdate], device: torch.device) -> None:
     """`device` is where the adapter goes for a layer whose own weights are offloaded."""
     updates = own_updates(model, updates)
-    (rank, alpha), _ = Counter((update.rank, update.alpha) for update in updates.values()).most_common(1)[0]
-    config = LoraConfig(
-        r=rank,
-        lora_alpha=alpha,
-        target_modules=list(updates),
-        rank_pattern={f"^{module}": update.rank for module, update in updates.items() if update.rank != rank},
-        alpha_pattern={f"^{module}": update.alpha for module, update in updates.items() if update.alpha != alpha},
-        inference_mode=True,
-    )
+    config = LoraConfig(**peft_settings(updates), inference_mode=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Already found a `peft_config`")
         inject_adapter_in_model(config, model, name, low_cpu_mem_usage=True)

@@ -5,11 +5,12 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from itertools import count
 from numbers import Real
 from pathlib import Path
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from diffusers.utils.torch_utils import unwrap_module
@@ -17,12 +18,14 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from ..checkpoints.hub import Source
+from ..memory.streaming import exclusive
 from . import adapters, writing
 from .dialects import parse_adapter
 from .files import AdapterFile, read_adapter
 from .fusing import Fusion
 
 Adapter = str | os.PathLike[str] | Mapping[str, Tensor]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class _OnClassOrInstance:
@@ -31,6 +34,17 @@ class _OnClassOrInstance:
 
     def __get__(self, instance: Any, owner: type) -> Any:
         return MethodType(self.function, owner if instance is None else instance)
+
+
+def _between_calls(method: _Method) -> _Method:
+    """No call may be running, and no streamed weight that one has left behind may pass for a resident one."""
+
+    @wraps(method)
+    def locked(self: Any, *arguments: Any, **options: Any) -> Any:
+        with exclusive(self):
+            return method(self, *arguments, **options)
+
+    return cast(_Method, locked)
 
 
 class LoraMixin:
@@ -57,6 +71,7 @@ class LoraMixin:
         """The adapter's tensors under their stored names."""
         return dict(_read(pretrained_model_name_or_path_or_dict, options).tensors)
 
+    @_between_calls
     def load_lora_weights(
         self,
         pretrained_model_name_or_path_or_dict: Adapter,
@@ -81,6 +96,7 @@ class LoraMixin:
             warnings.warn(f"{adapter.name} is a few-step adapter: while it is on, {listed} by default.", stacklevel=1)
         self._use([*active, name])
 
+    @_between_calls
     def set_adapters(self, adapter_names: str | Sequence[str], adapter_weights: Any = None) -> None:
         """Use just these adapters, each at its strength (1 by default)."""
         names = self._unfused(adapter_names)
@@ -114,6 +130,7 @@ class LoraMixin:
             for factor in (side[name] for side in (layer.lora_A, layer.lora_B) for name in names if name in side):
                 factor.to(device)
 
+    @_between_calls
     def fuse_lora(
         self,
         components: Sequence[str] = ("transformer",),
@@ -134,6 +151,7 @@ class LoraMixin:
         self._fusion.fuse(self._adapted, names, lora_scale)
         self._use([name for name in active if name not in names])
 
+    @_between_calls
     def unfuse_lora(self, components: Sequence[str] = ("transformer",)) -> None:
         """The base gets its exact weights back, and the adapters become active."""
         _check_components(components)
@@ -150,6 +168,7 @@ class LoraMixin:
     def num_fused_loras(self) -> int:
         return len(self.fused_loras)
 
+    @_between_calls
     def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
         names = self._unfused(adapter_names)
         active = [name for name in self.get_active_adapters() if name not in names]
@@ -205,6 +224,7 @@ class LoraMixin:
             layer.set_adapter(list(names), inference_mode=True)
         self._apply_defaults()
 
+    @_between_calls
     def _switch(self, enabled: bool) -> None:
         for layer in adapters.adapted_layers(self._adapted).values():
             layer.enable_adapters(enabled)

@@ -2,10 +2,6 @@
 
 import json
 import math
-import os
-import re
-import uuid
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +12,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from .adapters import adapted_layers
+from ..checkpoints.writing import staged_file
+from .adapters import adapted_layers, peft_settings
 from .dialects import LowRankUpdate
 
 FORMAT_VERSION = 1
@@ -39,14 +36,7 @@ def write_adapter(
     folder: Path, updates: Mapping[str, LowRankUpdate], weight_name: str | None = None, base_model: str | None = None
 ) -> Path:
     """Under peft's name, the file gets peft's config beside it. It is complete without that too."""
-    (rank, alpha), _ = Counter((update.rank, update.alpha) for update in updates.values()).most_common(1)[0]
-    settings = {
-        "r": rank,
-        "lora_alpha": alpha,
-        "target_modules": list(updates),
-        "rank_pattern": {f"^{re.escape(name)}": own.rank for name, own in updates.items() if own.rank != rank},
-        "alpha_pattern": {f"^{re.escape(name)}": own.alpha for name, own in updates.items() if own.alpha != alpha},
-    }
+    settings = peft_settings(updates)
     tensors = {}
     for name, update in updates.items():
         tensors[f"base_model.model.{name}.lora_A.weight"] = update.down
@@ -57,8 +47,8 @@ def write_adapter(
     if file.name == PEFT_WEIGHTS:
         config = LoraConfig(**settings, base_model_name_or_path=base_model, inference_mode=True).to_dict()
         text = json.dumps(config, indent=2, sort_keys=True, default=sorted)
-        (partial := _partial(file)).write_text(text, encoding="utf-8")
-        partial.replace(folder / "adapter_config.json")
+        with staged_file(folder / "adapter_config.json") as staging:
+            staging.write_text(text, encoding="utf-8")
     return file
 
 
@@ -74,21 +64,8 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], settings: Mapping[s
 
 
 def save_atomically(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = _partial(file)
     try:
-        partial.touch()
-        usual_mode = partial.stat().st_mode  # safetensors makes a file that only its owner can read
-        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, partial, metadata)
-        partial.chmod(usual_mode)
-        with partial.open("r+b") as stream:
-            os.fsync(stream.fileno())
-        partial.replace(file)
+        with staged_file(file) as staging:
+            save_file({name: own.detach().cpu().contiguous() for name, own in tensors.items()}, staging, metadata)
     except SafetensorError as error:
         raise OSError(f"{file} cannot be written ({error}). Check the disk space; what was there is kept.") from None
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _partial(file: Path) -> Path:
-    return file.with_name(f".partial-{uuid.uuid4().hex[:8]}")

@@ -18,6 +18,11 @@ class Slots:
         self._places = [(root.get_submodule(owner)._parameters, leaf) for owner, _, leaf in owners]
         self._standing = [parameters[leaf] for parameters, leaf in self._places]
 
+    @property
+    def is_bound(self) -> bool:
+        parameters, leaf = self._places[0]
+        return parameters[leaf] is not self._standing[0]
+
     def unbind(self) -> None:
         self.bind(self._standing)
 
@@ -37,6 +42,8 @@ class StreamedModule:
         self.slots = Slots(root, names if self.bias is None else [*names, f"{pieces[0].module}.bias"])
         module.register_forward_pre_hook(self._before)
         module.register_forward_hook(self._after, with_kwargs=True, prepend=True)
+        for child in module.children() if hasattr(module, "gradient_checkpointing") else ():
+            child.register_forward_pre_hook(self._before_replay)
 
     def _bind(self, index: int) -> None:
         piece = self.pieces[index]
@@ -45,6 +52,11 @@ class StreamedModule:
 
     def _before(self, *_: Any) -> None:
         self._bind(0)
+
+    def _before_replay(self, *_: Any) -> None:
+        """transformers runs a checkpointed layer again in the backward pass, without the layer's own hooks."""
+        if not self.slots.is_bound:
+            self._bind(0)
 
     def _after(self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Any) -> Any:
         outputs = [output]

@@ -1,7 +1,9 @@
 """Copies from the host to the device that computes, and the order that they keep with its work."""
 
+import warnings
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -38,17 +40,23 @@ class StreamLink(Link):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._stream = torch.Stream(device)
+        self._stream, self._may_lock = torch.Stream(device), True
 
     def pin(self, buffer: Tensor) -> None:
         # Locked in place: torch's own pinned allocator rounds sizes up to powers of two and never gives memory back.
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and self._may_lock:
             runtime = torch.cuda.cudart()
             if int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
-                raise MemoryError("The system will lock no more host memory. Give `max_memory` a lower 'cpu' entry.")
+                return self._stop_locking()
             # The storage is an argument only to keep the memory mapped until it has been unlocked.
             unlock = weakref.finalize(buffer, _unlock, runtime, buffer.untyped_storage())
             unlock.atexit = False
+
+    def _stop_locking(self) -> None:
+        self._may_lock = False
+        with suppress(RuntimeError):  # CUDA reports the failure again at the next launch, so let that be this one
+            torch.ones(1, device=self.device).add_(1)
+        warnings.warn("The system will lock no more host memory, so some copies to the GPU are slower.", stacklevel=1)
 
     def mark(self) -> Event:
         return torch.accelerator.current_stream(self.device).record_event()

@@ -1,6 +1,7 @@
 """Give models built on the meta device their weights: plan, read what is resident, and stream the rest."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,15 +18,26 @@ from .reading import Layout, Reader
 from .streaming import stream
 from .units import Unit
 
-AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
+AUTOMATIC = ("auto", "balanced", "sequential")
 _LOADING_STRETCH = 8 * 2**20
 
 # Makes the weights that no file holds yet, and returns the names of those that it has put in their place.
 Fill = Callable[[Mapping[str, nn.Module], Plan], set[str]]
 
 
+@dataclass(frozen=True)
+class Only:
+    """A `device_map` that is like "auto", but no other device computes."""
+
+    device: torch.device
+
+
 def plan_placement(units: Sequence[Unit], device_map: Any, max_memory: Any, activations: int) -> Plan:
     """`activations` is the room to leave where no `max_memory` is given."""
+    if isinstance(device_map, Only):
+        device = device_map.device
+        budget = Budget.free(activations, device) if max_memory is None else Budget.given(max_memory, device)
+        return plan_from_budget(units, budget)
     if isinstance(device_map, Mapping) and list(device_map) == [""]:
         device_map = device_map[""]
     if isinstance(device_map, Mapping) or device_map == DISK:
@@ -64,6 +76,8 @@ def place(models: Mapping[str, nn.Module], units: Sequence[Unit], plan: Plan, fi
     for device in devices:
         check_usable(device)
     root = models.get("") or nn.ModuleDict(models)
+    for buffer in root.buffers():
+        buffer.data = buffer.to(plan.device)
     _read_resident(root, plan, fill(models, plan) if fill else set())
     for name, device in _modules_elsewhere(plan).items():
         module = root.get_submodule(name)

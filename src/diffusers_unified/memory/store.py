@@ -153,6 +153,17 @@ class WeightStore:
         self._stats.seconds_waiting += time.perf_counter() - started
         return table.to(self.plan.device)
 
+    def free_device(self) -> None:
+        """Drop what is cached where the computing is done. Beside a GPU, the host's cache stays."""
+        if self.link is None:
+            return self.reset()
+        self.release_all()
+        self._unsettled = True
+        self._device.clear()
+        self._device_pool.shrink(0)
+        self._host.rank_again()
+        self._unsettled = False
+
     def reset(self) -> None:
         """Drop every buffer. It trusts none of the bookkeeping."""
         self._unsettled = True

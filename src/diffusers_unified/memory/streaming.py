@@ -73,7 +73,7 @@ def make_room(model: Any, size: int, device: torch.device) -> None:
     """Drop the cached weights if activations of this size would not fit beside them."""
     if size > free_bytes(device):
         for store in stores_of(model):
-            store.reset()
+            store.free_device()
 
 
 def streaming_stats(pipeline_or_model: Any) -> StreamingStats:

@@ -15,6 +15,7 @@ from ..checkpoints.header import StoredTensor
 from ..layers.experts import Experts
 
 TEXT, DENOISING = "text", "denoising"  # the stages of a call, which need different weights
+NUMBERED_LAYER = re.compile(r"(.*?\.)??(layers|h|\w*blocks)\.\d+(?=\.|$)")
 
 
 class Kind(Enum):
@@ -65,7 +66,7 @@ class Unit:
     @property
     def layer(self) -> str:
         """The numbered layer that it is part of, or ""."""
-        match = re.match(r"(.*\.)?(model|encoder)\.layers\.\d+", self.module)
+        match = NUMBERED_LAYER.match(self.module)
         return match[0] if match else ""
 
     @property

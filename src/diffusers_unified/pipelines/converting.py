@@ -16,12 +16,13 @@ from torch import Tensor
 from .. import __version__
 from .._registration import LIBRARY
 from ..checkpoints.folder import HeaderReader, Tensors
-from ..checkpoints.hub import Source
+from ..checkpoints.hub import LICENCE_FILES, Source
 from ..checkpoints.settings import Settings
 from ..checkpoints.transfer import Job, Journal, Shards, in_reading_order, run_jobs
 from ..checkpoints.writing import check_disk_space, lay_out_shards, publish
 from ..memory.units import Weight
 from ..models import causal_lm
+from ..models.causal_lm_contents import read_contents
 from ..models.loading import INDEX_FILE, resolve_dtype
 from ..quantization.config import QuantizationConfig
 from ..quantization.packing import Packer, Packing
@@ -30,7 +31,7 @@ from .model_card import language_model_card
 
 _WEIGHT_FILES = "model*.safetensors*"
 _MOVING_IN = -1  # in the journal: all is written
-_TOKENIZER_FILES = ("*token*", "vocab.*", "merges.txt", "*.model", "*.jinja", "generation_config.json", "LICENSE*")
+_TOKENIZER_FILES = ("*token*", "vocab.*", "merges.txt", "*.model", "*.jinja", "generation_config.json", *LICENCE_FILES)
 
 
 class Conversion(ABC):
@@ -89,7 +90,7 @@ class LanguageModelConversion(Conversion):
             raise ValueError(f"{source.name} is a language model in transformers' layout already. Add --quantize.")
         self.source, self.folder, self.dtype = source, source.open(), dtype
         self.model = causal_lm.empty_causal_lm(self.folder, resolve_dtype(dtype))
-        contents = causal_lm.read_contents(self.model, self.folder, read, packer)
+        contents = read_contents(self.model, self.folder, read, packer)
         tied = self.model.get_expanded_tied_weights_keys(all_submodels=True)
         self.weights = [weight for unit in contents.units for weight in unit.weights if weight.name not in tied]
         self.weights += [Weight(name, stored, stored.dtype) for name, stored in contents.buffers.items()]
@@ -111,8 +112,7 @@ class LanguageModelConversion(Conversion):
         return lay_out_shards(folder, "model", shapes, shard_size or saving.SHARD_SIZE)
 
     def write_small_files(self, folder: Path, target: Path) -> None:
-        for file in {file for pattern in _TOKENIZER_FILES for file in self.folder.glob(pattern) if file.is_file()}:
-            shutil.copyfile(file, folder / file.name)
+        saving.copy_files(self.folder, _TOKENIZER_FILES, folder)
         if not (target / "README.md").exists():
             base_model = None if self.source.is_local else os.fspath(self.source.name)
             language_model_card(self.model, base_model).save(folder / "README.md")

@@ -63,6 +63,10 @@ class Layout(ABC):
     @abstractmethod
     def answer_text(self, tokens: Sequence[int]) -> str: ...
 
+    def answer_tokens(self, text: str) -> list[Item]:
+        """An answer as the model would write it."""
+        return self.codec.encode(self.codec.reply(text))
+
     def thought_text(self, tokens: Sequence[int]) -> str:
         return self.codec.decode(tokens, keep_special=True)
 

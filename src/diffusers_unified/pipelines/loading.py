@@ -20,7 +20,7 @@ from ..checkpoints.hub import Source
 from ..checkpoints.settings import Settings
 from ..memory.device_map import DISK, as_device_map
 from ..memory.forecast import reserved_bytes
-from ..memory.placement import place, plan_before_download, plan_placement
+from ..memory.placement import Only, place, plan_before_download, plan_placement
 from ..memory.units import Unit, list_units
 from ..models.loading import (
     INDEX_FILE,
@@ -50,6 +50,9 @@ class Blueprint:
     folder: Path
     models: dict[str, nn.Module]  # those that still need weights
     published: bool
+
+    def __post_init__(self) -> None:
+        self.pipeline._licence_folder = self.folder
 
     @property
     def weight_folders(self) -> list[Path]:
@@ -129,10 +132,8 @@ def load_pipeline(
     units = blueprint.list_units(packer=packer, division=division)
     plan = plan_placement(units, named_map, max_memory, reserve)
     if packer and packer.calibrates:
-        packer.activity = calibrate(blueprint.folder, packer.config, dtype, max_memory)
+        packer.activity = calibrate(blueprint.folder, packer.config, dtype, max_memory, Only(plan.device), options)
         packer.activity = division.own_activity(packer.activity) if division else packer.activity
-    for buffer in (buffer for model in blueprint.models.values() for buffer in model.buffers()):
-        buffer.data = buffer.to(plan.device)
     place(blueprint.models, units, plan, packer.fill if packer else None)
     if device_map is not None or max_memory is not None:
         pipeline.hf_device_map = as_device_map(plan)
@@ -143,9 +144,16 @@ def load_pipeline(
     return pipeline
 
 
-def calibrate(folder: Path, config: QuantizationConfig, dtype: Any, max_memory: Any) -> dict[str, Tensor]:
+def calibrate(
+    folder: Path,
+    config: QuantizationConfig,
+    dtype: Any,
+    max_memory: Any,
+    device_map: Any = "auto",
+    replacements: Any = (),
+) -> dict[str, Tensor]:
     """On the original weights, which are let go afterwards."""
-    return calibrate_pipeline(load_pipeline(object, folder, dtype, "auto", max_memory, {}), config)
+    return calibrate_pipeline(load_pipeline(object, folder, dtype, device_map, max_memory, dict(replacements)), config)
 
 
 def _with_component_names(device_map: Any, models: dict[str, nn.Module]) -> Any:

@@ -32,6 +32,10 @@ class Objective(ABC):
     def layout(self, request: Request) -> Layout:
         return self.pipeline._layout(self.runner, request)
 
+    @property
+    def is_distilled(self) -> bool:
+        return False
+
     def dropped_branch(self, request: Request) -> Branch:
         """The branch that guidance compares the prompt with, by default."""
         return Branch.UNCONDITIONAL

@@ -23,7 +23,8 @@ from ..memory.forecast import (
 from ..memory.plan import Plan, minimum_bytes, plan_from_budget, total_bytes
 from ..memory.speeds import Speeds, measure_speeds
 from ..memory.units import DENOISING, TEXT, Kind, Unit
-from ..models.causal_lm import empty_causal_lm, read_contents
+from ..models.causal_lm import empty_causal_lm
+from ..models.causal_lm_contents import read_contents
 from ..models.loading import resolve_dtype
 from ..quantization.config import INT4, QuantizationConfig
 from ..quantization.packing import Packer

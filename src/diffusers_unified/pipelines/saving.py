@@ -3,7 +3,8 @@
 import copy
 import json
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from ..checkpoints.folder import Tensors
+from ..checkpoints.hub import LICENCE_FILES
 from ..checkpoints.settings import Settings
 from ..checkpoints.writing import check_disk_space, lay_out_shards, staged_folder, write_tensor
 from ..lora.fusing import with_fused_branches
@@ -122,11 +124,18 @@ def write_small_files(pipeline: Any, staging: Path, target: Path) -> None:
             write_config(models[name], staging / name)
         elif component is not None:
             component.save_pretrained(staging / name)
+    if original := getattr(pipeline, "_licence_folder", None):
+        copy_files(original, LICENCE_FILES, staging)
     if not (target / "README.md").exists():
         model_card(pipeline).save(staging / "README.md")
     # A local path says nothing to whoever gets the folder, and tells them about this machine.
     index = {key: value for key, value in json.loads(pipeline.to_json_string()).items() if key != "_name_or_path"}
     (staging / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+
+
+def copy_files(source: Path, patterns: Iterable[str], target: Path) -> None:
+    for file in {file for pattern in patterns for file in source.glob(pattern) if file.is_file()}:
+        shutil.copyfile(file, target / file.name)
 
 
 def _write_folder(pipeline: Any, target: Path, shard_size: int | str | None) -> None:

@@ -119,9 +119,7 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
         """Draw a picture, or edit `image`. None means the checkpoint's default. See docs/api.md for each argument."""
         with self._call(streamer) as (runner, stream):
             # 1. Check everything before the model runs.
-            one_of(output_type, "output_type", OUTPUT_TYPES)
-            for tensor_name in callback_on_step_end_tensor_inputs:
-                one_of(tensor_name, "callback_on_step_end_tensor_inputs", self._callback_tensor_inputs)
+            self._check_outputs(output_type, callback_on_step_end_tensor_inputs)
             think = self.config.think if think is None else think
             request = self._read_request(Task.DRAWING, prompt, image, think, system_prompt, negative_prompt)
             copies = optional_count(num_images_per_prompt, "num_images_per_prompt", 1)
@@ -209,6 +207,11 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
                 yield Runner(self.transformer, self._main_device or self._execution_device), stream
             finally:
                 self.maybe_free_model_hooks()
+
+    def _check_outputs(self, output_type: str, callback_tensors: Sequence[str]) -> None:
+        one_of(output_type, "output_type", OUTPUT_TYPES)
+        for name in callback_tensors:
+            one_of(name, "callback_on_step_end_tensor_inputs", self._callback_tensor_inputs)
 
     def _read_request(
         self, task: Task, prompt: Prompt, image: Any, think: Think, system: str | None, negative: str | None = None

@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 import uuid
 import warnings
 import weakref
@@ -30,7 +31,7 @@ from .layers import quantized_layers, replace_linear
 from .selection import choose_layers, make_format
 from .unstacking import unstacked
 
-_SCRATCH_PREFIX = "diffusers-unified-packed-"
+_SCRATCH_PREFIX = f"diffusers-unified-packed-{socket.gethostname()}_"  # machines may share the folder
 
 
 @dataclass(frozen=True)

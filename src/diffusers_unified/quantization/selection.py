@@ -9,13 +9,12 @@ from torch import nn
 from ..layers.experts import Experts
 from ..layers.products import Linear
 from ..memory.stacked_experts import stacked_layers
-from ..memory.units import DENOISING
+from ..memory.units import DENOISING, NUMBERED_LAYER
 from .config import INT4, INT8, QuantizationConfig
 from .formats import Format, Int4, Int8
 from .svdquant import SvdQuant
 
-_IN_A_BLOCK = re.compile(r"(^|\.)(layers|h|\w*blocks)\.\d+\.")
-_IN_A_ROUTER = re.compile(r"\.(gate|router|\w*expert_gate)(\.|$)")
+IN_A_ROUTER = re.compile(r"\.(gate|router|\w*expert_gate)(\.|$)")
 
 
 def choose_layers(model: Any, config: QuantizationConfig) -> dict[str, str]:
@@ -26,7 +25,7 @@ def choose_layers(model: Any, config: QuantizationConfig) -> dict[str, str]:
     stacked = list(stacked_layers(model))
     homes = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, Experts))
     linear = [name for name, module in model.named_modules() if type(module) in (nn.Linear, Linear)]
-    groups = {"all": [name for name in linear if _IN_A_BLOCK.search(name) and not _IN_A_ROUTER.search(name)] + stacked}
+    groups = {"all": [name for name in linear if NUMBERED_LAYER.match(name) and not IN_A_ROUTER.search(name)] + stacked}
     groups["experts"] = [name for name in linear if name.startswith(homes)] + stacked
     if not groups["all"]:
         raise ValueError("This model has no plain layers to quantise. Load it as it is, or quantise the original.")

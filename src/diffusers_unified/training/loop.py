@@ -21,9 +21,16 @@ _LARGEST_NORM = 1.0
 class Trainer:
     """The model is not wrapped for several devices: that would copy streamed weights, and wait for unrouted experts."""
 
-    def __init__(self, stream: Stream, weights: dict[str, nn.Parameter], accelerator: Accelerator, digest: str) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        weights: dict[str, nn.Parameter],
+        accelerator: Accelerator,
+        identity: dict[str, Any],
+        digest: str,
+    ) -> None:
         self.stream, self.settings, self.weights, self.accelerator = stream, stream.settings, weights, accelerator
-        self.digest, self.step = digest, 0
+        self.identity, self.digest, self.step = identity, digest, 0
         self.optimizer = torch.optim.AdamW(
             weights.values(), self.settings.learning_rate, weight_decay=self.settings.weight_decay, foreach=True
         )
@@ -37,8 +44,7 @@ class Trainer:
             self.scaler.load_state_dict(progress.scaler)
 
     def save(self, folder: Path) -> None:
-        identity = self.settings.identity(self.accelerator.num_processes)
-        progress = Progress(self.step, identity, self.digest, self.scaler.state_dict())
+        progress = Progress(self.step, self.identity, self.digest, self.scaler.state_dict())
         save_state(folder, progress, self.weights, self.optimizer)
 
     def run(self, after_step: Callable[[], None]) -> None:

@@ -123,7 +123,7 @@ def _lay_out(objective: Objective, example: Example, system_prompt: str | None) 
         branch = objective.dropped_branch(request) if example.unconditional else Branch.CONDITIONAL
         return layout.drawing(conversation, [], Size(picture.height, picture.width), branch), []
     items, grammar = layout.question(conversation)
-    answer = [*layout.codec.encode(layout.codec.reply(example.target_text or "")), min(grammar.stops)]
+    answer = [*layout.answer_tokens(example.target_text or ""), min(grammar.stops)]
     return [*items, *answer], answer
 
 

@@ -4,18 +4,19 @@ import hashlib
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator
+from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.tracking import get_available_trackers
 from huggingface_hub import create_repo, upload_folder
 
 from ..checkpoints.hub import Source
 from ..checkpoints.writing import check_disk_space
 from ..lora.writing import PEFT_WEIGHTS
-from ..memory.budget import Budget, format_bytes, parse_device
+from ..memory.budget import CPU, Budget, format_bytes, parse_bytes, parse_device
 from ..memory.units import DENOISING, TEXT
 from ..pipelines import loading
 from ..pipelines.arguments import warn
@@ -31,6 +32,7 @@ from .settings import TrainingSettings
 from .state import STATE_FILE, Progress, read_progress
 from .targets import add_trainable_adapter, choose_targets
 
+_LONGEST_WAIT = timedelta(hours=6)  # for the main process, which may be drawing samples from a streamed model
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -43,6 +45,10 @@ class Base:
     device: str = "auto"
     max_memory: dict[Any, Any] | None = None
     quantize: str | None = None
+
+    def identity(self) -> dict[str, Any]:
+        """By the last part of its name, so that the model may move between a run and its resumption."""
+        return {"the base model": Path(self.name or loading.BUILTIN_MODEL).resolve().name, "quantize": self.quantize}
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,8 @@ def train(
     main, survey = accelerator.is_main_process, reader.read()
     _say(accelerator, str(survey))
     records, digest = survey.records, _digest(survey.records)
-    progress = _earlier_progress(output, settings.identity(accelerator.num_processes), digest, resume)
+    identity = settings.identity(accelerator.num_processes) | base.identity()
+    progress = _earlier_progress(output, identity, digest, resume)
     base = replace(base, dtype=base.dtype or _DTYPES.get(accelerator.mixed_precision))
     stages = {DENOISING if record.answer is None else TEXT for record in records}
     shown = _sample_records(records, reporting)
@@ -84,7 +91,7 @@ def train(
     if settings.gradient_checkpointing:
         model.activation_checkpointing_enable()
         model.disable_input_require_grads()  # or a frozen text pathway would get a backward pass
-    trainer = Trainer(stream, weights, accelerator, digest)
+    trainer = Trainer(stream, weights, accelerator, identity, digest)
     if progress:
         trainer.restore(output, progress)
     elif main:
@@ -130,7 +137,12 @@ def _accelerator(base: Base, reporting: Reporting, output: Path) -> Accelerator:
     installed = [str(tracker) for tracker in get_available_trackers()]
     if absent := [name for name in reporting.trackers if isinstance(name, str) and name not in installed]:
         raise ValueError(f"--report-to has {absent[0]!r}. Install it, or use one that is installed: {installed}.")
-    return Accelerator(cpu=base.device == "cpu", log_with=list(reporting.trackers) or None, project_dir=output / "logs")
+    return Accelerator(
+        cpu=base.device == "cpu",
+        log_with=list(reporting.trackers) or None,
+        project_dir=output / "logs",
+        kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=_LONGEST_WAIT)],
+    )
 
 
 def _digest(records: Sequence[Record]) -> str:
@@ -172,10 +184,10 @@ def _check_model(
     blueprint = loading.read_blueprint(Source(base.name or loading.BUILTIN_MODEL))
     blueprint.set_dtype(base.dtype)
     pipeline = blueprint.pipeline
-    objective_of(pipeline)
+    objective = objective_of(pipeline)
     if output.resolve().is_relative_to(blueprint.folder.resolve()):
         raise ValueError(f"{output} is inside the model's folder. Choose another with -o.")
-    if DENOISING in stages and getattr(pipeline.transformer.config, "cfg_distilled", False):
+    if DENOISING in stages and objective.is_distilled:
         warn("This checkpoint is distilled, and training undoes that. Train on Instruct, and try the adapter here.")
     pictures = max(len(record.sources) + (record.picture is not None) for record in records)
     needed, values = step_bytes(pipeline, settings, stages, pictures)
@@ -197,10 +209,10 @@ def _load(base: Base, accelerator: Accelerator, needed: int) -> Any:
     }
     budget |= {"cpu": free.host // neighbours} if free.host else {}
     if base.max_memory is not None:
-        budget = {
-            (free.main if several and own != "cpu" and parse_device(own).type != "cpu" else own): size
-            for own, size in base.max_memory.items()
-        }
+        given = {parse_device(own): parse_bytes(size) for own, size in base.max_memory.items()}
+        budget = {free.main if several and own != CPU else own: size for own, size in given.items()}
+        if several and free.host and CPU in budget:
+            budget[CPU] = min(budget[CPU], free.host // neighbours)
     options = {"quantization_config": base.quantize}
     pipeline = loading.load_pipeline(object, base.name, base.dtype, device or "auto", budget, options)
     pipeline.set_progress_bar_config(desc="Sampling", leave=False, delay=2)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from PIL import Image
 
+from ..checkpoints.writing import staged_file
 from .batches import Stream
 from .folders import Record
 
@@ -53,6 +54,5 @@ def save_grid(pictures: Sequence[Image.Image], file: Path) -> None:
 
 
 def save_png(picture: Image.Image, file: Path) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    picture.save(partial := file.with_name(f".partial-{file.name}"), "PNG")
-    partial.replace(file)
+    with staged_file(file) as staging:
+        picture.save(staging)

@@ -9,16 +9,16 @@ from torch import nn
 
 from ..lora import adapters
 from ..lora.dialects import LowRankUpdate
+from ..quantization.selection import IN_A_ROUTER
 from .settings import TrainingSettings
 
 ADAPTER = "trained"
-_ROUTERS = (".gate", ".gate.wg")
 
 
 def choose_targets(model: Any, wanted: Sequence[str], stages: Collection[str]) -> dict[str, nn.Linear]:
     """A group has only the layers that the `stages` use, so a picture adapter leaves a separate text pathway alone."""
     layers = {name: own for name, own in adapters.adaptable_layers(model).items() if isinstance(own, nn.Linear)}
-    used = [name for name in layers if model.stage_of(name) in (None, *stages) and not name.endswith(_ROUTERS)]
+    used = [name for name in layers if model.stage_of(name) in (None, *stages) and not IN_A_ROUTER.search(name)]
     groups = {
         "attention": [name for name in used if ".self_attn." in name],
         "mlp": [name for name in used if ".layers." in name and ".mlp" in name and ".experts." not in name],

@@ -50,4 +50,6 @@ class VelocityHead(nn.Module):
         self.model = nn.ModuleList([TimedResidualBlock(width, inner, width), output])
 
     def forward(self, grid: Tensor, time: Tensor) -> Tensor:
+        if torch.is_grad_enabled():  # torch's CPU backward pass of a norm crashes on a frozen channels-last input
+            grid = grid.contiguous()
         return self.model[1](self.model[0](grid, time))

@@ -69,6 +69,9 @@ class HunyuanImage3Layout(Layout):
     def answer_text(self, tokens: Sequence[int]) -> str:
         return self.codec.decode(tokens, keep_special=True)
 
+    def answer_tokens(self, text: str) -> list[Item]:
+        return super().answer_tokens(text if "<answer>" in text or not self.instruct else f"<answer>{text}</answer>")
+
     def _head(self, conversation: Conversation, blank: bool = False) -> list[Item]:
         items: list[Item] = [self.codec.control("<|startoftext|>")]
         if system := self.system_of(conversation).strip():
@@ -85,8 +88,7 @@ class HunyuanImage3Layout(Layout):
             elif turn.role == "user":
                 items += self._words(self.codec.encode([part]), blank)
             else:
-                tagged = part if "<answer>" in part or not self.instruct else f"<answer>{part}</answer>"
-                items += self._words(self.codec.encode(self.codec.reply(tagged)), blank)
+                items += self._words(self.answer_tokens(part), blank)
         return items
 
     def _reasoning(self, thought: Sequence[int], blank: bool) -> list[Item]:

@@ -15,6 +15,10 @@ from .pictures import compress
 
 
 class HunyuanImage3Objective(Objective):
+    @property
+    def is_distilled(self) -> bool:
+        return self.pipeline.transformer.config.cfg_distilled
+
     def layout(self, request: Request) -> Layout:
         return self.pipeline._layout(self.runner, request, self.remember)
 

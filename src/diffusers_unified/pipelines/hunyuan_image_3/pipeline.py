@@ -91,6 +91,7 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
         feature_extractor: ImageProcessingMixin,
         tokenizer: PreTrainedTokenizerBase,
         scheduler: SchedulerMixin,
+        *,
         num_inference_steps: int = 50,
         guidance_scale: float = 2.5,
         image_size: int = 1024,

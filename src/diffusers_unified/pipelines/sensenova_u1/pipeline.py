@@ -15,14 +15,14 @@ from ...memory.forecast import Workload
 from ...models.loading import empty_model
 from ...models.sensenova_u1.config import SenseNovaU1Config
 from ...models.sensenova_u1.model import SenseNovaU1Model
-from ..arguments import Generators, generator_for_each, one_of, optional_count, warn
+from ..arguments import Generators, generator_for_each, optional_count, warn
 from ..denoising import StepCallback
 from ..family import GuidanceArguments, Traits
 from ..guidance import Guidance
 from ..layout import Size, Think
 from ..loading import FORMAT_VERSION, check_format_version, load_tokenizer
 from ..noise import Noise
-from ..output import OUTPUT_TYPES, UnifiedOutput, convert_pictures
+from ..output import UnifiedOutput, convert_pictures
 from ..prefix import Runner
 from ..request import Request, Task
 from ..sampling import Sampler, read_sampling_defaults
@@ -74,6 +74,7 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
         transformer: SenseNovaU1Model,
         tokenizer: PreTrainedTokenizerBase,
         scheduler: SchedulerMixin,
+        *,
         num_inference_steps: int = 50,
         guidance_scale: float = 4.0,
         image_guidance_scale: float = 1.0,
@@ -135,12 +136,13 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
         generator: Generators = None,
         output_type: str = "pil",
         callback_on_step_end: StepCallback | None = None,
+        callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
         streamer: Any = None,
         **sampling: Any,
     ) -> UnifiedOutput:
         """Write text and pictures in one answer. `<image>` in the text marks the place of each picture."""
         with self._call(streamer) as (runner, stream):
-            one_of(output_type, "output_type", OUTPUT_TYPES)
+            self._check_outputs(output_type, callback_on_step_end_tensor_inputs)
             request = self._read_request(
                 Task.INTERLEAVED, prompt, image, think or False, system_prompt, negative_prompt
             )
@@ -229,8 +231,8 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
         pictures = []
         for index, image in enumerate(request.images):
             if request.task is not Task.TEXT:
-                least = config.min_edit_pixels
                 most = min(config.max_input_pixels, config.max_total_input_pixels // company[index])
+                least = min(config.min_edit_pixels, most)
             block = embed_picture(runner, resize_input(image, self._cell_size, least, most))
             pictures.append((codec.control("<img>"), block, codec.control("</img>")))
         return SenseNovaU1Layout(codec, pictures, request.system, request.think, request.negative_prompt)
