@@ -5,7 +5,7 @@ import mmap
 import os
 import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from io import FileIO
@@ -71,6 +71,19 @@ def lands_in_place(weight: Weight) -> bool:
     return weight.stored.dtype == weight.dtype and weight.stored.offset % weight.dtype.itemsize == 0
 
 
+def _adjoining(weights: Sequence[Weight]) -> list[tuple[list[int], int]]:
+    """The indexes of the weights that one read can bring, and its size. A read costs more than its bytes."""
+    runs: list[tuple[list[int], int]] = []
+    end = None
+    for index, weight in sorted(enumerate(weights), key=lambda own: (own[1].stored.file, own[1].stored.offset)):
+        stored = weight.stored
+        joins = lands_in_place(weight) and not isinstance(stored, Excerpt)
+        run, size = runs.pop() if joins and end == (stored.file, stored.offset) else ([], 0)
+        runs.append(([*run, index], size + weight.nbytes))
+        end = (stored.file, stored.offset + weight.nbytes) if joins and not weight.nbytes % _TENSOR_ALIGNMENT else None
+    return runs
+
+
 @dataclass(frozen=True)
 class _FileMark:
     """Tells a file from a fine-tuned one of the same length that is saved over it."""
@@ -101,19 +114,25 @@ class Reader:
         self._marks = {file: _FileMark.of(file) for file in set(files)}
         self._direct = layout.direct and hasattr(os, "O_DIRECT")
         self._own = threading.local()
+        self._runs: dict[Unit, list[tuple[list[int], int]]] = {}
 
     def fill(self, unit: Unit, buffer: Tensor) -> list[Tensor]:
         """The unit's weights, as views of `buffer`."""
-        views = []
+        if unit not in self._runs:
+            self._runs[unit] = _adjoining(unit.weights)
+        views = {}
         memory, start = buffer.numpy().data, 0
-        for weight in unit.weights:
-            if lands_in_place(weight):
-                lead = self._read(weight.stored, 0, weight.nbytes, memory[start:])
-                views.append(_tensor_at(memory, start + lead, weight))
+        for run, size in self._runs[unit]:
+            first = unit.weights[run[0]]
+            if lands_in_place(first):
+                origin = start + self._read(first.stored, 0, size, memory[start:]) - first.stored.offset
+                for index in run:
+                    weight = unit.weights[index]
+                    views[index] = _tensor_at(memory, origin + weight.stored.offset, weight)
             else:
-                views.append(self.copy(weight.stored, _tensor_at(memory, start, weight)))
-            start += self.layout.span(weight.nbytes)
-        return views
+                views[run[0]] = self.copy(first.stored, _tensor_at(memory, start, first))
+            start += self.layout.span(size)
+        return [views[index] for index in range(len(views))]
 
     def copy(self, stored: StoredTensor, target: Tensor) -> Tensor:
         """Into a contiguous tensor of any dtype on any device, a stretch at a time."""
