@@ -17,7 +17,7 @@ from .timing import seconds
 
 _OPTIONS = "--learning-rate 3e-3 --schedule cosine --timestep-shift 3 --modules attention fm_head"
 COMMANDS = {
-    "paper": f"train examples/graph-paper -o paper --steps 500 {_OPTIONS}",
+    "paper": f"train examples/graph-paper -o paper --steps 400 {_OPTIONS}",
     "landscape": (
         f'train examples/landscape -o landscape --sources examples/landscape/before --caption "{lessons.INSTRUCTION}" '
         f"--steps 1000 {_OPTIONS}"

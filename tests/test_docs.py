@@ -1,14 +1,94 @@
+"""Every snippet of the manual runs, with small models on a mock Hub under the real ones' names."""
+
+import os
 import re
+import shlex
+import shutil
 
-from tests.tiny import ROOT
+import pytest
+from safetensors.torch import save_file
+
+from benchmarks.toy_training import COMMANDS
+from diffusers_unified import UnifiedPipeline
+from diffusers_unified.cli.main import build_parser, main
+from diffusers_unified.pipelines.loading import BUILTIN_MODEL
+from tests import tiny
+from tests.long_context.language_models import build, save_with_tokenizer
+from tests.lora.test_adapters import keyed, random_pairs
+
+PAGES = {page.name: page for page in [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]}
+UNIFIED = ["tencent/HunyuanImage-3.0-Instruct", "tencent/HunyuanImage-3.0-Instruct-Distil"]
+UNIFIED += ["sensenova/SenseNova-U1.5-8B-MoT"]
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# These wait for a browser, or need a file that only their own tests can make.
+ONLY_PARSED = re.compile(r"^app|--transformer|--parallel|FOLDER")
+BRIEFLY = {"train": "--steps 2 --samples 0", "flux": "--size 16x16 --steps 2"}
 
 
-def test_the_snippets_of_the_api_page_run_in_order(tmp_path, monkeypatch):
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(page):
+    lines = re.sub(r"\\\n\s*", "", "".join(snippets(page, "sh")))
+    return re.findall(r"(?:^|/|-m )diffusers[-_]unified ([a-z]+\b[^>#\n]*)", lines, re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory, flux):
+    folder, adapter = tmp_path_factory.mktemp("stand-ins"), keyed(random_pairs(UnifiedPipeline.from_pretrained()))
+    save_with_tokenizer(build(num_hidden_layers=1), folder / "language")
+    (folder / "adapters").mkdir()
+    save_file(adapter, folder / "adapters" / "SenseNova-U1.5-8B-MoT-LoRA-8step-V2.safetensors")
+    models = dict.fromkeys(UNIFIED, BUILTIN_MODEL) | {GRANITE: folder / "language"}
+    models |= dict.fromkeys(["black-forest-labs/FLUX.1-dev", "black-forest-labs/FLUX.1-schnell"], flux)
+    return models | {"sensenova/SenseNova-U1.5-8B-MoT-LoRAs": folder / "adapters"}
+
+
+@pytest.fixture
+def workplace(stand_ins, hub, tmp_path, monkeypatch):
+    for name, folder in stand_ins.items():
+        hub.publish(name, folder)
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny.ROOT / "examples", "examples")
+    shutil.copytree("examples/graph-paper", "my-pictures")
+    for name in ("book.txt", "sample.txt"):
+        (tmp_path / name).write_text("a red dog " * 350, encoding="utf-8")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page, "python") and page != "long-context.md"])
+def test_the_python_snippets_run_in_order(page, workplace, stand_ins):
+    """Those of long-context.md run beside that feature's tests."""
+    shutil.copytree(stand_ins["sensenova/SenseNova-U1.5-8B-MoT-LoRAs"], "my-style")
     names = {}
-    for snippet in re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), re.DOTALL
-    ):
-        exec(snippet, names)
-    assert "blue circle" in names["edited"].texts[0]
-    assert len(names["story"].images) == 1
+    for snippet in snippets(page, "python"):
+        small = snippet.replace('dusk")', 'dusk", height=16, width=16)') if page == "flux.md" else snippet
+        exec(small, names)
+    if page == "api.md":
+        assert "blue circle" in names["edited"].texts[0] and len(names["story"].images) == 1
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_the_commands_run_in_order(page, workplace):
+    for command in commands(page):
+        kind = "flux" if "FLUX" in command and command.startswith("generate") else command.split()[0]
+        arguments = shlex.split(f"{command.replace('MODEL', GRANITE)} {BRIEFLY.get(kind, '')}")
+        if ONLY_PARSED.search(command) or ("FLUX" in command and "svdquant" in command):
+            build_parser().parse_args(arguments)
+        else:
+            assert main(arguments) == 0, command
+
+
+def test_the_training_commands_are_those_that_were_measured():
+    assert [command.strip() for command in commands("training.md") if "examples/" in command] == [*COMMANDS.values()]
+    assert COMMANDS["paper"] in map(str.strip, commands("README.md"))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text(encoding="utf-8")):
+        file = PAGES[page].parent / target if target else PAGES[page]
+        assert os.path.exists(file), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings]
