@@ -4,6 +4,7 @@ import pytest
 
 from diffusers_unified import HunyuanImage3Config, QuantizationConfig, SenseNovaU1Config
 from diffusers_unified.checkpoints.settings import Settings
+from diffusers_unified.quantization.stored import check_quantization
 from tests import tiny
 from tests.fuzz.harness import damaged_file, damaged_json, fuzz
 
@@ -55,12 +56,20 @@ def test_loading_a_publishers_folder(folder):
     "good",
     [
         QuantizationConfig("svdquant-int4", modules=["experts", "q_proj"], quantize_activations=True).to_dict(),
+        {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "load_in_8bit": False},
     ],
-    ids=["ours"],
+    ids=["ours", "bitsandbytes"],
 )
 def test_a_quantisation_config(good):
-    fuzz(lambda rng: QuantizationConfig.from_dict(own if isinstance(own := damaged_json(rng, good), dict) else {}), 500)
+    fuzz(lambda rng: check_quantization(Settings({"quantization_config": damaged_json(rng, good)}, "config.json")), 500)
 
 
 def test_a_saved_config_cannot_make_transformers_count_for_ever():
     assert len(SenseNovaU1Config.from_dict({"num_labels": 1000, "hidden_size": 64}).id2label) == 2
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "flux"])
+def test_loading_a_saved_folder(family, flux, tmp_path):
+    tiny.load(flux if family == "flux" else family).save_pretrained(tmp_path)
+    configs = [file for file in sorted(tmp_path.glob("*/*config.json")) if "tokenizer" not in file.name]
+    fuzz_loading(tmp_path, [tmp_path / "model_index.json"] * 2 + configs, 8)

@@ -17,6 +17,7 @@ from diffusers_unified.memory.budget import parse_device
 from diffusers_unified.models import config
 from diffusers_unified.pipelines import limits
 from diffusers_unified.pipelines.image_input import load_image
+from diffusers_unified.pipelines.text_codec import TextCodec
 from diffusers_unified.training import folders
 from tests import tiny
 from tests.fuzz.harness import capped
@@ -101,3 +102,19 @@ def test_an_index_follows_links_to_files_as_in_the_hubs_cache_but_not_to_folders
 def test_a_gpus_number_does_not_wrap_round(name):
     with pytest.raises(ValueError, match="not a device"):
         parse_device(name)
+
+
+@pytest.mark.parametrize("shape", ["prompt", "messages", "system_prompt"])
+def test_a_huge_prompt_is_refused_before_it_is_tokenised(sensenova, shape, monkeypatch):
+    half = "a " * (limits.MAX_PROMPT_CHARACTERS // 4 + 1)
+    given = {"prompt": [{"role": "user", "content": half}] * 2} if shape == "messages" else {shape: half * 2}
+    monkeypatch.delattr(TextCodec, "encode")
+    with pytest.raises(ValueError, match="characters, over the limit"):
+        tiny.ask(sensenova, **given)
+
+
+def test_flux_has_the_same_limits(flux):
+    pipe = tiny.load(flux)
+    for prompt, side in (("a fox", 8208), ("a" * (limits.MAX_PROMPT_CHARACTERS + 1), 16)):
+        with capped(), pytest.raises(ValueError, match="over the limit"):
+            pipe(prompt, height=side, width=side)

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from ..checkpoints.writing import staged_file
 from .adapters import adapted_layers, peft_settings
 from .dialects import LowRankUpdate
+from .files import FORMAT_VERSION, VERSION_KEY
 
-FORMAT_VERSION = 1
 PEFT_WEIGHTS = "adapter_model.safetensors"
 
 
@@ -56,7 +56,7 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], settings: Mapping[s
     """`settings` are those of peft's LoraConfig. They go where diffusers keeps them."""
     if file.suffix != ".safetensors":
         raise ValueError(f"Adapters are only saved as safetensors, so {file.name} must end in .safetensors.")
-    metadata = {"format": "pt", "diffusers_unified_format_version": str(FORMAT_VERSION)}
+    metadata = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
     if settings:
         prefixed = {f"transformer.{key}": value for key, value in settings.items()}
         metadata["lora_adapter_metadata"] = json.dumps(prefixed, default=sorted)

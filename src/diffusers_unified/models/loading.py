@@ -102,7 +102,7 @@ def _siblings(folder: Path, dtype: torch.dtype | None) -> dict[str, list[Unit]]:
     index = Settings.read(folder.parent / INDEX_FILE, optional=True).values
     siblings = {}
     for name, entry in index.items() if folder.name in index else ():
-        if name != folder.name and isinstance(entry, list) and entry[:1] == [LIBRARY]:
+        if name.isidentifier() and name != folder.name and isinstance(entry, list) and entry[:1] == [LIBRARY]:
             model = empty_from_saved(getattr(sys.modules[LIBRARY], entry[1]), folder.parent / name)
             siblings[name] = _checked_units(model, folder.parent / name, dtype)
     return siblings

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .limits import check_characters
+
 PLACEHOLDER = "<image>"
 Messages = Sequence[Mapping[str, Any]]
 
@@ -51,6 +53,7 @@ def parse_prompts(prompt: Any, given_images: int) -> tuple[list[Conversation], l
 def check_text(text: Any, name: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a string, not {type(text).__name__}.")
+    check_characters(len(text), name)
     try:
         text.encode("utf-8")
     except UnicodeEncodeError as error:
@@ -75,6 +78,7 @@ def _parse(prompt: Any, given_images: int, found: list[Any]) -> Conversation:
         )
 
     contents = [list(_parts(message, given_images, found)) for message in messages]
+    check_characters(sum(len(part) for parts in contents for part in parts if isinstance(part, str)), "The prompt")
     wanted = sum(part is _PLACED or part is _ATTACHED for parts in contents for part in parts)
     if wanted > given_images:
         raise ValueError(

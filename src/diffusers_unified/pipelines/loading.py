@@ -17,7 +17,7 @@ from .._registration import LIBRARY
 from ..checkpoints.folder import HeaderReader, Tensors, list_tensors, refuse_other_format
 from ..checkpoints.header import read_header
 from ..checkpoints.hub import Source
-from ..checkpoints.settings import Settings
+from ..checkpoints.settings import Settings, shown
 from ..memory.device_map import DISK, as_device_map
 from ..memory.forecast import reserved_bytes
 from ..memory.placement import Only, place, plan_before_download, plan_placement
@@ -37,6 +37,7 @@ from ..quantization.stored import check_quantization
 from .calibration import calibrate_pipeline
 from .division import Division
 from .layout import Size
+from .saved_settings import building, check_defaults
 
 FORMAT_VERSION = 1
 BUILTIN_MODEL = Path(__file__).parents[1] / "builtin_model"
@@ -213,12 +214,13 @@ def read_blueprint(source: Source, replacements: dict[str, Any] | None = None, b
         arguments = family._published_models(settings) | family._published_settings(folder, settings)
         arguments["base_model"] = None if source.is_local else os.fspath(source.name)
     else:
-        check_format_version(settings.get("format_version", int))
+        check_format_version(settings.size("format_version"))
         arguments = {
             name: saved_component(folder / name, value) if isinstance(value, list) else value
             for name, value in settings.values.items()
             if name in accepted and name not in replacements
         }
+        check_defaults(family, arguments, replacements, settings.origin)
     models = {
         name: part for name, part in arguments.items() if isinstance(part, nn.Module) and name not in replacements
     }
@@ -252,7 +254,7 @@ def _find_family(settings: Settings, published: bool) -> Any:
     found = settings.get(key, str)
     if found not in by_name:
         raise ValueError(
-            f"{settings.origin} has the {key} {found!r}. Supported are {', '.join(map(repr, by_name))}. "
+            f"{settings.origin} has the {key} {shown(found)}. Supported are {', '.join(map(repr, by_name))}. "
             "Give the top folder of such a checkpoint."
         )
     return by_name[found]
@@ -265,11 +267,16 @@ def saved_component(folder: Path, entry: list[Any]) -> Any:
     component: Any = getattr(libraries[library], class_name, None) if library in libraries else None
     is_class = isinstance(component, type)
     if is_class and issubclass(component, diffusers.ModelMixin | transformers.PreTrainedModel):
-        return empty_from_saved(component, folder)
+        with building(component, folder):
+            return empty_from_saved(component, folder)
     if is_class and issubclass(component, transformers.PreTrainedTokenizerBase):
         return load_tokenizer(component, folder)
     if is_class and issubclass(component, transformers.ImageProcessingMixin):
-        return component.from_pretrained(folder)
+        with building(component, folder):
+            return component.from_pretrained(folder)
     if is_class and issubclass(component, diffusers.SchedulerMixin):
-        return component.from_config(Settings.read(folder / component.config_name).values)
-    raise ValueError(f"{folder.parent / INDEX_FILE} names {entry} for {folder.name}, which is not a known component.")
+        with building(component, folder):
+            return component.from_config(Settings.read(folder / component.config_name).values)
+    raise ValueError(
+        f"{folder.parent / INDEX_FILE} names {shown(entry)} for {folder.name}, which is not a known component."
+    )

@@ -9,7 +9,7 @@ from .._registration import LIBRARY
 from ..checkpoints.folder import Tensors
 from ..checkpoints.header import StoredTensor
 from ..checkpoints.matching import USE_THE_ORIGINAL
-from ..checkpoints.settings import Settings
+from ..checkpoints.settings import Settings, shown
 from ..memory.stacked_experts import stacked_layers
 from .config import GROUP_SIZES, QuantizationConfig
 from .formats import Format, Int4, Int8
@@ -34,7 +34,7 @@ def check_quantization(config: Settings) -> None:
         method = f"bitsandbytes {repack.get('bnb_4bit_quant_type', 'fp4')}"
     if method != "bitsandbytes nf4" and not repack.get("load_in_8bit"):
         raise ValueError(
-            f"{config.origin} describes weights quantised with {method}: not supported. {USE_THE_ORIGINAL}"
+            f"{config.origin} describes weights quantised with {shown(method)}: not supported. {USE_THE_ORIGINAL}"
         )
 
 

@@ -24,6 +24,7 @@ from ...models.loading import checked_tensors, refuse_unknown_options
 from ...quantization.config import INT4, SVDQUANT
 from ...quantization.stored import check_quantization
 from ..loading import Blueprint, saved_component
+from ..saved_settings import building
 from .pipeline import COMPONENTS, FluxPipeline
 
 _ENCODERS = ("CLIPTextModel", "T5EncoderModel", "CLIPVisionModelWithProjection")
@@ -101,7 +102,12 @@ def _default_format(module: str, format: str) -> str:
 def _empty_encoder(model_class: Any, folder: Path) -> Any:
     """With real buffers, which are not in the checkpoint."""
     check_quantization(settings := Settings.read(folder / "config.json"))
-    with torch.device("cpu"), init_empty_weights(include_buffers=False), no_init_weights():
+    with (
+        building(model_class, folder),
+        torch.device("cpu"),
+        init_empty_weights(include_buffers=False),
+        no_init_weights(),
+    ):
         model = model_class(model_class.config_class.from_dict(settings.values)).eval()
     if hasattr(model, "shared"):
         model.set_input_embeddings(model.shared)  # one module, so that T5's table is read once

@@ -23,6 +23,7 @@ from ..arguments import warn, whole_number
 from ..denoising import end_step_together
 from ..family import Listing
 from ..layout import Size
+from ..limits import check_characters, check_pixels
 from ..offloading import OffloadingChecks
 from ..output import not_finite
 from ..step_cache import StepCaching
@@ -116,6 +117,10 @@ class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):
         given = self._defaults | {name: value for name, value in bound.items() if value is not None and name != "self"}
         for name in ("height", "width", "num_inference_steps", "num_images_per_prompt"):
             whole_number(given.get(name, 1), name)
+        check_pixels(*(given.get(name, self.config.image_size) for name in ("width", "height")))
+        for name in ("prompt", "prompt_2", "negative_prompt", "negative_prompt_2"):
+            for text in [texts] if isinstance(texts := given.get(name, []), str) else texts:
+                check_characters(len(text), f"`{name}`")
         if "negative_prompt" in given and given.get("true_cfg_scale", 1) <= 1:
             warn("In FLUX.1, negative_prompt has no effect unless true_cfg_scale is above 1.")
         if bound.get("guidance_scale") and not self.transformer.config.guidance_embeds:
