@@ -140,6 +140,26 @@ def test_our_adapter_loads_in_plain_peft_and_the_reverse(name, base, tmp_path):
             wrapped.merge_and_unload()
 
 
+def test_the_names_of_the_publishers_trainer():
+    pipe, found = tiny.load("sensenova-u1-dense"), []
+    names = {"self_attn.k_proj_mot_gen": "attention.wk_mot_gen"}
+    names |= {
+        f"mlp_mot_gen.{own}_proj": f"feed_forward_mot_gen.w{n}" for n, own in enumerate(["gate", "down", "up"], 1)
+    }
+    pairs = {}
+    for name in names:
+        layer = pipe.transformer.get_submodule(f"language_model.model.layers.0.{name}")
+        pairs[name] = torch.randn(2, layer.in_features) / 4, torch.randn(layer.out_features, 2) / 4
+    ours = {f"language_model.model.layers.0.{name}": pair for name, pair in pairs.items()}
+    theirs = {f"base_model.model.language_model.layers.0.{names[name]}": pair for name, pair in pairs.items()}
+    for adapter in (ours, theirs):
+        pipe.load_lora_weights(keyed(adapter))
+        found.append(latents(pipe))
+        pipe.unload_lora_weights()
+    assert torch.equal(*found)
+    assert_different(found[0], latents(pipe))
+
+
 def test_a_few_step_adapter_brings_its_defaults_while_it_is_on(sensenova, tmp_path):
     def defaults():
         return sensenova.config.num_inference_steps, sensenova.config.guidance_scale

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--size", type=options.size, metavar="WxH", help="of the picture (default: 256x256, or the model's if less)")
     add("--steps", type=options.positive, default=2, metavar="N", help="default: %(default)s")
     add("-o", "--output", metavar="FILE", help="keep the picture")
-    add("--device", default="auto", help="default: auto, which uses the GPUs and streams what does not fit")
+    add("--device", default="auto", help="such as cpu or cuda:1 (default: auto, for every GPU)")
     options.add_memory_options(parser, quantize=False)
 
 

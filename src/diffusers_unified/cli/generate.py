@@ -1,6 +1,7 @@
 """Draw a picture, or edit the pictures given with -i."""
 
 import argparse
+import os
 import sys
 import warnings
 from typing import Any
@@ -47,6 +48,8 @@ def run(arguments: argparse.Namespace) -> None:
     dtype = str(pipeline.transformer.dtype).removeprefix("torch.")
     setup = {"version": __version__, "model": arguments.model, "dtype": dtype, "lora": arguments.lora}
     chosen = {name: getattr(arguments, name) for name in ("quantize", "step_cache", "transformer")}
+    if arguments.model and not os.path.exists(os.path.expanduser(arguments.model)):
+        chosen["revision"] = pipeline._folder.name  # the Hub's cache names a folder after its commit
     setup |= {name: value for name, value in (chosen | {"parallel": parallel}).items() if value}
     save_picture(result.images[0], output, {**setup, "seed": arguments.seed, **call})
     print(f"seed {arguments.seed}", file=sys.stderr)

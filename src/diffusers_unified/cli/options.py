@@ -25,8 +25,9 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 def add_loading_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-m", "--model", help="folder or Hub id (default: the built-in toy, which knows only simple shapes)")
+    add("--revision", help="branch, tag or commit on the Hub")
     add("--lora", action="append", default=[], type=lora, metavar="FILE[:SCALE]", help="adapter; repeat to stack")
-    add("--device", default="auto", help="such as cpu, cuda:1 or mps (default: auto, which streams what does not fit)")
+    add("--device", default="auto", help="such as cpu, cuda:1 or mps (default: auto, for every GPU)")
     add_memory_options(parser)
 
 
@@ -133,6 +134,8 @@ def load_pipeline(
     from ..lora.adapters import adaptable_layers
     from ..lora.dialects import parse_adapter
     from ..lora.files import read_adapter
+    from ..memory.budget import parse_device
+    from ..memory.placement import AUTOMATIC, Only
     from ..pipelines import loading
 
     def check(empty: Any) -> None:
@@ -143,8 +146,11 @@ def load_pipeline(
             else:
                 parse_adapter(read_adapter(Source(path), None), adaptable_layers(empty.transformer))
 
-    placement, options = (arguments.device, max_memory(arguments)), {"quantization_config": arguments.quantize}
-    options |= loading_options or {}
+    options = {"quantization_config": arguments.quantize, "revision": arguments.revision, **(loading_options or {})}
+    device = arguments.device
+    if device not in AUTOMATIC and not options.get("parallel_config"):  # each rank has one device already
+        device = Only(parse_device(device))
+    placement = device, max_memory(arguments)
     pipeline = loading.load_pipeline(UnifiedPipeline, arguments.model, arguments.dtype, *placement, options, check)
     names = [adapter_name(index) for index in range(len(arguments.lora))]
     for name, (path, _) in zip(names, arguments.lora, strict=True):

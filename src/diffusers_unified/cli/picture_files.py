@@ -2,13 +2,14 @@
 
 import json
 import os
-import uuid
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
+
+from ..checkpoints.writing import staged_file
 
 RECORD_KEY = "diffusers-unified"
 RECORD_VERSION = 1
@@ -32,13 +33,8 @@ def save_picture(image: Image.Image, path: Path, record: dict[str, Any]) -> None
     info = PngInfo()
     text = json.dumps({"format_version": RECORD_VERSION, **record}, ensure_ascii=False)
     info.add_itxt(RECORD_KEY, text.encode("utf-8", "backslashreplace").decode())  # a file's name may not be UTF-8
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}")
-    try:
-        image.save(partial, _FORMATS[path.suffix.lower()], pnginfo=info, quality=95)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with staged_file(path) as staging:
+        image.save(staging, _FORMATS[path.suffix.lower()], pnginfo=info, quality=95)
 
 
 def recorded_seed(path: str) -> int | None:

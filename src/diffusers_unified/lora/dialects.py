@@ -20,6 +20,13 @@ _KEY = re.compile(
 _PREFIXES = re.compile(r"^(?:base_model\.model\.|transformer\.|diffusion_model\.)*")
 _MOST_CHOICES = 4  # groups and repeats in a pattern; each can multiply the time that a match takes
 _FLATTENED_PREFIXES = ("lora_unet_", "lora_transformer_")
+_INTERNEVO_NAMES = {  # of the framework that SenseNova-U1's publisher trains with
+    r"^language_model\.layers": "language_model.model.layers",
+    r"\.attention\.w([qkvo])(?=_|$)": r".self_attn.\1_proj",
+    r"\.feed_forward(\w*)\.w1$": r".mlp\1.gate_proj",
+    r"\.feed_forward(\w*)\.w2$": r".mlp\1.down_proj",
+    r"\.feed_forward(\w*)\.w3$": r".mlp\1.up_proj",
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ def parse_adapter(adapter: AdapterFile, targets: Mapping[str, nn.Module]) -> dic
             faults["tensor(s) that are not LoRA matrices, which cannot be applied"].append(key)
             continue
         module = _PREFIXES.sub("", match["module"])
-        module = flattened.get(module, module)
+        module = module if module in targets else flattened.get(module) or _from_internevo(module)
         side = "alpha" if not match["side"] else "down" if match["side"].endswith(("A", "down")) else "up"
         if module not in targets:
             faults["key(s) that match no layer"].append(key)
@@ -74,6 +81,12 @@ def parse_adapter(adapter: AdapterFile, targets: Mapping[str, nn.Module]) -> dic
         )
         for module, own in parts.items()
     }
+
+
+def _from_internevo(module: str) -> str:
+    for pattern, replacement in _INTERNEVO_NAMES.items():
+        module = re.sub(pattern, replacement, module)
+    return module
 
 
 def _fits(own: Mapping[str, Tensor], layer: Any) -> bool:

@@ -1,6 +1,7 @@
 """How many bytes of weights each device may hold."""
 
 import re
+import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ MAX_BYTES = 2**63 - 1
 _MOST_DEVICES = 128  # torch keeps the number in a signed byte, and lets a larger one wrap round
 _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
 _USABLE_SHARE = 0.9  # the rest is for fragmentation, the libraries and other programs
-_PINNABLE_SHARE = 0.7  # page-locked memory cannot be swapped out, so the system needs more slack
+# Page-locked memory cannot be swapped out, so the system needs more slack. Windows locks about half at most.
+_PINNABLE_SHARE = 0.4 if sys.platform == "win32" else 0.7
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from ..checkpoints.scanning import scan
 from ..memory.available import free_bytes
 from ..memory.budget import CPU, Budget, format_bytes, parse_device
 from ..memory.device_map import DISK
+from ..memory.placement import Only
 from ..memory.plan import minimum_bytes, total_bytes
 from ..memory.streaming import streaming_stats
 from ..memory.units import Kind, Unit
@@ -122,7 +123,7 @@ class Checkup:
 
     def load(self) -> str:
         self._need_files()
-        self._pipeline = self._load(self.device)
+        self._pipeline = self._load("auto" if self.device == "auto" else Only(parse_device(self.device)))
         return "; ".join(f"{label.lower()} {text}" for label, text in describe_placement(self._pipeline).items())
 
     def picture(self) -> str:

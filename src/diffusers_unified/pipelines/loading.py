@@ -53,7 +53,7 @@ class Blueprint:
     published: bool
 
     def __post_init__(self) -> None:
-        self.pipeline._licence_folder = self.folder
+        self.pipeline._folder = self.folder
 
     @property
     def weight_folders(self) -> list[Path]:

@@ -124,7 +124,7 @@ def write_small_files(pipeline: Any, staging: Path, target: Path) -> None:
             write_config(models[name], staging / name)
         elif component is not None:
             component.save_pretrained(staging / name)
-    if original := getattr(pipeline, "_licence_folder", None):
+    if original := getattr(pipeline, "_folder", None):
         copy_files(original, LICENCE_FILES, staging)
     if not (target / "README.md").exists():
         model_card(pipeline).save(staging / "README.md")

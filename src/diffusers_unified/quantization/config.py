@@ -11,6 +11,7 @@ from ..checkpoints.settings import Settings, shown
 FORMAT_VERSION = 1
 INT8, INT4, SVDQUANT = FORMATS = ("int8", "int4", "svdquant-int4")
 GROUP_SIZES = (32, 64, 128, 256)
+_GROUP_SIZE, _RANK = 64, 32
 
 
 class QuantizationConfig(QuantizationConfigMixin):
@@ -21,8 +22,8 @@ class QuantizationConfig(QuantizationConfigMixin):
         format: str = INT4,
         *,
         modules: str | Sequence[str] | None = None,
-        group_size: int = 64,
-        rank: int = 32,
+        group_size: int = _GROUP_SIZE,
+        rank: int = _RANK,
         quantize_activations: bool = False,
         calibration_prompts: Sequence[str] | None = None,
     ) -> None:
@@ -32,8 +33,10 @@ class QuantizationConfig(QuantizationConfigMixin):
             raise ValueError(f"`group_size` is {shown(group_size)}. Use one of {GROUP_SIZES}.")
         if type(rank) is not int or rank < 1:
             raise ValueError(f"`rank` is {shown(rank)}. Give a positive whole number.")
-        if format != SVDQUANT and (quantize_activations or calibration_prompts is not None):
-            raise ValueError(f"{format} takes neither quantised activations nor calibration prompts. Use {SVDQUANT}.")
+        if format != SVDQUANT and (quantize_activations or calibration_prompts is not None or rank != _RANK):
+            raise ValueError(f"{format} takes no rank, quantised activations or calibration prompts. Use {SVDQUANT}.")
+        if format == INT8 and group_size != _GROUP_SIZE:
+            raise ValueError(f"{INT8} has a scale for each row, so it takes no `group_size`. Remove it, or use {INT4}.")
         self.quant_method, self.format_version = LIBRARY, FORMAT_VERSION
         self.format, self.group_size, self.rank = format, group_size, rank
         self.quantize_activations = bool(quantize_activations)
