@@ -17,6 +17,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # (inputs, codes, scales)
 
 _ROWS_BESIDE_FLOAT32, _ROWS_BESIDE_BFLOAT16 = 64, 16  # with more, unpacking pays for itself on a CPU
 _VECTOR_BYTES = 32
+_LEAST_GROUP = 32  # that torch takes
 
 
 def int8_product(inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor | None:
@@ -42,7 +43,7 @@ def _may_gain(inputs: Tensor) -> bool:
 def _kernel(bits: int, device: torch.device, dtype: torch.dtype) -> Kernel | None:
     candidates: list[Kernel] = []
     if device.type == "cpu" and dtype == torch.bfloat16:  # for other dtypes torch has no vector code
-        candidates = [_cpu_int8] if bits == 8 else [_cpu_int4, _cpu_int4_in_pairs]
+        candidates = [_cpu_int8] if bits == 8 else [_cpu_int4, _cpu_int4_in_wide_tiles]
     elif device.type == "cuda" and dtype != torch.float32 and find_spec("triton"):
         from . import triton_kernels
 
@@ -84,8 +85,23 @@ def _cpu_int4(inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     )
 
 
+def _cpu_int4_in_wide_tiles(inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    """With AVX-512 a tile is twice as wide, so torch takes one of ours for half as many inputs and twice the outputs.
+
+    Half of those belong to the even inputs and half to the odd. Computing both for each costs less than moving codes.
+    """
+    (rows, width), (groups, outputs, _) = inputs.shape, scales.shape
+    if width // groups < 2 * _LEAST_GROUP:
+        return _cpu_int4_in_pairs(inputs, codes, scales)
+    even_then_odd = torch.cat([inputs[:, 0::2], inputs[:, 1::2]])
+    by_sixteen = _aligned(scales.bfloat16()).view(-1, 32).view(torch.int64)
+    doubled = torch.cat([by_sixteen, by_sixteen], dim=1).view(torch.bfloat16).view(groups, 2 * outputs, 2)
+    both = _cpu_int4(even_then_odd, codes, doubled).view(2, rows, -1, 2, 16)
+    return (both[0, :, :, 0] + both[1, :, :, 1]).view(rows, outputs)
+
+
 def _cpu_int4_in_pairs(inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    """With AVX-512, a tile is two of ours side by side: the low halves of both, and then the high halves."""
+    """Make each wide tile of two of ours side by side: the low halves of both, and then the high halves."""
     outputs = scales.shape[1]
     if len(codes) % 2:
         codes, scales = torch.cat([codes, codes[:1]]), torch.cat([scales, scales[:, :32]], dim=1)
