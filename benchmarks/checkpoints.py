@@ -89,13 +89,13 @@ def published_shapes(folder: Path) -> dict[str, torch.Tensor]:
     }
 
 
-def random_weight(name: str, shape: torch.Size, writable: range = _DIGITS) -> torch.Tensor:
+def random_weight(name: str, shape: tuple[int, ...], writable: range = _DIGITS) -> torch.Tensor:
     if name == "vae.encoder.conv_out.bias":  # no variance, so that the publisher's sample equals our mean
         return torch.tensor([0.0, -64.0]).repeat_interleave(shape[0] // 2)
     if len(shape) == 1:
         return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
     is_table = name.endswith(("wte.weight", "embed_tokens.weight"))
-    weight = torch.randn(shape) / (1 if is_table else math.sqrt(shape[1:].numel()))
+    weight = torch.randn(shape) / (1 if is_table else math.sqrt(math.prod(shape[1:])))
     if name.endswith("lm_head.weight"):  # so that no text ends early, or changes when it is tokenised again
         weight[: writable.start] = weight[writable.stop :] = 0
     return weight

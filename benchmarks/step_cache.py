@@ -1,6 +1,6 @@
 """Score and time the step cache on the built-in model, beside taking fewer steps in the same time.
 
-PYTHONPATH=scripts python -m benchmarks.step_cache
+python -m benchmarks.step_cache
 
 The tasks are the held-out drawings and edits of `builtin_model.score`. Every setting takes each task in turn.
 """

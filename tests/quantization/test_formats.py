@@ -103,7 +103,8 @@ def test_the_wide_cpu_layout_and_the_check_of_kernels(monkeypatch):
         return inputs.float() @ (values * step + centre)
 
     monkeypatch.setattr(kernels, "_cpu_int4", with_tiles_of_64)
-    assert kernels.is_right(kernels._cpu_int4_in_pairs, 4, CPU, torch.bfloat16)
+    for kernel in (kernels._cpu_int4_in_pairs, kernels._cpu_int4_in_wide_tiles):
+        assert kernels.is_right(kernel, 4, CPU, torch.bfloat16)
     assert not kernels.is_right(lambda inputs, *_: torch.ones(len(inputs), 96), 4, CPU, torch.bfloat16)
     with pytest.warns(UserWarning, match="kernel failed"):
         assert not kernels.is_right(lambda *_: 1 / 0, 4, CPU, torch.bfloat16)

@@ -30,10 +30,7 @@ def own_device(device_map: Any, max_memory: Any = None) -> torch.device:
 
 
 def own_memory(device: torch.device, device_map: Any, max_memory: Any, activations: int) -> Any:
-    """This rank's `max_memory`. The ranks of a machine all see the same free host memory, and must share it.
-
-    A GPU always gets one: without it, SVDQuant's calibration would spread over the other ranks' GPUs.
-    """
+    """This rank's `max_memory`. The ranks of a machine all see the same free host memory, and must share it."""
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device == CPU:
         if max_memory is not None or device_map not in AUTOMATIC:
