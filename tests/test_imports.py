@@ -7,7 +7,6 @@ from tests.tiny import ROOT
 PACKAGE = ROOT / "src" / "diffusers_unified"
 LAYERS = (
     {"cli", "__main__"},
-    {"app"},
     {"training"},
     {"pipelines"},
     {"models"},

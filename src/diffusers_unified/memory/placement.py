@@ -35,8 +35,8 @@ class Only:
 def plan_placement(units: Sequence[Unit], device_map: Any, max_memory: Any, activations: int) -> Plan:
     """`activations` is the room to leave where no `max_memory` is given."""
     if isinstance(device_map, Only):
-        device = device_map.device
-        budget = Budget.free(activations, device) if max_memory is None else Budget.given(max_memory, device)
+        only = device_map.device
+        budget = Budget.free(activations, only) if max_memory is None else Budget.given(max_memory, only)
         return plan_from_budget(units, budget)
     if isinstance(device_map, Mapping) and list(device_map) == [""]:
         device_map = device_map[""]

@@ -63,7 +63,7 @@ def _has_denoising_pathway(model: torch.nn.Module) -> bool:
 
 def _run(work: Pass, taught: list[int], denoising: bool) -> Sequence[Tensor]:
     hidden, positions = work.inputs()
-    rows, end = [], 0
+    rows, end = list[int](), 0
     for segment, count in zip(work.segments, taught, strict=True):
         end += sum(run.length for run in segment.runs)
         rows += range(end - count, end)

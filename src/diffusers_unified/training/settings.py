@@ -27,6 +27,7 @@ class TrainingSettings:
     save_every: int = 100
 
     def __post_init__(self) -> None:
+        bounds: dict[str, tuple[float, float]]
         bounds = {"learning_rate": (1e-12, 1), "weight_decay": (0, 1), "caption_dropout": (0, 1)}
         bounds |= {"alpha": (1e-6, 1e6), "timestep_shift": (1e-6, 1e6), "resolution": (1, 8192), "rank": (1, 4096)}
         for name, (least, most) in bounds.items():
