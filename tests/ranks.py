@@ -13,10 +13,10 @@ import pytest
 import torch
 
 _PATIENCE = 120
-EVERY_LAYOUT = bool(os.environ.get("EVERY_LAYOUT"))
+SLOW_TESTS = bool(os.environ.get("SLOW_TESTS"))
 
 forks = pytest.mark.skipif(sys.platform == "win32", reason="the ranks are forked")
-slow = pytest.mark.skipif(not EVERY_LAYOUT, reason="slow: set EVERY_LAYOUT=1")
+slow = pytest.mark.skipif(not SLOW_TESTS, reason="slow: set SLOW_TESTS=1")
 
 _shared = {}
 

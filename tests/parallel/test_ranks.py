@@ -11,7 +11,7 @@ from PIL import Image
 from diffusers_unified import ParallelConfig
 from diffusers_unified.cli.main import main
 from tests import cases, rank_tasks, tiny
-from tests.ranks import EVERY_LAYOUT, Job, forks, free_port, on_ranks, slow
+from tests.ranks import SLOW_TESTS, Job, forks, free_port, on_ranks, slow
 
 pytestmark = forks
 
@@ -41,11 +41,11 @@ def label(value):
     return "-".join(f"{mode}{degree}" for mode, degree in value.items()) if isinstance(value, dict) else None
 
 
-# Each case takes one layout, in turn. With EVERY_LAYOUT=1 it takes all, which needs several minutes.
+# Each case takes one layout, in turn. With SLOW_TESTS=1 it takes all, which needs several minutes.
 CROSSED = [
     (case, *layout)
     for number, case in enumerate(cases.NAMES, 1)
-    for layout in (LAYOUTS if EVERY_LAYOUT else [LAYOUTS[number % len(LAYOUTS)]])
+    for layout in (LAYOUTS if SLOW_TESTS else [LAYOUTS[number % len(LAYOUTS)]])
 ]
 
 

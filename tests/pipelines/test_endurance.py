@@ -11,6 +11,7 @@ import torch
 from diffusers_unified import streaming_stats
 from tests import tiny
 from tests.lora.test_adapters import keyed, random_pairs
+from tests.ranks import slow
 
 
 def interrupt(*_):
@@ -58,6 +59,7 @@ def resources(pipe):
     )
 
 
+@pytest.mark.parametrize("name", [tiny.SENSENOVA, pytest.param(tiny.HUNYUAN, marks=slow)])
 def test_200_mixed_calls_leave_nothing_behind(name):
     resident = tiny.load(name)
     adapter = keyed(dict(islice(random_pairs(resident).items(), 8)))
@@ -71,6 +73,6 @@ def test_200_mixed_calls_leave_nothing_behind(name):
     late = resources(pipe)
     assert late.threads <= early.threads and late.files <= early.files
     assert late.tensors <= early.tensors + 20 and late.objects < early.objects + 1000  # the cache's contents vary
-    assert late.rss < early.rss + 20 * 2**20
+    assert late.rss < early.rss + 48 * 2**20  # malloc keeps some of what is freed
     assert 0 < streaming_stats(pipe).peak_bytes <= budget["cpu"]
     assert torch.equal(tiny.draw(pipe), tiny.draw(tiny.load(name, max_memory=budget)))

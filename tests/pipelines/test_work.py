@@ -17,13 +17,13 @@ from tests.tiny import ask, call, draw, photo, recorded
 @pytest.fixture
 def prefills(monkeypatch):
     """The sequences that each prefill was asked for."""
-    asked, prefill = [], Runner.prefill
+    asked, prefill = [], Runner.prefill_checked
 
     def spy(runner, sequences, reuse=()):
         asked.append([tuple(sequence) for sequence in sequences])
         return prefill(runner, sequences, reuse)
 
-    monkeypatch.setattr(Runner, "prefill", spy)
+    monkeypatch.setattr(Runner, "prefill_checked", spy)
     return asked
 
 

@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import socket
 import warnings
 
 import pytest
@@ -57,7 +58,7 @@ def test_one_result_however_it_is_loaded(name, format, tmp_path):
 
 
 def test_quantising_a_model_that_does_not_fit_keeps_a_packed_file_while_it_lives(name, tmp_path):
-    (leftover := tmp_path / f"diffusers-unified-packed-{2**22 + 1}-abc").touch()
+    (leftover := tmp_path / f"diffusers-unified-packed-{socket.gethostname()}_{2**22 + 1}-abc").touch()
     with pytest.warns(UserWarning, match="convert --quantize"):
         streamed = tiny.load(name, quantization_config="int4", offload_folder=tmp_path, **ON_DISK)
     plain = tiny.load(name, **ON_DISK)

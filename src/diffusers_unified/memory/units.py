@@ -15,7 +15,8 @@ from ..checkpoints.header import StoredTensor
 from ..layers.experts import Experts
 
 TEXT, DENOISING = "text", "denoising"  # the stages of a call, which need different weights
-NUMBERED_LAYER = re.compile(r"(.*?\.)??(layers|h|\w*blocks)\.\d+(?=\.|$)")
+# In a parameter's name. A layer has modules of its own: a numbered matrix, as in a projector, is none.
+NUMBERED_LAYER = re.compile(r"(.*?\.)??(layers|h|\w*blocks)\.\d+(?=\.\w+\.)")
 
 
 class Kind(Enum):
@@ -66,7 +67,7 @@ class Unit:
     @property
     def layer(self) -> str:
         """The numbered layer that it is part of, or ""."""
-        match = NUMBERED_LAYER.match(self.module)
+        match = NUMBERED_LAYER.match(self.weights[0].name)
         return match[0] if match else ""
 
     @property

@@ -105,7 +105,7 @@ def _cpu_int4_in_pairs(inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     outputs = scales.shape[1]
     if len(codes) % 2:
         codes, scales = torch.cat([codes, codes[:1]]), torch.cat([scales, scales[:, :32]], dim=1)
-    paired = codes.view(torch.int64).unflatten(0, (-1, 2)).transpose(1, 2).contiguous().view(torch.uint8)
+    paired = _aligned(codes).view(torch.int64).unflatten(0, (-1, 2)).transpose(1, 2).contiguous().view(torch.uint8)
     return _swap_quarters(_cpu_int4(inputs, paired, _swap_quarters(scales)))[:, :outputs]
 
 

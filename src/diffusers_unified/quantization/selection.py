@@ -25,7 +25,8 @@ def choose_layers(model: Any, config: QuantizationConfig) -> dict[str, str]:
     stacked = list(stacked_layers(model))
     homes = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, Experts))
     linear = [name for name, module in model.named_modules() if type(module) in (nn.Linear, Linear)]
-    groups = {"all": [name for name in linear if NUMBERED_LAYER.match(name) and not IN_A_ROUTER.search(name)] + stacked}
+    in_layers = [name for name in linear if NUMBERED_LAYER.match(f"{name}.weight")]
+    groups = {"all": [name for name in in_layers if not IN_A_ROUTER.search(name)] + stacked}
     groups["experts"] = [name for name in linear if name.startswith(homes)] + stacked
     if not groups["all"]:
         raise ValueError("This model has no plain layers to quantise. Load it as it is, or quantise the original.")

@@ -1,0 +1,45 @@
+"""The planner's figures for the real releases on a 24 GB card with 64 GB of memory, from sparse files.
+
+python -m benchmarks.full_size_plans FOLDER_OF_RELEASES
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from diffusers_unified.checkpoints.hub import Source
+from diffusers_unified.memory.units import DENOISING
+from diffusers_unified.pipelines.planning import describe_plan, read_subject
+from diffusers_unified.training.footprint import step_bytes
+from diffusers_unified.training.settings import TrainingSettings
+
+from .checkpoints import DEFAULT_FOLDER
+from .rehearsal import write_sparse_checkpoint
+
+RELEASES = ("SenseNova-U1-8B-MoT", "SenseNova-U1-A3B-MoT", "HunyuanImage-3.0-Instruct")
+_GIB = 2**30
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("releases", type=Path)
+    parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where to keep the checkpoints")
+    parser.add_argument("--gpu", default="14GiB", help="for weights")
+    parser.add_argument("--host", default="44GiB", help="for weights")
+    args = parser.parse_args()
+    print("| GiB | Format | Weights | Least for weights | Drawing | Training | Read from disk a step |")
+    for name in RELEASES:
+        if not (folder := args.folder / f"sparse-{name}").exists():
+            write_sparse_checkpoint(args.releases / name, folder)
+        read = partial(read_subject, Source(folder), None, None)
+        for format in (None, "int4"):
+            subject = read(format)
+            plan = describe_plan(subject, {"cuda:0": args.gpu, "cpu": args.host})
+            training, _ = step_bytes(subject.pipeline, TrainingSettings(), {DENOISING})
+            sizes = plan["weight_bytes"], plan["minimum_bytes"], plan["activation_bytes"], training
+            cells = " | ".join(f"{size / _GIB:.1f}" for size in (*sizes, plan["step"]["disk_bytes"]))
+            print(f"| {name} | {format or 'bfloat16'} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
