@@ -6,6 +6,7 @@ from itertools import islice
 from types import SimpleNamespace
 
 import psutil
+import pytest
 import torch
 
 from diffusers_unified import streaming_stats
