@@ -4,10 +4,12 @@ import os
 import re
 import shlex
 import shutil
+from importlib import import_module
 
 import pytest
 from safetensors.torch import save_file
 
+from benchmarks.__main__ import COMMANDS as ALL_BENCHMARKS
 from benchmarks.toy_training import COMMANDS
 from diffusers_unified import UnifiedPipeline
 from diffusers_unified.cli.main import build_parser, main
@@ -31,7 +33,7 @@ def snippets(page, language):
 
 def commands(page):
     lines = re.sub(r"\\\n\s*", "", "".join(snippets(page, "sh")))
-    return re.findall(r"(?:^|/|-m )diffusers[-_]unified ([a-z]+\b[^>#\n]*)", lines, re.MULTILINE)
+    return re.findall(r"(?:^|/|-m )diffusers[-_]unified ([a-z]+\b[^>#[\n]*)", lines, re.MULTILINE)
 
 
 @pytest.fixture(scope="module")
@@ -92,3 +94,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings]
+
+
+def test_one_command_reruns_every_benchmark_that_the_docs_name():
+    named = {name for page in PAGES.values() for name in re.findall(r"benchmarks\.(?!md)\w+", page.read_text("utf-8"))}
+    assert named == set(re.findall(r"benchmarks\.\w+", str(ALL_BENCHMARKS)))
+    assert all(callable(import_module(name).main) for name in named - {"benchmarks.step_cache_flux"})  # needs its peer
