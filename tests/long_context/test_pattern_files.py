@@ -58,7 +58,7 @@ OWN = json.loads(VERSION_1.read_text(encoding="utf-8"))
         ([{"0": ["stream_llm", 1, "x", 1]}, {}], "`window` is 'x'"),
         ([1, 2], "a layer is of type int"),
         ({"vocab_size": 1}, "expected MInference's list"),
-        (OWN | {"version": 2}, "its version is 2, and this release reads version 1"),
+        (OWN | {"format_version": 2}, "its version is 2, and this release reads version 1"),
         (OWN | {"model": OWN["model"] | {"model_type": "qwen2"}}, "made for model_type = 'qwen2'"),
         (OWN | {"layers": [OWN["layers"][0], []]}, "it has 0 heads"),
         (OWN | {"layers": [[{"pattern": "tri-shape"}] * 4] * 2}, "'tri-shape' is not a pattern"),

@@ -22,22 +22,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    try:
-        text = arguments.text.expanduser().read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{arguments.text} is not UTF-8 text. Convert it, or give another file.") from None
-
     from tqdm.auto import tqdm
     from transformers import AutoTokenizer
 
     from .. import UnifiedPipeline, load_streamed
     from ..checkpoints.hub import Source
+    from ..checkpoints.text import read_text
     from ..long_context.interface import find_decoder
     from ..long_context.search import check_search, search_attention_patterns
     from ..models.causal_lm import empty_causal_lm
     from ..pipelines.loading import is_pipeline, read_blueprint
 
     # Everything is checked on the model without its weights, which can take hours to download.
+    text = read_text(arguments.text.expanduser())
     source, output = Source(arguments.model), arguments.output.expanduser()
     folder = source.open()
     load: Callable[..., object]
@@ -53,7 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"The sample has {len(ids)} tokens, and this model reads at most {limit}. Lower --length.")
     check_search(len(ids), arguments.recall, output)
 
-    model = load(arguments.model, dtype=arguments.dtype, max_memory=options.max_memory(arguments))
+    placement = {"device_map": "auto", "max_memory": options.max_memory(arguments)}
+    model = load(arguments.model, dtype=arguments.dtype, quantization_config=arguments.quantize, **placement)
     with tqdm(total=config.num_hidden_layers, unit="layer", disable=None) as progress:
         found = search_attention_patterns(
             model, ids, output, recall=arguments.recall, callback=lambda _: progress.update()

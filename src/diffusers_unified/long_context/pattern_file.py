@@ -1,10 +1,10 @@
 """Read and write a pattern for each head. MInference's files are read too."""
 
 import json
-import uuid
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.writing import staged_file
 from .patterns import PATTERNS, AShape, BlockSparse, Pattern, VerticalSlash, make_pattern
 
 FORMAT, VERSION = "diffusers-unified-attention-patterns", 1
@@ -26,13 +26,9 @@ def check_writable(path: Path) -> None:
 
 
 def write_patterns(path: Path, config: Any, layers: list[list[dict[str, Any]]]) -> dict[str, Any]:
-    contents = {"format": FORMAT, "version": VERSION, "model": describe_model(config), "layers": layers}
-    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}")
-    try:
-        partial.write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    contents = {"format": FORMAT, "format_version": VERSION, "model": describe_model(config), "layers": layers}
+    with staged_file(path) as staging:
+        staging.write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
     return contents
 
 
@@ -55,8 +51,8 @@ def read_patterns(path: Path, config: Any) -> list[list[Pattern]]:
 def _from_own(contents: Any, config: Any) -> list[list[Pattern]]:
     if not isinstance(contents, dict) or contents.get("format") != FORMAT:
         raise ValueError(f"expected MInference's list of layers, or an object whose format is {FORMAT!r}")
-    if contents.get("version") != VERSION:
-        raise ValueError(f"its version is {contents.get('version')!r}, and this release reads version {VERSION}")
+    if contents.get("format_version") != VERSION:
+        raise ValueError(f"its version is {contents.get('format_version')!r}, and this release reads version {VERSION}")
     made_for = _expect(contents.get("model"), dict, "'model'")
     for key, value in describe_model(config).items():
         if made_for.get(key) != value:

@@ -1,6 +1,7 @@
 """Causal attention for one sequence, with a pattern for each head."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +20,7 @@ from .patterns import PATTERNS, Dense, Pattern, check_count, make_pattern
 from .selection import TILE, Selection
 
 MIN_LENGTH = 1024
+_without_triton: set[torch.device] = set()
 _LARGEST_HEAD = 128  # for Triton's kernel, whose tiles must fit in shared memory
 
 
@@ -84,7 +86,13 @@ def attend_selected(queries: Tensor, keys: Tensor, values: Tensor, selection: Se
     if queries.is_cuda and fits and queries.itemsize == 2 and _runs_triton(queries.device):
         from . import triton_kernel
 
-        return triton_kernel.attend(queries, keys, values, selection, scale)
+        try:
+            return triton_kernel.attend(queries, keys, values, selection, scale)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton needs a C compiler, and has errors of its own
+            _without_triton.add(queries.device)
+            warnings.warn(f"The sparse kernel failed on {queries.device}, so a slower path runs: {error}", stacklevel=1)
     return tiled.attend(queries, keys, values, selection, scale)
 
 
@@ -92,6 +100,10 @@ def needs_gradients(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-@cache
 def _runs_triton(device: torch.device) -> bool:
+    return device not in _without_triton and _suits_triton(device)
+
+
+@cache
+def _suits_triton(device: torch.device) -> bool:
     return find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (8, 0)
