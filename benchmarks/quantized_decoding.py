@@ -81,16 +81,16 @@ def prepare(original: Path, folder: Path, llama_cpp: Path | None) -> None:
 
 
 def llama_seconds(programs: Path, file: Path, tokens: int) -> float:
-    options = f"-p 0 -n {tokens} -r 1 -t {torch.get_num_threads()} -o json".split()
+    options = f"-p 0 -n {tokens} -r 1 -t {torch.get_num_threads()} -mmp 0 -o json".split()
     report = subprocess.run([programs / "llama-bench", "-m", file, *options], check=True, capture_output=True).stdout
     return 1 / json.loads(report)[0]["avg_ts"]
 
 
 def profile(model: torch.nn.Module, ids: torch.Tensor) -> None:
-    cache, count = model(ids).past_key_values, 8
+    cache, count = model(ids).cache, 8
     with torch.profiler.profile() as recorded:
         for token in ids[0, :count]:
-            model(token.view(1, 1), past_key_values=cache)
+            model(token.view(1, 1), cache=cache)
     events = sorted(recorded.key_averages(), key=lambda event: -event.self_cpu_time_total)
     for event in events[:4]:
         print(f"{event.key}: {event.count // count} calls, {event.self_cpu_time_total / count / 1000:.1f} ms a token")

@@ -37,6 +37,15 @@ def test_every_loader_gives_the_same_quantised_model(model_type, tmp_path):
         tiny.assert_same(logits(other), expected)
 
 
+@pytest.mark.parametrize("model_type", ["granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_half_precision_whose_routers_give_weights_in_that_dtype(model_type, dtype, tmp_path):
+    save(tmp_path, model_type)
+    half, full = (load_streamed(tmp_path, dtype=own, quantization_config="int4") for own in (dtype, torch.float32))
+    for ids in (IDS, IDS[:1, -1:]):
+        assert (logits(half, ids) - logits(full, ids)).abs().median() < 0.1 * logits(full, ids).std()
+
+
 def test_experts_that_stay_whole_are_converted_from_their_parts(tmp_path):
     save(tmp_path / "original")
     options = ["--quantize", "int4", "--modules", "self_attn", "--max-shard-size", "100KB"]

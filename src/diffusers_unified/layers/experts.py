@@ -59,7 +59,7 @@ class Experts(nn.ModuleList):
         pairs, ends = self._sort_pairs(chosen)
         bounds = [0, *ends.tolist()]  # the layer's only read back from the device
         routed = [index for index in range(len(self)) if bounds[index] < bounds[index + 1]]
-        tokens, pair_weights = pairs // weights.shape[1], weights.flatten()[pairs, None]
+        tokens, pair_weights = pairs // weights.shape[1], weights.flatten()[pairs, None].float()
         total = torch.zeros_like(hidden, dtype=torch.float32)
         for index, expert in zip(routed, self.store.fetch(self, routed), strict=True):
             own = slice(bounds[index], bounds[index + 1])

@@ -73,15 +73,19 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def _in_bfloat16(scales: Tensor) -> Tensor:
+    return scales if scales.dtype is torch.bfloat16 else scales.bfloat16()
+
+
 def _cpu_int8(inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    return torch._weight_int8pack_mm(_aligned(inputs), _aligned(codes), scales.bfloat16())
+    return torch._weight_int8pack_mm(_aligned(inputs), _aligned(codes), _in_bfloat16(scales))
 
 
 def _cpu_int4(inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     """With AVX2, torch's tiles are the same as ours."""
     groups, outputs, _ = scales.shape
     return torch._weight_int4pack_mm_for_cpu(
-        _aligned(inputs), _aligned(codes).view(outputs, -1), inputs.shape[1] // groups, _aligned(scales.bfloat16())
+        _aligned(inputs), _aligned(codes).view(outputs, -1), inputs.shape[1] // groups, _aligned(_in_bfloat16(scales))
     )
 
 
@@ -93,11 +97,12 @@ def _cpu_int4_in_wide_tiles(inputs: Tensor, codes: Tensor, scales: Tensor) -> Te
     (rows, width), (groups, outputs, _) = inputs.shape, scales.shape
     if width // groups < 2 * _LEAST_GROUP:
         return _cpu_int4_in_pairs(inputs, codes, scales)
-    even_then_odd = torch.cat([inputs[:, 0::2], inputs[:, 1::2]])
-    by_sixteen = _aligned(scales.bfloat16()).view(-1, 32).view(torch.int64)
-    doubled = torch.cat([by_sixteen, by_sixteen], dim=1).view(torch.bfloat16).view(groups, 2 * outputs, 2)
-    both = _cpu_int4(even_then_odd, codes, doubled).view(2, rows, -1, 2, 16)
-    return (both[0, :, :, 0] + both[1, :, :, 1]).view(rows, outputs)
+    # In few calls of torch: for a small expert they take longer than the product.
+    even_then_odd = inputs.reshape(-1, 2).T.contiguous().view(2 * rows, -1)
+    by_sixteen = scales.reshape(-1, 32)
+    both = _cpu_int4(even_then_odd, codes, torch.cat([by_sixteen, by_sixteen], dim=1).view(groups, -1, 2))
+    shape, strides = (rows * outputs // 16, 16), (32, 1)
+    return (both.as_strided(shape, strides) + both.as_strided(shape, strides, 2 * rows * outputs + 16)).view(rows, -1)
 
 
 def _cpu_int4_in_pairs(inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
