@@ -1,4 +1,5 @@
 import re
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -141,6 +142,15 @@ def test_gradients_do_not_depend_on_streaming_checkpointing_or_the_batch(name, q
             streamed.transformer.activation_checkpointing_enable()
         assert_equal_to_rounding(gradients(loss_of(streamed), own), expected)
     assert_same(tiny.draw(streamed), tiny.draw(pipe))
+
+
+def test_a_batch_uses_each_weight_once(pipe):
+    first_layer = next(module for name, module in pipe.transformer.named_modules() if name.endswith("0.self_attn"))
+    projections = [module for name, module in first_layer.named_children() if name.startswith("o_proj")]
+    with ExitStack() as hooks:
+        calls = [hooks.enter_context(tiny.recorded(module)) for module in projections]
+        loss_of(pipe, [EXAMPLES[0], EXAMPLES[2]])
+    assert [len(own) for own in calls] == [1] * (1 if hasattr(pipe, "vae") else 2)
 
 
 def test_the_backward_pass_reads_experts_again_and_keeps_none(tmp_path):

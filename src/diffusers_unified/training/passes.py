@@ -57,8 +57,9 @@ def taught_states(runner: Runner, lessons: Sequence[Lesson]) -> list[Tensor]:
 
 
 def _has_denoising_pathway(model: torch.nn.Module) -> bool:
-    layer = next(name for name, _ in model.named_modules() if name.endswith("layers.0"))
-    return any(model.stage_of(name) == DENOISING for name, _ in model.get_submodule(layer).named_modules())  # type: ignore[operator]
+    layer = next(name for name, _ in model.named_modules() if name.endswith("model.layers.0"))
+    inside = model.get_submodule(layer).named_modules(prefix=layer)
+    return any(model.stage_of(name) == DENOISING for name, _ in inside)  # type: ignore[operator]
 
 
 def _run(work: Pass, taught: list[int], denoising: bool) -> Sequence[Tensor]:
