@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -91,6 +92,10 @@ def recorded(module):
     )
     yield inputs
     handle.remove()
+
+
+def open_files():
+    return sorted(file.path for file in psutil.Process().open_files())
 
 
 def run_python(*arguments, **options):

@@ -7,7 +7,6 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import torch
 from diffusers import DiffusionPipeline
@@ -324,7 +323,7 @@ def test_deleting_the_pipeline_ends_its_threads_at_once(name):
     def readers():
         return {thread for thread in threading.enumerate() if thread.name.startswith("diffusers-unified")}
 
-    before, files = readers(), psutil.Process().open_files()
+    before, files = readers(), tiny.open_files()
     pipe = streamed(name)
     draw(pipe)
     (store,), own = stores_of(pipe), readers() - before
@@ -332,7 +331,7 @@ def test_deleting_the_pipeline_ends_its_threads_at_once(name):
     del pipe
     assert not own & readers()
     assert store._host_pool.allocated == len(store._host.kept) == 0
-    assert psutil.Process().open_files() == files
+    assert tiny.open_files() == files
 
 
 def test_two_threads_on_one_pipeline(name):

@@ -4,7 +4,6 @@ import gc
 import threading
 import weakref
 
-import psutil
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -93,7 +92,7 @@ def test_memory_is_flat_and_deleting_frees_everything(name):
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
 
     def resources():
-        return threading.active_count(), psutil.Process().open_files()
+        return threading.active_count(), tiny.open_files()
 
     draw(tiny.load(name))  # tqdm starts a thread of its own, once
     before, pipe = resources(), tiny.load(name)
