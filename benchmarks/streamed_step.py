@@ -5,6 +5,7 @@ python -m benchmarks.streamed_step
 
 import argparse
 import os
+import threading
 import time
 import warnings
 from pathlib import Path
@@ -34,6 +35,11 @@ def step_seconds(pipeline: UnifiedPipeline, side: int, after_step=lambda step: N
     return ends[1] - ends[0]
 
 
+def readers_cpu_seconds() -> float:
+    readers = [thread for thread in threading.enumerate() if "reader" in thread.name]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in readers)
+
+
 def compare(resident: UnifiedPipeline, streamed: UnifiedPipeline, side: int, repeats: int) -> str:
     (store,), ends = stores_of(streamed), []
     with mock.patch.object(store, "use", wraps=store.use) as use:
@@ -47,8 +53,11 @@ def compare(resident: UnifiedPipeline, streamed: UnifiedPipeline, side: int, rep
 
     timers = [lambda: step_seconds(streamed, side), lambda: seconds(reads_alone), lambda: step_seconds(resident, side)]
     both, reading, computing = in_turns(timers, repeats)
-    read = (ends[1][1] - ends[0][1]) / 1e6
-    return f"{read:.0f} MB | {reading:.2f} s | {computing:.2f} s | {both:.2f} s | {both / max(reading, computing):.2f}"
+    read, marks = (ends[1][1] - ends[0][1]) / 1e6, []
+    step_seconds(streamed, side, lambda step: marks.append((store.stats.seconds_waiting, readers_cpu_seconds())))
+    waiting, readers = (after - before for before, after in zip(*marks, strict=True))
+    times = " | ".join(f"{own:.2f} s" for own in (reading, computing, both))
+    return f"{read:.0f} MB | {times} | {both / max(reading, computing):.2f} | {waiting:.2f} s | {readers:.2f} s"
 
 
 def main() -> None:
@@ -67,7 +76,8 @@ def main() -> None:
     ]
     for pipeline in pipelines:
         pipeline.set_progress_bar_config(disable=True)
-    print(f"{describe_machine()}\n| Picture | Read | Reads alone | Computing alone | Streamed | Over the larger |")
+    print(describe_machine())
+    print("| Picture | Read | Reads alone | Computing alone | Streamed | Over the larger | Waiting | Readers' CPU |")
     for side in (32, 64, 128, 256):
         print(f"| {side} x {side} | {compare(*pipelines, side, args.repeats)} |", flush=True)
 
