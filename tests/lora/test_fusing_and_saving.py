@@ -115,7 +115,8 @@ def test_our_adapter_loads_in_plain_peft_and_the_reverse(name, base, tmp_path):
     ours.save_lora_weights(tmp_path / "ours")
     ours.save_lora_weights(tmp_path / "alone", weight_name="style.safetensors")
     plain = load(name, base)
-    plain.transformer = PeftModel.from_pretrained(plain.transformer, tmp_path / "ours")
+    staying = {"device_map": {"": plain.transformer.device}} if base == "streamed" else {}
+    plain.transformer = PeftModel.from_pretrained(plain.transformer, tmp_path / "ours", **staying)
     assert_same(latents(plain), expected)
     ours.load_lora_weights(tmp_path / "alone", "default", hotswap=True)
     assert_same(latents(ours), expected)

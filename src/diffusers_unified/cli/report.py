@@ -84,8 +84,8 @@ def describe_peak() -> str:
 
 
 def _installed(library: str) -> str | None:
-    try:
-        return f"{library} {version(library)}"
+    try:  # torch's own version also names its CUDA build
+        return f"{library} {torch.__version__ if library == 'torch' else version(library)}"
     except PackageNotFoundError:
         return None
 
