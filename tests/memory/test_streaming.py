@@ -27,6 +27,7 @@ from diffusers_unified.pipelines.planning import describe_plan, read_subject
 from tests import cases, tiny
 from tests.lora.test_adapters import keyed, merged, random_pairs
 from tests.peak_memory import peak_bytes
+from tests.ranks import slow
 from tests.tiny import ask, assert_same, call, draw, photo
 
 
@@ -62,7 +63,7 @@ def reads(monkeypatch):
     return started
 
 
-@pytest.mark.parametrize("fraction", [2, 4])
+@pytest.mark.parametrize("fraction", [pytest.param(2, marks=slow), 4])
 @pytest.mark.parametrize("case", cases.NAMES)
 def test_conformance_in_a_fraction_of_the_checkpoints_size(case, fraction):
     name = cases.read(case)[0]["checkpoint"]

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from . import options
 
@@ -50,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"The sample has {len(ids)} tokens, and this model reads at most {limit}. Lower --length.")
     check_search(len(ids), arguments.recall, output)
 
-    placement = {"device_map": "auto", "max_memory": options.max_memory(arguments)}
+    placement: dict[str, Any] = {"device_map": "auto", "max_memory": options.max_memory(arguments)}
     model = load(arguments.model, dtype=arguments.dtype, quantization_config=arguments.quantize, **placement)
     with tqdm(total=config.num_hidden_layers, unit="layer", disable=None) as progress:
         found = search_attention_patterns(

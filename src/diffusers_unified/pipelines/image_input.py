@@ -78,10 +78,10 @@ def _first_frame(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_INPUT_PIXELS:  # known from the header, before any pixel is decoded
         raise _TooLarge
     if (frame := image.tell()) == 0:
-        return ImageOps.exif_transpose(image)
+        return ImageOps.exif_transpose(image) or image  # older Pillow's annotation allows None
     try:
         image.seek(0)
-        return ImageOps.exif_transpose(image)
+        return ImageOps.exif_transpose(image) or image
     finally:
         image.seek(frame)
 
