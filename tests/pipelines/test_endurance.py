@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import random
 import threading
@@ -49,6 +50,8 @@ def mixed_calls(pipe, adapter, rng):
 def resources(pipe):
     pipe.unload_lora_weights()
     gc.collect()
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # what is freed but kept by malloc is no leak
     process, objects = psutil.Process(), gc.get_objects()
     tensors = [own for own in objects if type(own) in (torch.Tensor, torch.nn.Parameter) and own.is_cpu]
     return SimpleNamespace(
@@ -74,6 +77,6 @@ def test_200_mixed_calls_leave_nothing_behind(name):
     late = resources(pipe)
     assert late.threads <= early.threads and late.files <= early.files
     assert late.tensors <= early.tensors + 20 and late.objects < early.objects + 1000  # the cache's contents vary
-    assert late.rss < early.rss + 48 * 2**20  # malloc keeps some of what is freed
+    assert late.rss < early.rss + 32 * 2**20
     assert 0 < streaming_stats(pipe).peak_bytes <= budget["cpu"]
     assert torch.equal(tiny.draw(pipe), tiny.draw(tiny.load(name, max_memory=budget)))
