@@ -96,3 +96,15 @@ def test_on_a_gpu_in_bfloat16():
     expected = token_by_token(layer, hidden, chosen, weights)
     output = layer.to("cuda", torch.bfloat16)(hidden.to("cuda", torch.bfloat16), chosen.cuda(), weights.cuda())
     torch.testing.assert_close(output.float().cpu(), expected, atol=0.02, rtol=0.02)
+
+
+@torch.no_grad()
+def test_experts_that_cannot_be_stacked_for_lack_of_memory_are_tried_once(monkeypatch):
+    experts, tries = Experts(FusedSwiGLU(16, 16) for _ in range(2)), []
+
+    def run_out(_):
+        tries.append(1)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("diffusers_unified.layers.expert_store._as_stack", run_out)
+    assert [experts.store.stacked(experts) for _ in range(2)] == [None, None] and len(tries) == 1

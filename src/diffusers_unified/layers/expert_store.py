@@ -25,11 +25,14 @@ class ExpertStore(Protocol):
 class ResidentStore:
     """The weights are the modules' own parameters."""
 
+    _has_room = True  # a failed allocation empties torch's cache, which is too slow to repeat at every step
+
     def fetch(self, experts: nn.ModuleList, indexes: Sequence[int]) -> Iterator[nn.Module]:
         return (experts[index] for index in indexes)
 
     def stacked(self, experts: nn.ModuleList) -> dict[str, Tensor] | None:
-        if torch.is_grad_enabled() or any("forward" in vars(expert) for expert in experts):  # some are elsewhere
+        some_are_elsewhere = any("forward" in vars(expert) for expert in experts)
+        if torch.is_grad_enabled() or some_are_elsewhere or not self._has_room:
             return None
         stacks = {}
         for name, _ in experts[0].named_children():
@@ -39,6 +42,7 @@ class ResidentStore:
             try:
                 stacks[name] = _as_stack([projection.weight for projection in projections])
             except torch.OutOfMemoryError:
+                self._has_room = False
                 return None
         return stacks
 
