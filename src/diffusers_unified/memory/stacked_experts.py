@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from transformers.integrations.moe import ExpertsInterface, auto_experts_forward
+from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
 
 from ..checkpoints.header import StoredTensor
 from .borrowing import Borrowed
@@ -67,7 +67,7 @@ def expert_units(name: str, layer: Any, stored: Mapping[str, StoredTensor | Part
 def streamed_experts_forward(layer: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """The operations and their order are those of transformers' grouped implementation, so the bits are too."""
     if not hasattr(layer, "expert_feed"):
-        return auto_experts_forward(layer, hidden, chosen, weights)
+        return grouped_mm_experts_forward(layer, hidden, chosen, weights)
     if parametrize.is_parametrized(layer):
         raise ValueError(
             "An adapter on stacked experts (peft's `target_parameters`) cannot be streamed. Load the model with a "
