@@ -5,6 +5,7 @@ diffusers' own caches decide once for the whole batch, and separately on each ra
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 from diffusers.hooks import HookRegistry, ModelHook
@@ -34,13 +35,20 @@ def cached_steps(pipeline: Any, settings: StepCacheSettings | None) -> Iterator[
         registry.remove_hook(_NAME, recurse=False)
 
 
+class _Branch(BaseState):
+    """diffusers makes one for each `cache_context`, the guidance branches, in the order in which they first run."""
+
+    def __init__(self, numbers: Iterator[int]) -> None:
+        self.name = f"branch {next(numbers)}"
+
+
 class _StepCacheHook(ModelHook):
     _is_stateful = True  # so that the pipeline's `cache_context` tells `branches` which one is running
 
     def __init__(self, pipeline: Any, settings: StepCacheSettings) -> None:
         super().__init__()
         ranks = ranks_of(pipeline.transformer)
-        self.pipeline, self.branches = pipeline, StateManager(BaseState)
+        self.pipeline, self.branches = pipeline, StateManager(_Branch, init_args=(count(),))
         self.cache = StepCache(settings, ranks.control, ranks.sequence)
 
     def reset_state(self, module: nn.Module) -> nn.Module:
@@ -48,7 +56,7 @@ class _StepCacheHook(ModelHook):
 
     def new_forward(self, model: Any, **inputs: Any) -> tuple[Tensor]:
         now, last = (float(time) for time in (self.pipeline.current_timestep, self.pipeline.scheduler.timesteps[-1]))
-        moment, branch = Moment(now, is_last=now == last), self.branches.context.name
+        moment, branch = Moment(now, is_last=now == last), self.branches.get_state().name
         if self.cache.settings.method == TAYLOR:
 
             def compute(items: list[int]) -> Tensor:
