@@ -44,3 +44,24 @@ def test_neighbouring_large_positions_keep_their_own_angles():
     angles = rotary_angles(torch.tensor([256, 257]), 8, 1e4)
     assert angles.dtype == torch.float32
     assert angles[:, 0].tolist() == [256, 257]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(4, 2), (4, 1), (32, 1), (2, 2)])
+@pytest.mark.parametrize("run", [Run(65, True), Run(257, True), Run(65, False), Run(1, True)], ids=repr)
+def test_only_is_causal_calls_get_keys_with_a_stride_of_zero(heads, kv_heads, run, monkeypatch):
+    """With a mask, CUDA's memory-efficient kernel gives such keys' 65th query the first one's mask."""
+
+    def record(queries, keys, values, attn_mask=None, **options):
+        calls.append((attn_mask, keys.stride() + values.stride()))
+        return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, attn_mask, **options)
+
+    calls, runs = [], (Run(9, False), run)
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", record)
+    torch.manual_seed(0)
+    queries, (keys, values) = torch.randn(9 + run.length, heads, 8), torch.randn(2, 9 + run.length, kv_heads, 8)
+    output = PackedAttention([Segment(KVCache(), 0, runs)])(0, queries, keys, values)
+    torch.testing.assert_close(output, dense_attention(queries, keys, values, runs))
+    masks = [mask for mask, _ in calls if mask is not None]
+    assert bool(masks) == (run.causal and run.length > 1)
+    assert all(len(mask) <= 1024 for mask in masks)
+    assert all(0 not in strides for _, strides in calls)

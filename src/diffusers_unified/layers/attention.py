@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ Attention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 CausalAttention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 _MASKED_ROWS = 256  # queries under one mask, so that no mask grows with the square of the length
+_MASK_HEIGHT = 1024  # a mask has a row for each query in each head of a group
 _SPARE_TOKENS = 64
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -100,15 +100,25 @@ class PackedAttention:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None, **masking: Any) -> Tensor:
-    # The query heads of a group become a batch over shared keys, which are never repeated in memory.
-    heads, tokens, _ = queries.shape
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None, mask: Tensor | None = None
+) -> Tensor:
+    # The query heads of a group become more rows over shared keys. Expanding the keys instead would be wrong on CUDA:
+    # with a head stride of 0, the memory-efficient kernel gives the first row's mask to a last block of one query.
+    heads, tokens, head_size = queries.shape
+    group = heads // len(keys)
+    folded = queries.reshape(1, len(keys), group * tokens, head_size)
+    if mask is not None:
+        mask = mask.repeat(group, 1)
+    output = scaled_dot_product_attention(folded, keys[None], values[None], attn_mask=mask, scale=scale)
+    return output.reshape(heads, tokens, -1)
+
+
+def _attend_from_start(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+    # `is_causal` needs a row for each token, so the keys are expanded. Without a mask, that is safe.
     grouped = queries.unflatten(0, (len(keys), -1))
-    if tokens == 1:
-        output = scaled_dot_product_attention(grouped[None, :, :, 0], keys[None], values[None], scale=scale)
-        return output.reshape(heads, 1, -1)
     keys, values = (part[:, None].expand(-1, grouped.shape[1], -1, -1) for part in (keys, values))
-    return scaled_dot_product_attention(grouped, keys, values, scale=scale, **masking).flatten(0, 1)
+    return scaled_dot_product_attention(grouped, keys, values, scale=scale, is_causal=True).flatten(0, 1)
 
 
 def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None) -> Tensor:
@@ -124,14 +134,16 @@ def _attend_causally(queries: Tensor, keys: Tensor, values: Tensor, scale: float
     if queries.shape[1] == 1:
         return _attend(queries, keys, values, scale)
     if past == 0:
-        return _attend(queries, keys, values, scale, is_causal=True)
+        return _attend_from_start(queries, keys, values, scale)
     # `is_causal` aligns the first query with the first key, which is wrong after a past.
     outputs = []
-    for chunk in queries.split(_MASKED_ROWS, dim=1):
+    group = len(queries) // len(keys)
+    chunk_rows = min(_MASKED_ROWS, max(1, _MASK_HEIGHT // group))
+    for chunk in queries.split(chunk_rows, dim=1):
         rows = chunk.shape[1]
         mask = torch.ones(rows, past + rows, dtype=torch.bool, device=queries.device).tril_(past)
         past += rows
-        outputs.append(_attend(chunk, keys[:, :past], values[:, :past], scale, attn_mask=mask))
+        outputs.append(_attend(chunk, keys[:, :past], values[:, :past], scale, mask))
     return torch.cat(outputs, dim=1)
 
 
