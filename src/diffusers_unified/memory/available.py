@@ -10,11 +10,33 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
+def is_integrated(device: torch.device) -> bool:
+    """Whether it is a GPU without memory of its own, as in a Mac, a Jetson or a DGX Spark. An absent GPU is not."""
+    if device.type != "cuda":
+        return device.type == "mps"
+    is_present = (device.index or 0) < torch.cuda.device_count() and torch.cuda.is_available()
+    return is_present and bool(torch.cuda.get_device_properties(device).is_integrated)
+
+
+def shares_host_memory(device: torch.device) -> bool:
+    return device.type == "cpu" or is_integrated(device)
+
+
 def free_bytes(device: torch.device) -> int:
-    if device.type in ("cpu", "mps"):  # Apple's GPU shares the host's memory
-        return min([psutil.virtual_memory().available, *_cgroup_room()])
+    if device.type == "cpu":
+        return _free_on_host()
+    if device.type == "mps":  # Metal lets a process have only part of the memory
+        allowed = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+        return max(0, min(_free_on_host(), allowed))
+    reusable = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    if is_integrated(device):  # CUDA's figure counts the page cache as used, so it collapses after a download
+        return _free_on_host() + reusable
     free, _ = torch.accelerator.get_memory_info(device)
-    return free + torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    return free + reusable
+
+
+def _free_on_host() -> int:
+    return min([psutil.virtual_memory().available, *_cgroup_room()])
 
 
 def _cgroup_room() -> Iterator[int]:

@@ -1,5 +1,6 @@
 """How many bytes of weights each device may hold."""
 
+import logging
 import re
 import sys
 import warnings
@@ -10,15 +11,15 @@ from typing import Any
 import torch
 
 from ..checkpoints.settings import shown
-from .available import free_bytes
+from .available import free_bytes, is_integrated, shares_host_memory
+
+logger = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 MAX_BYTES = 2**63 - 1
 _MOST_DEVICES = 128  # torch keeps the number in a signed byte, and lets a larger one wrap round
 _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
 _USABLE_SHARE = 0.9  # the rest is for fragmentation, the libraries and other programs
-# Page-locked memory cannot be swapped out, so the system needs more slack. Windows locks about half at most.
-_PINNABLE_SHARE = 0.4 if sys.platform == "win32" else 0.7
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Budget:
         every = [parse_device(index) for index in range(torch.accelerator.device_count())] if kind else [CPU]
         if device:
             check_usable(device)
-        usable = {own: int(free_bytes(own) * _USABLE_SHARE) for own in ([device] if device else every)}
+        usable = _usable_bytes([device] if device else every)
         main = next(own for own, size in usable.items() if 2 * size >= max(usable.values()))  # not one that is busy
         reserve = min(activations, usable[main] // 2)
         if reserve < activations:
@@ -61,8 +62,27 @@ class Budget:
             )
         devices = {main: usable[main] - reserve}
         devices |= {own: size - activations for own, size in usable.items() if own != main and size > activations}
-        shares_the_hosts_memory = next(iter(devices)).type in ("cpu", "mps")
-        return cls(devices, None if shares_the_hosts_memory else int(free_bytes(CPU) * _PINNABLE_SHARE))
+        if shares_host_memory(main):
+            return cls(devices)
+        logger.info("The host's cache for %s may take %s.", main, describe_host_cache_limit())
+        return cls(devices, int(free_bytes(CPU) * _pinnable_share()))
+
+
+def _usable_bytes(devices: list[torch.device]) -> dict[torch.device, int]:
+    """Integrated GPUs count only where there is no other, and then they split the host's memory."""
+    if discrete := [device for device in devices if not is_integrated(device)]:
+        return {device: int(free_bytes(device) * _USABLE_SHARE) for device in discrete}
+    return {device: int(free_bytes(device) * _USABLE_SHARE) // len(devices) for device in devices}
+
+
+def _pinnable_share() -> float:
+    return 0.4 if sys.platform == "win32" else 0.7
+
+
+def describe_host_cache_limit() -> str:
+    """How much an automatic budget keeps on the host for a GPU, and why."""
+    reason = "Windows locks about half at most" if sys.platform == "win32" else "locked memory cannot be swapped out"
+    return f"{_pinnable_share():.0%} of the free memory, because {reason}"
 
 
 def parse_device(name: Any) -> torch.device:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from .available import is_integrated
 from .budget import CPU
 from .plan import Plan
 from .ranking import Ranking
@@ -98,7 +99,10 @@ def weight_bytes_at_peak(plan: Plan) -> int:
     """On the device that computes. A cache fills up only if there is enough to keep."""
     cache = plan.host_cache if plan.device == CPU else plan.device_cache
     keepable = sum(plan.buffers.layout.size(unit) for unit in plan.cacheable if not unit.auxiliary)
-    return plan.resident_bytes(plan.device) + plan.buffers.nbytes + min(cache, keepable)
+    peak = plan.resident_bytes(plan.device) + plan.buffers.nbytes + min(cache, keepable)
+    if is_integrated(plan.device):  # the host's buffers and cache come out of the same memory
+        peak += plan.buffers.lane_bytes + min(plan.host_cache, keepable)
+    return peak
 
 
 def _in_stage(units: Sequence[Unit], stage: str) -> list[Unit]:

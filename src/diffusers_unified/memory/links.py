@@ -46,10 +46,12 @@ class StreamLink(Link):
         # Locked in place: torch's own pinned allocator rounds sizes up to powers of two and never gives memory back.
         if self.device.type == "cuda" and self._may_lock:
             runtime = torch.cuda.cudart()
-            if int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
+            with torch.cuda.device(self.device):  # or the call would open a context on GPU 0
+                status = runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)
+            if int(status):
                 return self._stop_locking()
             # The storage is an argument only to keep the memory mapped until it has been unlocked.
-            unlock = weakref.finalize(buffer, _unlock, runtime, buffer.untyped_storage())
+            unlock = weakref.finalize(buffer, _unlock, runtime, self.device, buffer.untyped_storage())
             unlock.atexit = False
 
     def _stop_locking(self) -> None:
@@ -75,8 +77,9 @@ class StreamLink(Link):
         return done
 
 
-def _unlock(runtime: Any, storage: torch.UntypedStorage) -> None:
-    runtime.cudaHostUnregister(storage.data_ptr())
+def _unlock(runtime: Any, device: torch.device, storage: torch.UntypedStorage) -> None:
+    with torch.cuda.device(device):
+        runtime.cudaHostUnregister(storage.data_ptr())
 
 
 def link_to(device: torch.device) -> Link | None:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch
 
+from .available import is_integrated, shares_host_memory
 from .budget import CPU, Budget, format_bytes
 from .buffers import Buffers, choose_buffers, reads_directly
 from .reading import Layout
@@ -78,16 +79,21 @@ def plan_around(units: Sequence[Unit], resident: Residence, budget: Budget) -> P
     streamed = [unit for unit in units if unit not in resident]
     held = total_bytes(unit for unit, own in resident.items() if own == device)
     stored = sum(weight.stored.nbytes for unit in streamed for weight in unit.weights)
-    layout = Layout(reads_directly(stored, allowed if device == CPU else budget.host or 0))
-    buffers = choose_buffers(streamed, min(allowed - held, budget.host or allowed), layout)
+    taken_from_host = (budget.host or 0) + (allowed if shares_host_memory(device) else 0)
+    layout = Layout(reads_directly(stored, taken_from_host))
+    # A GPU's read buffers have twins on the host, which an integrated GPU pays for unless the host has a budget.
+    pays_twice = budget.host is None and is_integrated(device)
+    room = (allowed - held) // 2 if pays_twice else allowed - held
+    buffers = choose_buffers(streamed, min(room, budget.host or allowed), layout)
     if not streamed:
         buffers = replace(buffers, staging_bytes=0)
-    if held + buffers.nbytes > allowed:
-        raise DoesNotFit(device, held + buffers.nbytes, allowed)
+    needed = held + buffers.nbytes + (buffers.lane_bytes if pays_twice else 0)
+    if needed > allowed:
+        raise DoesNotFit(device, needed, allowed)
     if budget.host is not None and buffers.nbytes > budget.host:
         raise DoesNotFit(CPU, buffers.nbytes, budget.host)
     pieces = [piece for unit in streamed for piece in unit.pieces(buffers.piece_limit)]
-    spare = allowed - held - buffers.nbytes
+    spare = allowed - needed
     if device == CPU:
         return Plan(device, resident, pieces, buffers, host_cache=spare)
     return Plan(device, resident, pieces, buffers, spare, (budget.host or buffers.nbytes) - buffers.nbytes)

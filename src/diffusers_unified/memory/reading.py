@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import sys
 import threading
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,12 +26,27 @@ _SAMPLES = 32
 
 def host_bytes(size: int) -> Tensor:
     """Page-aligned, and given back to the system when dropped, which malloc does not promise."""
-    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    # A private mapping is not shared with a forked child. Windows has no fork, and would commit it twice.
+    access = mmap.ACCESS_DEFAULT if sys.platform == "win32" else mmap.ACCESS_COPY
+    memory = mmap.mmap(-1, size, access=access)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # from a kernel without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)  # a direct read must lock each page that it fills
     with torch.inference_mode(False):
         return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _open_for_reading(file: Path, direct: bool) -> FileIO:
+    """A direct read goes around the page cache, where the system has a way."""
+    if direct and sys.platform == "darwin":
+        import fcntl
+
+        stream = FileIO(file)
+        with suppress(OSError):  # from a file system that always caches
+            fcntl.fcntl(stream.fileno(), fcntl.F_NOCACHE, 1)
+        return stream
+    direct_flag = getattr(os, "O_DIRECT", 0) if direct else 0
+    return FileIO(file, opener=lambda path, flags: os.open(path, flags | direct_flag))
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -112,7 +128,7 @@ class Reader:
     def __init__(self, files: Iterable[Path], layout: Layout, staging_bytes: int) -> None:
         self.layout, self.staging_bytes = layout, staging_bytes
         self._marks = {file: _FileMark.of(file) for file in set(files)}
-        self._direct = layout.direct and hasattr(os, "O_DIRECT")
+        self._direct = layout.direct
         self._own = threading.local()
         self._runs: dict[Unit, list[tuple[list[int], int]]] = {}
 
@@ -168,7 +184,7 @@ class Reader:
 
     @contextmanager
     def _opened(self, file: Path, direct: bool) -> Iterator[FileIO]:
-        with FileIO(file, opener=lambda path, flags: os.open(path, flags | (os.O_DIRECT if direct else 0))) as stream:
+        with _open_for_reading(file, direct) as stream:
             if _FileMark.stamp_of(os.fstat(stream.fileno())) != self._marks[file].stamp:
                 if (now := _FileMark.of(file)).content != self._marks[file].content:
                     raise EOFError("it has been truncated or changed since the model was loaded")

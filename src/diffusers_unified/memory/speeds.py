@@ -13,6 +13,7 @@ import torch
 from ..checkpoints.header import StoredTensor
 from ..layers.products import linear
 from .budget import CPU
+from .links import link_to
 from .reading import Layout, Reader, host_bytes
 from .units import Kind, Unit, Weight
 
@@ -36,9 +37,10 @@ def measure_speeds(
     weight = torch.ones(_SAMPLE_BYTES // dtype.itemsize // 4096, 4096, dtype=dtype, device=device)
     token, tokens, block = weight[:1].clone(), weight[:512].clone(), weight[:4096]
     link = math.inf
-    if device != CPU:
-        source = torch.ones(weight.shape, dtype=dtype, device=CPU, pin_memory=device.type == "cuda")
-        link = weight.nbytes / _seconds(lambda: weight.copy_(source), device)
+    if to_device := link_to(device):
+        source = host_bytes(weight.nbytes).fill_(1)
+        to_device.pin(source)
+        link = weight.nbytes / _seconds(lambda: weight.copy_(source.view(dtype).view_as(weight)), device)
     return Speeds(
         disk=_disk_speed(files, folder, direct),
         link=link,

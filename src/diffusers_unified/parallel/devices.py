@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 
+from ..memory.available import is_integrated
 from ..memory.budget import CPU, Budget, parse_device
 from ..memory.placement import AUTOMATIC
+
+_VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
 
 def own_device(device_map: Any, max_memory: Any = None) -> torch.device:
@@ -24,6 +27,8 @@ def own_device(device_map: Any, max_memory: Any = None) -> torch.device:
     if not isinstance(device_map, str) or not device_map.isalpha() or parse_device(device_map) == CPU:
         return parse_device(device_map)
     rank, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
+    if count == 1 and any(map(os.environ.get, _VISIBILITY_VARIABLES)):  # a launcher shows each rank only its GPU
+        return torch.device(device_map, 0)
     if rank >= count:
         raise ValueError(f"This machine has {count} GPU(s), too few for its rank {rank}. Lower --nproc-per-node.")
     return torch.device(device_map, rank)
@@ -36,6 +41,11 @@ def own_memory(device: torch.device, device_map: Any, max_memory: Any, activatio
         if max_memory is not None or device_map not in AUTOMATIC:
             return max_memory
         return {CPU: Budget.free(activations * neighbours, CPU).devices[CPU] // neighbours}
+    if is_integrated(device):
+        if max_memory is None:
+            return {device: Budget.free(activations * neighbours, device).devices[device] // neighbours}
+        budget = Budget.given(max_memory, device)
+        return {device: budget.devices[device], CPU: budget.host or 0}
     free = Budget.free(activations if max_memory is None else 0, device)
     budget = free if max_memory is None else Budget.given(max_memory, device)
     return {device: budget.devices[device], CPU: min(budget.host or 0, (free.host or 0) // neighbours)}

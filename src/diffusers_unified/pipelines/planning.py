@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from ..checkpoints.hub import Source
-from ..memory.available import free_bytes
+from ..memory.available import free_bytes, shares_host_memory
 from ..memory.budget import CPU, Budget, check_usable, format_bytes
 from ..memory.device_map import as_device_map
 from ..memory.forecast import (
@@ -76,7 +76,7 @@ def describe_plan(subject: Subject, max_memory: Any = None, speeds: Speeds | Non
     reserve = reserved_bytes(subject.config, subject.dtype.itemsize, subject.workload)
     budget = Budget.free(reserve) if max_memory is None else Budget.given(max_memory)
     plan, workload = plan_from_budget(subject.units, budget), subject.workload
-    running = psutil.Process().memory_info().rss if plan.device == CPU else 0
+    running = psutil.Process().memory_info().rss if shares_host_memory(plan.device) else 0
     speeds = speeds or _speeds(subject, plan)
     costs = {"token": pass_cost(plan, TEXT, 1)}
     if workload.step_tokens:

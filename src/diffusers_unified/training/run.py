@@ -16,6 +16,7 @@ from huggingface_hub import create_repo, upload_folder
 from ..checkpoints.hub import Source
 from ..checkpoints.writing import check_disk_space
 from ..lora.writing import PEFT_WEIGHTS
+from ..memory.available import shares_host_memory
 from ..memory.budget import CPU, Budget, format_bytes, parse_bytes, parse_device
 from ..memory.units import DENOISING, TEXT
 from ..pipelines import loading
@@ -205,7 +206,7 @@ def _load(base: Base, accelerator: Accelerator, needed: int) -> Any:
     free = Budget.free(needed, device)
     neighbours = accelerator.num_processes if several else 1  # at most; they share the host's memory
     budget: dict[Any, int] = {
-        own: size // (neighbours if own.type == "cpu" else 1) for own, size in free.devices.items()
+        own: size // (neighbours if shares_host_memory(own) else 1) for own, size in free.devices.items()
     }
     budget |= {"cpu": free.host // neighbours} if free.host else {}
     if base.max_memory is not None:
