@@ -52,5 +52,12 @@ def from_first(pipeline: Any, own: Any) -> Any:
     return ranks_of(pipeline.transformer).patient.every_value(own)[0]
 
 
+def record_success() -> None:
+    if _processes() > 1:
+        from ..parallel import ranks
+
+        ranks.record_success()
+
+
 def _processes() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import app, chat, check, convert, generate, plan, search, train
+from . import app, chat, check, convert, distributed, generate, plan, search, train
 from .mistakes import describe_mistake
 
 _COMMANDS = (generate, chat, app, plan, check, convert, train, search)
@@ -46,7 +46,10 @@ def run_command(arguments: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = partial(_show_warning, set())
-            return arguments.run(arguments) or 0
+            status = arguments.run(arguments) or 0
+        if status == 0:
+            distributed.record_success()
+        return status
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

@@ -81,11 +81,11 @@ class Group:
     def _run(self, collective: Callable[..., Any], *arguments: Any, **options: Any) -> None:
         try:
             collective(*arguments, group=self.handle, **options)
-        except torch.OutOfMemoryError:
-            raise
+        except (torch.OutOfMemoryError, torch.AcceleratorError, distributed.DistBackendError):
+            raise  # NCCL starts at the first collective, and names the cause of a fault on its message's last lines
         except RuntimeError as error:  # gloo has no class of its own for a lost peer
             raise ConnectionError(
-                f"Another rank has stopped, or has not answered within the timeout ({str(error).splitlines()[0]}). "
+                f"Another rank has stopped, or has not answered within the timeout ({error}). "
                 "See that rank's output for the cause, and start the job again."
             ) from error
 

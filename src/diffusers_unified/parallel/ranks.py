@@ -15,6 +15,7 @@ from .config import ParallelConfig, mesh_shape
 from .group import NO_OTHERS, Group
 
 _PATIENCE = timedelta(days=30)
+_has_succeeded = False
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,12 @@ def join(config: ParallelConfig, device: torch.device) -> Ranks:
     shape = mesh_shape(config, process_count())
     if process_count() == 1:
         return ALONE
+    backend = _available_backend(device)
     if device.type != "cpu":
         torch.accelerator.set_device_index(device)
     if not distributed.is_initialized():
-        distributed.init_process_group(distributed.get_default_backend_for_device(device))
-        atexit.register(_leave)
+        distributed.init_process_group(backend)
+        atexit.register(_leave, device)
 
     def groups(kind: str, timeout: timedelta, *sizes: int) -> list[Group]:
         shared = iter(_mesh_axes(distributed.group.WORLD, kind, timeout, tuple(size for size in sizes if size > 1)))
@@ -88,7 +90,29 @@ def _mesh_axes(world: Any, device_type: str, timeout: timedelta, sizes: tuple[in
     return [Group.of(axis) for axis in axes]
 
 
-def _leave() -> None:
+def _available_backend(device: torch.device) -> str:
+    if not distributed.is_available():
+        raise ValueError("This build of torch has no torch.distributed. Run one process, or install another build.")
+    backend = distributed.get_default_backend_for_device(device)
+    if not distributed.is_backend_available(backend):
+        raise ValueError(
+            f"Ranks on {device.type} need {backend.upper()}, which this build of torch lacks. On Windows, use WSL 2. "
+            "Or run one process: device_map='auto' (--device auto) spreads a model over every GPU."
+        )
+    return backend
+
+
+def record_success() -> None:
+    """Say that this rank has done all its work, so that it may wait for the others as it exits."""
+    global _has_succeeded
+    _has_succeeded = True
+
+
+def _leave(device: torch.device) -> None:
+    # Destroying a GPU's group waits for the other ranks. After a failure they are waiting for this one in a collective,
+    # and torchrun would never see it die. An exit handler cannot see the exit status, so success must be recorded.
+    if device.type != "cpu" and not _has_succeeded:
+        return
     _mesh_axes.cache_clear()
     if distributed.is_initialized():
         distributed.destroy_process_group()
