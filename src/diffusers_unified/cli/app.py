@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import tempfile
+import warnings
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,8 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     pipeline = options.load_pipeline(arguments, lambda _: None)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the visitors' pictures are deleted
     with tempfile.TemporaryDirectory(prefix="diffusers-unified-") as folder:
-        # Gradio reads these as it is imported, and serves any file in that folder.
-        os.environ.update(GRADIO_TEMP_DIR=folder, GRADIO_ANALYTICS_ENABLED="False")
+        _set_environment(folder, arguments.host)
         from .page.server import serve
         from .page.studio import Studio
 
@@ -43,6 +43,20 @@ def run(arguments: argparse.Namespace) -> None:
             print(url, flush=True)
             while not Event().wait(1):  # on Windows, Ctrl-C does not end an endless wait
                 pass
+
+
+def _set_environment(folder: str, host: str) -> None:
+    """Before Gradio is imported. Its variables could make it serve other files, move the page or never return."""
+    settings = {"GRADIO_TEMP_DIR": folder, "GRADIO_ANALYTICS_ENABLED": "False"}  # it serves any file in that folder
+    ignored = sorted(name for name in os.environ if name.startswith("GRADIO_") and name not in settings)
+    if ignored:
+        warnings.warn(f"The page takes only the command's options, and ignores {', '.join(ignored)}.", stacklevel=1)
+    for name in ignored:
+        del os.environ[name]
+    os.environ.update(settings)
+    # Gradio starts by calling its own address, which a proxy cannot reach. It calls 0.0.0.0 "localhost".
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    os.environ["no_proxy"] = ",".join(filter(None, [exempt, host, "localhost"]))
 
 
 def _free_port(host: str, wanted: int | None) -> int:

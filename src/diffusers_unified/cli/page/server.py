@@ -24,7 +24,7 @@ _POSTED_TO = re.compile(r"/gradio_api/(upload|queue/join|cancel)")
 
 @contextmanager
 def serve(studio: Studio, host: str, port: int) -> Iterator[str]:
-    """Yields the page's address. Each choice is spelt out, as Gradio would take it from the environment otherwise."""
+    """Yields the page's address. The caller clears Gradio's environment variables, as not all can be overridden."""
     if not (private := _is_loopback(host)):
         warnings.warn(f"There is no login: whoever can reach {host} can use the model.", stacklevel=1)
     page = build_page(studio).queue(api_open=False)
