@@ -16,6 +16,18 @@ for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"):
 from tests import tiny  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cuda:0", help="where the tests marked gpu run; cpu tries them without a GPU")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports no other test, so that it needs none of their packages."""
+    is_gpu_test = collection_path.parent == tiny.ROOT / "tests" / "gpu"
+    if config.option.markexpr == "gpu" and collection_path.is_file() and not is_gpu_test:
+        return True
+    return None
+
+
 def pytest_unconfigure():
     shutil.rmtree(os.environ["HF_HOME"], ignore_errors=True)
 

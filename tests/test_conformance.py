@@ -38,10 +38,3 @@ def test_the_model_chooses_the_publishers_size(case):
     """Without the case's noise, whose shape would give the size away."""
     output = cases.run(case, load_for(case, dtype=torch.float32), latents=None, num_inference_steps=1)
     assert output.images.shape == cases.read(case)[1]["images"].shape
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("case", cases.NAMES)
-def test_on_a_gpu(case):
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        cases.check(case, load_for(case, dtype=torch.float32, device_map="cuda"))

@@ -89,15 +89,6 @@ def test_one_read_back_from_the_device(tokens, monkeypatch):
     assert reads == ["tolist"]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@torch.no_grad()
-def test_on_a_gpu_in_bfloat16():
-    layer, hidden, chosen, weights = random_layer(3, tokens=50)
-    expected = token_by_token(layer, hidden, chosen, weights)
-    output = layer.to("cuda", torch.bfloat16)(hidden.to("cuda", torch.bfloat16), chosen.cuda(), weights.cuda())
-    torch.testing.assert_close(output.float().cpu(), expected, atol=0.02, rtol=0.02)
-
-
 @torch.no_grad()
 def test_experts_that_cannot_be_stacked_for_lack_of_memory_are_tried_once(monkeypatch):
     experts, tries = Experts(FusedSwiGLU(16, 16) for _ in range(2)), []

@@ -1,6 +1,5 @@
 import re
 
-import pytest
 import torch
 from transformers import QuantizedCache
 
@@ -44,13 +43,6 @@ def test_an_fp8_cache_under_a_sparse_prefill():
     chunked = generate(model, ids, 1, cache=QuantizedCache("fp8", model.config), prefill_chunk_size=200)
     assert_different(chunked[:, 0], exact[:, 0])  # later chunks read the rounded keys
     assert torch.cosine_similarity(chunked[0, 0], exact[0, 0], dim=0) > 0.95
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="transformers offloads a cache only from a CUDA device")
-def test_a_cache_on_the_host_under_a_sparse_prefill():
-    model, ids = sparse_model().cuda(), tokens(600).cuda()
-    offloaded = generate(model, ids, cache_implementation="offloaded", prefill_chunk_size=200)
-    assert_same(offloaded, generate(model, ids), 1e-3)
 
 
 def test_a_linear_rope_factor_scales_distances():

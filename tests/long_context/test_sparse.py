@@ -103,7 +103,7 @@ def test_a_share_of_the_heads_takes_one_pattern_but_not_several():
 
 
 def test_the_triton_kernel_equals_dense_attention_under_the_mask():
-    """On a GPU if there is one, or else in Triton's interpreter, which must be chosen before Triton is imported."""
+    """In Triton's interpreter, which must be chosen before Triton is imported."""
     pytest.importorskip("triton")
-    environment = os.environ | {"TRITON_INTERPRET": "0" if torch.cuda.is_available() else "1"}
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
     assert run_python("-m", "tests.long_context.triton_check", env=environment).split() == ["equal"] * 6

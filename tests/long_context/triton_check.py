@@ -7,16 +7,12 @@ from diffusers_unified.long_context.patterns import AShape, BlockSparse, Vertica
 from tests.long_context import reference
 
 torch.manual_seed(0)
-device = "cuda" if torch.cuda.is_available() else "cpu"
 for pattern in (AShape(70, 17), VerticalSlash(70, 101), BlockSparse(3)):
     for query_count, key_count, size, dtype in ((530, 530, 16, torch.float32), (150, 700, 24, torch.float16)):
         queries, (keys, values) = torch.randn(2, query_count, size).to(dtype), torch.randn(2, key_count, size).to(dtype)
         expected = reference.sparse_attention(
             [pattern] * 2, queries.float(), keys[None].float(), values[None].float(), 0.4
         )
-        queries, keys, values = (part.to(device) for part in (queries, keys, values))
         output = triton_kernel.attend(queries, keys, values, pattern.select(queries, keys, 0.4), 0.4)
-        torch.testing.assert_close(
-            output.cpu().float(), expected, rtol=0, atol=1e-5 if dtype == torch.float32 else 5e-3
-        )
+        torch.testing.assert_close(output.float(), expected, rtol=0, atol=1e-5 if dtype == torch.float32 else 5e-3)
         print("equal")

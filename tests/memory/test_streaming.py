@@ -347,20 +347,6 @@ def test_two_threads_on_one_pipeline(name):
         assert_same(list(threads.map(lambda job: job(), jobs * 2)), expected * 2, atol=0)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("max_memory", [{0: "500KB"}, {0: "500KB", "cpu": "1MB"}, {0: "500KB", "cpu": "1GB"}])
-def test_three_tiers_on_a_gpu(name, max_memory):
-    expected = everything(tiny.load(name, device_map="cuda"))
-    assert_same(everything(tiny.load(name, max_memory=max_memory)), expected, atol=2e-3)
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_layers_on_a_second_gpu(name):
-    pipe = tiny.load(name, max_memory={0: "500KB", 1: "500KB"})
-    assert 1 in pipe.hf_device_map.values()
-    assert_same(everything(pipe), everything(tiny.load(name, device_map="cuda")), atol=2e-3)
-
-
 def test_control_c_leaves_no_piece_of_a_weight_behind():
     def control_c(*_):
         raise KeyboardInterrupt

@@ -148,12 +148,6 @@ def test_mistakes_are_named(tmp_path):
         load_streamed(tmp_path)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu(tmp_path):
-    expected = generate(save(tmp_path))
-    tiny.assert_same(generate(load_streamed(tmp_path, max_memory={0: "400KB", "cpu": "400KB"})), expected, atol=2e-3)
-
-
 def test_a_mixture_outside_the_experts_interface_gets_a_warning(tmp_path):
     save(tmp_path, "llama4_text")
     with pytest.warns(UserWarning, match="layers stream whole"):

@@ -124,8 +124,3 @@ def test_diffusers_offloading(pipe, offload):
         images, *tokens = everything(pipe)
         assert_same(images, expected[0])
         assert tokens == list(expected[1:])
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_cpu_generator_gives_the_same_picture_on_a_gpu(name):
-    assert_same(draw(tiny.load(name, device_map="cuda")).cpu(), draw(tiny.load(name)), atol=0.02)

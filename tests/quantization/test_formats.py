@@ -143,9 +143,3 @@ def test_the_gpu_kernel_compiles_to_tensor_core_code(capability, bits, rows, tmp
     source = triton.compiler.ASTSource(packed_product, dict(zip(packed_product.arg_names, types, strict=True)), chosen)
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
     assert "mma" in compiled.asm["ptx"] and compiled.asm["cubin"]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("bits", [4, 8])
-def test_the_gpu_kernel_is_taken_on_a_gpu(bits):
-    assert kernels._kernel(bits, torch.device("cuda", 0), torch.bfloat16) is not None
