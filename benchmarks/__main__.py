@@ -1,9 +1,9 @@
 """Rerun the benchmarks behind every figure in the docs, one after another. It takes hours on two cores.
 
-python -m benchmarks [NAME...] [--book BOOK.txt] [--releases FOLDER] ...
+python -m benchmarks [NAME...] [--small] [--book BOOK.txt] [--releases FOLDER] ...
 
-A benchmark whose input or peer is not given is skipped, and named at the end. Those that compare with bitsandbytes,
-kvpress, cache-dit or llama.cpp need that package (for llama.cpp, gguf) to be importable.
+A benchmark whose input, peer package or GPU is missing is skipped, and named at the end. With --small each one runs at
+tiny sizes, which shows in minutes that it works, but gives none of the docs' figures.
 """
 
 import argparse
@@ -11,10 +11,16 @@ import os
 import shlex
 import subprocess
 import sys
+import time
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from string import Formatter
 
+import torch
+
 from .checkpoints import DEFAULT_FOLDER
+from .small import LABEL, parse_arguments
 
 INPUTS = {
     "book": "The Adventures of Sherlock Holmes, as plain text",
@@ -25,63 +31,99 @@ INPUTS = {
     "llama_cpp": "the folder of llama.cpp's programs",
     "vllm_python": "a Python with vLLM's CPU build",
 }
+
+
+@dataclass(frozen=True)
+class Command:
+    """The arguments of `python -m`: `common`, then `full` or `small`, then `optional` if its inputs are given."""
+
+    common: str
+    full: str = ""
+    small: str = "--small"
+    optional: str = ""
+    peer: str | None = None  # a package that it imports
+
+
 _RANKS = "torch.distributed.run --nproc-per-node 2 -m benchmarks.parallel"
-_DISTIL = "{releases}/HunyuanImage-3.0-Instruct-Distil"
+_DISTIL = "benchmarks.rehearsal {releases}/HunyuanImage-3.0-Instruct-Distil"
+_DENSE = "benchmarks.rehearsal {releases}/SenseNova-U1-8B-MoT"
+_BRIEF_REHEARSAL = "--layers 1 --side 32"
 _ONE_THREAD = ("benchmarks.long_speed", "benchmarks.rehearsal")
-# Arguments of `python -m`, by the page that has the figures.
+# By the page that has the figures.
 COMMANDS = {
     "benchmarks": [
-        "benchmarks.publisher sensenova-u1 --peer {sensenova} --peer-python {peer_python}",
-        "benchmarks.publisher hunyuan --peer {hunyuan} --peer-python {peer_python}",
-        "benchmarks.overhead",
-        "benchmarks.streamed_decoding --tokens 32",
-        "benchmarks.streamed_step --repeats 3",
-        f"benchmarks.rehearsal {_DISTIL} --budget 10GiB",
-        f"benchmarks.rehearsal {_DISTIL} --budget 6GiB --int4",
-        "benchmarks.rehearsal {releases}/SenseNova-U1-8B-MoT --budget 4.5GiB",
-        "benchmarks.precision",
+        Command("benchmarks.publisher sensenova-u1 --peer {sensenova} --peer-python {peer_python}"),
+        Command("benchmarks.publisher hunyuan --peer {hunyuan} --peer-python {peer_python}"),
+        Command("benchmarks.overhead"),
+        Command("benchmarks.streamed_decoding", "--tokens 32"),
+        Command("benchmarks.streamed_step", "--repeats 3"),
+        Command(_DISTIL, "--budget 10GiB", f"--budget 2GiB {_BRIEF_REHEARSAL}"),
+        Command(f"{_DISTIL} --int4", "--budget 6GiB", f"--budget 1GiB {_BRIEF_REHEARSAL}"),
+        Command(_DENSE, "--budget 4.5GiB", f"--budget 300MB {_BRIEF_REHEARSAL}"),
+        Command("benchmarks.precision"),
     ],
-    "memory": ["benchmarks.full_size_plans {releases}"],
-    "builtin-model": ["builtin_model.score"],
+    "gpu": [Command("benchmarks.gpu -o {folder}/gpu-report.md", small="--small --device {device}")],
+    "memory": [Command("benchmarks.full_size_plans {releases}")],
+    "builtin-model": [Command("builtin_model.score", small="--trials 2")],
     "quantization": [
-        "benchmarks.quantized_quality experts {book}",
-        "benchmarks.quantized_quality activations {book}",
-        "benchmarks.quantized_toy",
-        "benchmarks.quantized_decoding --llama-cpp {llama_cpp} --profile",
+        Command("benchmarks.quantized_quality experts {book}", peer="bitsandbytes"),
+        Command("benchmarks.quantized_quality activations {book}"),
+        Command("benchmarks.quantized_toy"),
+        Command("benchmarks.quantized_decoding --profile", optional="--llama-cpp {llama_cpp}"),
     ],
     "training": [
-        "benchmarks.toy_training",
-        "benchmarks.streamed_training {book}",
-        f"benchmarks.rehearsal {_DISTIL} --budget 6GiB --train",
+        Command("benchmarks.toy_training"),
+        Command("benchmarks.streamed_training {book}"),
+        Command(f"{_DISTIL} --train", "--budget 6GiB", f"--budget 2GiB {_BRIEF_REHEARSAL}"),
     ],
     "parallel": [
-        f"{_RANKS} sensenova-u1-dense --modes guidance tensor sequence --side 32 --steps 2",
-        f"{_RANKS} sensenova-u1-dense --modes guidance tensor sequence",
-        f"{_RANKS} flux --side 24",
-        f"{_RANKS} hunyuan-image-3-instruct --modes tensor expert --dtype bfloat16",
-        "benchmarks.parallel_estimate",
+        Command(f"{_RANKS} sensenova-u1-dense --modes guidance tensor sequence --steps 2", "--side 32"),
+        Command(f"{_RANKS} sensenova-u1-dense --modes guidance tensor sequence"),
+        Command(f"{_RANKS} flux", "--side 24"),
+        Command(f"{_RANKS} hunyuan-image-3-instruct --modes tensor expert --dtype bfloat16"),
+        Command("benchmarks.parallel_estimate"),
     ],
-    "step-cache": ["benchmarks.step_cache", "benchmarks.step_cache_flux"],
+    "step-cache": [Command("benchmarks.step_cache"), Command("benchmarks.step_cache_flux", peer="cache_dit")],
     "long-context": [
-        "benchmarks.long_quality {book} {folder}/long-16k",
-        "benchmarks.long_speed {book} {folder}/long-16k --repeats 1",
-        "benchmarks.long_speed {book} {folder}/long-64k --repeats 1 --length 65536 --layers 3 --memory",
-        "benchmarks.long_streaming {book}",
-        "benchmarks.long_vllm --peer-python {vllm_python}",
+        Command("benchmarks.long_quality {book} {folder}/long-16k", peer="kvpress"),
+        Command("benchmarks.long_speed {book} {folder}/long-16k --repeats 1"),
+        Command(
+            "benchmarks.long_speed {book} {folder}/long-64k --repeats 1 --memory",
+            "--length 65536 --layers 3",
+            "--small --layers 1",
+        ),
+        Command("benchmarks.long_streaming {book}"),
+        Command("benchmarks.long_vllm --peer-python {vllm_python}"),
     ],
 }
 
 
-def run(command: str, inputs: dict[str, object]) -> str:
-    if absent := [name for _, name, _, _ in Formatter().parse(command) if name and not inputs[name]]:
-        return f"skipped: give --{absent[0].replace('_', '-')}"
-    arguments = [word.format(**inputs) for word in command.split()]
+def missing_inputs(template: str, inputs: dict[str, object]) -> list[str]:
+    return [name for _, name, _, _ in Formatter().parse(template) if name and not inputs[name]]
+
+
+def run(command: Command, inputs: dict[str, object], small: bool) -> str:
+    """Returns the command's line of the summary."""
+    template = f"{command.common} {command.small if small else command.full}".strip()
+    if missing := missing_inputs(template, inputs):
+        return f"skipped, as it needs --{missing[0].replace('_', '-')}: {template}"
+    if command.peer and not find_spec(command.peer):
+        return f"skipped, as it needs the package {command.peer}: {template}"
+    if template.startswith("benchmarks.gpu") and inputs["device"] == "cpu" and not small:
+        return f"skipped, as it needs a GPU: {template}"
+    left_out = missing_inputs(command.optional, inputs)
+    words = template.split() + ([] if left_out else command.optional.split())
+    arguments = [word.format(**inputs) for word in words]
     print(f"\n$ python -m {shlex.join(arguments)}", flush=True)
     root, environment = Path(__file__).parents[1], dict(os.environ)
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root / "scripts"), os.environ.get("PYTHONPATH")]))
     if arguments[0] in _ONE_THREAD:
         environment["OMP_NUM_THREADS"] = "1"
-    return "FAILED" if subprocess.call([sys.executable, "-m", *arguments], cwd=root, env=environment) else "done"
+    started = time.monotonic()
+    if subprocess.call([sys.executable, "-m", *arguments], cwd=root, env=environment):
+        return f"FAILED: {template}"
+    without = f", without --{left_out[0].replace('_', '-')}" if left_out else ""
+    return f"done in {time.monotonic() - started:.0f} s{without}: {template}"
 
 
 def main() -> int:
@@ -89,18 +131,21 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"part of a command, or one of {', '.join(COMMANDS)}")
     for name, meaning in INPUTS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=os.path.abspath, metavar="PATH", help=meaning)
-    args = parser.parse_args()
+    args = parse_arguments(parser)
     chosen = [
         command
         for page, commands in COMMANDS.items()
         for command in commands
-        if not args.names or any(name == page if name in COMMANDS else name in command for name in args.names)
+        if not args.names or any(name == page if name in COMMANDS else name in command.common for name in args.names)
     ]
     if not chosen:
         parser.error(f"no benchmark is named like {' or '.join(args.names)}")
-    outcomes = {command: run(command, {**vars(args), "folder": DEFAULT_FOLDER}) for command in chosen}
-    print("", *(f"{outcome}: {command}" for command, outcome in outcomes.items()), sep="\n")
-    return "FAILED" in outcomes.values()
+    folder = DEFAULT_FOLDER / "small" if args.small else DEFAULT_FOLDER
+    folder.mkdir(parents=True, exist_ok=True)
+    inputs = vars(args) | {"folder": folder, "device": "cuda" if torch.cuda.is_available() else "cpu"}
+    summary = [run(command, inputs, args.small) for command in chosen]
+    print("", *summary, *([LABEL] if args.small else []), sep="\n")
+    return any(line.startswith("FAILED") for line in summary)
 
 
 if __name__ == "__main__":

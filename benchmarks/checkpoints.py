@@ -58,17 +58,24 @@ MID_SIZE = {
 }
 
 
-def mid_size(name: str, parent: Path) -> Path:
-    """Written once, in bfloat16."""
-    folder = parent / name
+def mid_size(name: str, parent: Path, small: bool = False) -> Path:
+    """Written once. A `small` one has the sizes of the tests' checkpoint."""
+    folder = parent / (f"small-{name}" if small else name)
     if not folder.exists():
-        with staged_folder(folder, "config.json") as staging:
-            copy_small_files(name, staging, MID_SIZE[name])
-            shapes = published_shapes(staging)
-            torch.manual_seed(0)
-            for name, place in lay_out_shards(staging, "model", shapes, "1GB").items():
-                write_tensor(place, random_weight(name, place.shape))
+        write_random_checkpoint(name, folder, {} if small else MID_SIZE[name])
     return folder
+
+
+def write_random_checkpoint(template: str, folder: Path, config_changes: dict, device: str = "cpu") -> None:
+    """In bfloat16. The random numbers are drawn on `device`."""
+    with staged_folder(folder, "config.json") as staging:
+        copy_small_files(template, staging, config_changes)
+        shapes = published_shapes(staging)
+        torch.manual_seed(0)
+        for name, place in lay_out_shards(staging, "model", shapes, "1GB").items():
+            with torch.device(device):
+                weight = random_weight(name, place.shape).to(place.dtype)
+            write_tensor(place, weight)
 
 
 def copy_small_files(template: str, folder: Path, config_changes: dict) -> None:

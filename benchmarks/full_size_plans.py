@@ -15,6 +15,7 @@ from diffusers_unified.training.settings import TrainingSettings
 
 from .checkpoints import DEFAULT_FOLDER
 from .rehearsal import write_sparse_checkpoint
+from .small import parse_arguments
 
 RELEASES = ("SenseNova-U1-8B-MoT", "SenseNova-U1-A3B-MoT", "HunyuanImage-3.0-Instruct")
 _GIB = 2**30
@@ -24,11 +25,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("releases", type=Path)
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where to keep the checkpoints")
+    parser.add_argument("--names", nargs="+", default=RELEASES, help="of the releases")
     parser.add_argument("--gpu", default="14GiB", help="for weights")
     parser.add_argument("--host", default="44GiB", help="for weights")
-    args = parser.parse_args()
+    args = parse_arguments(parser, names=RELEASES[:1])
     print("| GiB | Format | Weights | Least for weights | Drawing | Training | Read from disk a step |")
-    for name in RELEASES:
+    for name in args.names:
         if not (folder := args.folder / f"sparse-{name}").exists():
             write_sparse_checkpoint(args.releases / name, folder)
         read = partial(read_subject, Source(folder), None, None)

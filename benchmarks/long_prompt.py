@@ -8,7 +8,9 @@ import torch
 from safetensors.torch import save_file
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+from .language_models import GRANITE, download
+
+SMALL_LENGTH = 6144  # much less, and the default patterns would keep every key
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folder", type=Path, help="keeps what the dense pass made of this text (1.6 GB), for later runs"
     )
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--length", type=int, default=16384)
 
 
-def load(name: str):
+def load(arguments: argparse.Namespace):
+    name = download(arguments.model, arguments.small)
     # The default experts hold every (token, expert) pair at once: gigabytes at this length.
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, experts_implementation="eager")
     return model.requires_grad_(False), AutoTokenizer.from_pretrained(name)

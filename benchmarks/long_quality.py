@@ -24,7 +24,8 @@ from transformers import DynamicCache
 from diffusers_unified import InfLLMCache, SnapKVCache, disable_sparse_attention, enable_sparse_attention
 from diffusers_unified.long_context.cache import _Layer
 
-from .long_prompt import FACTS, add_arguments, build_prompt, layer_file, load, record_attention
+from .long_prompt import FACTS, SMALL_LENGTH, add_arguments, build_prompt, layer_file, load, record_attention
+from .small import parse_arguments
 from .timing import describe_machine
 
 SCORED, OVERLAP, NEW_TOKENS = 1024, 128, 6
@@ -39,7 +40,7 @@ METHODS = ("dense", *BUDGETS, "snapkv", "snapkv-512", "kvpress", "infllm")
 
 class Trial:
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self.model, self.tokenizer = load(arguments.model)
+        self.model, self.tokenizer = load(arguments)
         self.ids, self.endings = build_prompt(self.tokenizer, arguments.text, arguments.length)
         self.folder: Path = arguments.folder
         self.length: int = arguments.length
@@ -55,7 +56,7 @@ class Trial:
     def read(self, ids: Tensor, start: int, cache, keep: int = 1) -> Tensor:
         """With true positions, which a cache that kvpress has cut no longer knows."""
         positions = torch.arange(start, start + ids.shape[1])[None]
-        return self.model(ids, position_ids=positions, cache=cache, logits_to_keep=keep).logits
+        return self.model(ids, position_ids=positions, past_key_values=cache, logits_to_keep=keep).logits
 
     def reply(self, logits: Tensor, start: int, cache) -> str:
         tokens = [logits[:, -1:].argmax(-1)]
@@ -85,12 +86,12 @@ class Trial:
 
     def sparse(self, method: str) -> dict:
         enable_sparse_attention(self.model, **BUDGETS[method])
-        result = self.prefill(cache=(cache := DynamicCache())) | {"replies": self.ask(cache)}
+        result = self.prefill(past_key_values=(cache := DynamicCache())) | {"replies": self.ask(cache)}
         disable_sparse_attention(self.model)
         return result
 
     def inf_llm(self) -> dict:
-        result = self.prefill(cache=(cache := InfLLMCache(self.model, window=2048, blocks=8)))
+        result = self.prefill(past_key_values=(cache := InfLLMCache(self.model, window=2048, blocks=8)))
         result |= {"device_bytes": cache.nbytes, "replies": []}
         for ending in self.endings:
             logits = self.read(ending, self.length, own := copy.deepcopy(cache))
@@ -145,7 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_arguments(parser)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    arguments = parser.parse_args()
+    arguments = parse_arguments(parser, length=SMALL_LENGTH)
     print(describe_machine())
     trial = Trial(arguments)
     dense = trial.dense_prefill()

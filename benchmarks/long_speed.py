@@ -21,7 +21,8 @@ from diffusers_unified.long_context.selection import tile_starts
 from diffusers_unified.long_context.sparse import SparsePrefill
 from tests.peak_memory import peak_bytes
 
-from .long_prompt import add_arguments, build_prompt, layer_file, load, record_attention
+from .long_prompt import SMALL_LENGTH, add_arguments, build_prompt, layer_file, load, record_attention
+from .small import parse_arguments
 from .timing import describe_machine, seconds
 
 PATTERN = VerticalSlash()
@@ -38,14 +39,14 @@ def dense(queries, keys, values, scale):
 
 
 def record(arguments: argparse.Namespace) -> None:
-    model, tokenizer = load(arguments.model)
+    model, tokenizer = load(arguments)
     model.model.layers = model.model.layers[: arguments.layers]
     record_attention(model, arguments.folder, sparse)
     model.model(build_prompt(tokenizer, arguments.text, arguments.length)[0], use_cache=False)
 
 
 def time_prefill(arguments: argparse.Namespace) -> None:
-    model, tokenizer = load(arguments.model)
+    model, tokenizer = load(arguments)
     ids = build_prompt(tokenizer, arguments.text, arguments.length)[0]
     model.model.layers = model.model.layers[: arguments.layers]
     dense_time = seconds(partial(model, ids, logits_to_keep=1))
@@ -78,7 +79,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="of attention alone")
     parser.add_argument("--memory", action="store_true", help="also the peak of one KV head, by length")
     parser.add_argument("--prefill", action="store_true", help="time the model instead of its attention")
-    arguments = parser.parse_args()
+    arguments = parse_arguments(parser, length=SMALL_LENGTH, repeats=1)
     print(f"{describe_machine()}; {PATTERN}")
     if arguments.prefill:
         return time_prefill(arguments)

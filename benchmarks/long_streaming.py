@@ -17,6 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from diffusers_unified import StreamingLLMCache
 
+from .language_models import SMOLLM, download
+from .small import parse_arguments
 from .timing import describe_machine
 
 CHUNK = 512
@@ -31,24 +33,27 @@ def summed_loss(model, hidden: torch.Tensor, targets: torch.Tensor) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--sink", type=int, default=128)
     parser.add_argument("--window", type=int, default=1920)
-    arguments = parser.parse_args()
+    parser.add_argument("--trained-length", type=int, help="default: the model's")
+    arguments = parse_arguments(parser, sink=16, window=240, trained_length=CHUNK)
+    folder = download(arguments.model, arguments.small)
     print(describe_machine())
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    trained, size = model.config.max_position_embeddings, arguments.sink + arguments.window
-    ids = AutoTokenizer.from_pretrained(arguments.model).encode(
-        arguments.text.read_text(encoding="utf-8"), verbose=False
-    )
-    if len(ids) <= 4 * trained or trained % (size // 2):
-        parser.error(f"The text needs more than {4 * trained} tokens, and half of sink + window must divide {trained}.")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    trained = arguments.trained_length or model.config.max_position_embeddings
+    size = arguments.sink + arguments.window
+    ids = AutoTokenizer.from_pretrained(folder).encode(arguments.text.read_text(encoding="utf-8"), verbose=False)
+    if len(ids) <= 4 * trained or trained % (size // 2) or trained % CHUNK:
+        parser.error(
+            f"The text needs over {4 * trained} tokens. {CHUNK} and (sink + window) / 2 must divide {trained}."
+        )
     inputs, targets = torch.tensor([ids[: 4 * trained]]), torch.tensor(ids[1 : 4 * trained + 1])
 
     cache, streamed = StreamingLLMCache(model, sink=arguments.sink, window=arguments.window), 0.0
     for start in range(0, 4 * trained, CHUNK):
         end = start + CHUNK
-        hidden = model.model(inputs[:, start:end], cache=cache).last_hidden_state[0]
+        hidden = model.model(inputs[:, start:end], past_key_values=cache).last_hidden_state[0]
         if end % trained == 0:
             resident = psutil.Process().memory_info().rss
             print(f"{end} tokens: cache {cache.nbytes / 2**20:.1f} MiB, process {resident / 2**20:.0f} MiB", flush=True)

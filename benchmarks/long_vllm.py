@@ -15,6 +15,8 @@ from pathlib import Path
 
 from diffusers_unified.long_context.vllm_plugin import VARIABLE
 
+from .small import parse_arguments
+
 LENGTHS, CHUNK, NEW_TOKENS = (1500, 90, 700), 1024, 8
 CHOICES = {
     "a-shape": {"pattern": "a-shape", "sink": 16, "window": 100, "min_length": 0},
@@ -57,7 +59,9 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer-python", required=True)
-    peer = parser.parse_args().peer_python
+    parser.add_argument("--patterns", nargs="+", choices=CHOICES, default=list(CHOICES))
+    args = parse_arguments(parser, patterns=["a-shape"])
+    peer = args.peer_python
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
     model = LlamaForCausalLM(
@@ -71,7 +75,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         model.save_pretrained(folder := Path(name))
-        for label, choice in CHOICES.items():
+        for label in args.patterns:
+            choice = CHOICES[label]
             # In a batch, vLLM cuts prompts where it likes, and an estimated pattern depends on the cuts.
             own = prompts if label == "a-shape" else prompts[:1]
             disable_sparse_attention(model)

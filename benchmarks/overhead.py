@@ -6,6 +6,7 @@ python -m benchmarks.overhead
 import argparse
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,15 +17,21 @@ from diffusers_unified.layers.feed_forward import FusedSwiGLU
 
 from .checkpoints import DEFAULT_FOLDER, MID_SIZE, mid_size
 from .publisher import PROMPT
+from .small import parse_arguments
 from .timing import Products, describe_machine, in_turns, seconds
 
 
-def denoising_step(checkpoint: Path, args: argparse.Namespace) -> list[float]:
-    """A guided step at 1024 tokens: the time from the end of one step to the end of the next."""
+def denoising_step(name: str, args: argparse.Namespace) -> list[float]:
+    checkpoint = mid_size(name, args.folder, args.small)
     pipeline = UnifiedPipeline.from_pretrained(checkpoint, dtype=args.dtype, device_map=args.device)
     pipeline.set_progress_bar_config(disable=True)
-    side = 32 * pipeline._cell_size
-    options = {"height": side, "width": side, "think": False, "system_prompt": "", "generator": torch.Generator()}
+    side = args.side * pipeline._cell_size
+    return step_and_products(pipeline, args.repeats, height=side, width=side, system_prompt="")
+
+
+def step_and_products(pipeline: UnifiedPipeline, repeats: int, **options: object) -> list[float]:
+    """The seconds from the end of one step to the end of the next, and those of the step's products alone."""
+    options |= {"think": False, "generator": torch.Generator()}
     products, whole, bare, started = Products(), [], [], 0.0
 
     def after_step(_: object, step: int, *__: object) -> None:
@@ -39,16 +46,19 @@ def denoising_step(checkpoint: Path, args: argparse.Namespace) -> list[float]:
             bare.append(seconds(products.replay))
         started = time.perf_counter()
 
-    pipeline(PROMPT, num_inference_steps=args.repeats + 3, callback_on_step_end=after_step, **options)
-    return in_turns([iter(whole).__next__, iter(bare).__next__], args.repeats)
+    pipeline(PROMPT, num_inference_steps=repeats + 3, callback_on_step_end=after_step, **options)
+    if not products.calls:
+        raise RuntimeError("No matrix product was recorded in the step.")
+    return in_turns([iter(whole).__next__, iter(bare).__next__], repeats)
 
 
 @torch.no_grad()
 def experts_layer(args: argparse.Namespace) -> list[float]:
     """HunyuanImage-3.0's 4096 x 3072 experts, with 512 tokens each on average. A token takes 2 of 4."""
+    width, inner_width = (64, 48) if args.small else (4096, 3072)
     with torch.device(args.device):
-        layer = Experts(FusedSwiGLU(4096, 3072) for _ in range(4)).to(getattr(torch, args.dtype))
-        inputs = torch.randn(1024, 4096, dtype=getattr(torch, args.dtype)), *route(torch.randn(1024, 4), 2)
+        layer = Experts(FusedSwiGLU(width, inner_width) for _ in range(4)).to(getattr(torch, args.dtype))
+        inputs = torch.randn(1024, width, dtype=getattr(torch, args.dtype)), *route(torch.randn(1024, 4), 2)
     with Products() as products:
         layer(*inputs)
     return in_turns([lambda: seconds(lambda: layer(*inputs)), lambda: seconds(products.replay)], args.repeats)
@@ -60,11 +70,12 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--repeats", type=int, default=5)
-    args = parser.parse_args()
+    parser.add_argument("--side", type=int, default=32, help="of the image, in tokens")
+    args = parse_arguments(parser, side=4, repeats=1)
     warnings.filterwarnings("ignore", ".*far from the area")
     print(f"{describe_machine()}\n| Work | Whole | Products alone | Ratio |")
-    works = {f"step of {name}": lambda n=name: denoising_step(mid_size(n, args.folder), args) for name in MID_SIZE}
-    for label, work in {**works, "experts layer": lambda: experts_layer(args)}.items():
+    works = {f"step of {name}": partial(denoising_step, name, args) for name in MID_SIZE}
+    for label, work in {**works, "experts layer": partial(experts_layer, args)}.items():
         whole, bare = work()
         print(f"| {label} | {whole:.3f} s | {bare:.3f} s | {whole / bare:.2f} |", flush=True)
 

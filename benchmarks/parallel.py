@@ -23,13 +23,15 @@ from diffusers_unified.parallel.group import Group
 from tests import tiny_flux
 
 from .checkpoints import DEFAULT_FOLDER, MID_SIZE, mid_size
+from .small import parse_arguments
 from .timing import describe_machine, in_turns, seconds
 
 
-def mid_size_flux(parent: Path) -> Path:
-    if not (folder := parent / "flux").exists():
+def mid_size_flux(parent: Path, small: bool) -> Path:
+    sizes = {} if small else {"heads": 8, "head_size": 128}
+    if not (folder := parent / ("small-flux" if small else "flux")).exists():
         with staged_folder(folder, "model_index.json") as staging:
-            tiny_flux.build(heads=8, head_size=128).save_pretrained(staging)
+            tiny_flux.build(**sizes).save_pretrained(staging)
     return folder
 
 
@@ -76,14 +78,15 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=16, help="of the picture, in tokens")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
+    args = parse_arguments(parser, side=4, steps=1, repeats=1)
     if "RANK" not in os.environ:
         parser.error("start it with torchrun")
     warnings.filterwarnings("ignore", ".*far from the area")
     torch.set_num_threads(1)
     distributed.init_process_group("gloo")
     is_first, ranks = distributed.get_rank() == 0, distributed.get_world_size()
-    checkpoint = partial(mid_size_flux if args.model == "flux" else partial(mid_size, args.model), args.folder)
+    write = mid_size_flux if args.model == "flux" else partial(mid_size, args.model)
+    checkpoint = partial(write, args.folder, args.small)
     if is_first:
         checkpoint()
     distributed.barrier()

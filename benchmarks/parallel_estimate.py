@@ -32,6 +32,8 @@ from diffusers_unified.pipelines.prefix import Prefix, Runner
 from diffusers_unified.pipelines.sensenova_u1.canvas import SenseNovaU1Canvas
 from diffusers_unified.pipelines.step_cache import Moment
 
+from .small import parse_arguments
+
 PREFIX_TOKENS = 512
 Step = Callable[[], object]
 
@@ -120,12 +122,12 @@ def main() -> None:
     parser.add_argument("--tflops", type=float, default=400, help="that a GPU sustains")
     parser.add_argument("--links", type=float, nargs="+", default=[200, 15], help="GB/s that a GPU sends")
     parser.add_argument("--latency", type=float, default=30, help="microseconds a collective")
-    args = parser.parse_args()
+    args = parse_arguments(parser)
     links = " | ".join(f"At {link:g} GB/s" for link in args.links)
     for name, (build, layouts) in MODELS.items():
         print(f"\n{name}\n| GPUs | Degrees | Weights, GiB | TFLOP | Sent, GB | Collectives | {links} |")
         alone = None
-        for degrees in [{}, *layouts]:
+        for degrees in [{}, *(layouts[-1:] if args.small else layouts)]:
             weights, operations, sent = count(build, degrees)
             alone = alone or operations / args.tflops / 1e12
             fixed = operations / args.tflops / 1e12 + len(sent) * args.latency / 1e6

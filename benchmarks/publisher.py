@@ -20,15 +20,16 @@ from PIL import Image
 from diffusers_unified import UnifiedPipeline
 
 from .checkpoints import DEFAULT_FOLDER, MID_SIZE, mid_size
+from .small import parse_arguments
 from .timing import describe_machine, in_turns, seconds
 
 PROMPT = "a red fox in the snow at dawn"
 
 
-def tasks_for(name: str, scratch: Path, steps: int) -> dict[str, dict]:
+def tasks_for(name: str, scratch: Path, steps: int, small: bool) -> dict[str, dict]:
     """Pictures have 256 tokens, a sixteenth of the real ones; system prompts and thoughts shrink alike."""
     is_hunyuan = name.startswith("hunyuan")
-    side, picture = 256 if is_hunyuan else 512, str(scratch / "input.png")
+    side, picture = 256 if is_hunyuan else 64 if small else 512, str(scratch / "input.png")
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (side, side, 3), dtype=np.uint8)).save(picture)
     text = {"prompt": PROMPT, "system_prompt": "1" * (75 if is_hunyuan else 16)}  # a digit is a token
     drawing = {
@@ -44,7 +45,7 @@ def tasks_for(name: str, scratch: Path, steps: int) -> dict[str, dict]:
         tasks["think + edit"] = {**drawing, "image": picture, "think": True, "max_new_tokens": 32}
     else:
         tasks |= {"edit": {**drawing, "image": picture}, "batch of 4": {**drawing, "num_images_per_prompt": 4}}
-    return {**tasks, "decoding": {**text, "max_new_tokens": 128}}
+    return {**tasks, "decoding": {**text, "max_new_tokens": 4 if small else 128}}
 
 
 @contextmanager
@@ -91,15 +92,15 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where to keep the checkpoints")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
+    args = parse_arguments(parser, steps=1, repeats=1)
     warnings.filterwarnings("ignore", ".*far from the area")
     print(f"{describe_machine()}\n| Model | Task | Ours | Publisher's | Speed-up | Agreement |")
     for name in (name for name in MID_SIZE if name.startswith(args.prefix)):
-        checkpoint = mid_size(name, args.folder)
+        checkpoint = mid_size(name, args.folder, args.small)
         pipeline = UnifiedPipeline.from_pretrained(checkpoint, dtype=torch.float32)
         pipeline.set_progress_bar_config(disable=True)
         with tempfile.TemporaryDirectory() as folder, peer_process(args, checkpoint, Path(folder, "peer.log")) as peer:
-            for label, task in tasks_for(name, Path(folder), args.steps).items():
+            for label, task in tasks_for(name, Path(folder), args.steps, args.small).items():
                 print(f"| {name} | {label} | {compare(pipeline, peer, task, Path(folder), args.repeats)} |", flush=True)
 
 

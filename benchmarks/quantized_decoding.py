@@ -13,7 +13,6 @@ import subprocess
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer
 
@@ -23,7 +22,8 @@ from diffusers_unified.memory.buffers import DIRECT_VARIABLE
 from diffusers_unified.pipelines.converting import convert_checkpoint
 
 from .checkpoints import DEFAULT_FOLDER
-from .quantized_quality import GRANITE
+from .language_models import GRANITE, download
+from .small import parse_arguments
 from .streamed_decoding import PROMPT, decode
 from .timing import describe_machine
 
@@ -87,10 +87,10 @@ def llama_seconds(programs: Path, file: Path, tokens: int) -> float:
 
 
 def profile(model: torch.nn.Module, ids: torch.Tensor) -> None:
-    cache, count = model(ids).cache, 8
+    cache, count = model(ids).past_key_values, 8
     with torch.profiler.profile() as recorded:
         for token in ids[0, :count]:
-            model(token.view(1, 1), cache=cache)
+            model(token.view(1, 1), past_key_values=cache)
     events = sorted(recorded.key_averages(), key=lambda event: -event.self_cpu_time_total)
     for event in events[:4]:
         print(f"{event.key}: {event.count // count} calls, {event.self_cpu_time_total / count / 1000:.1f} ms a token")
@@ -107,8 +107,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--profile", action="store_true", help="of a resident int4 token")
-    args = parser.parse_args()
-    original = Path(snapshot_download(GRANITE))
+    args = parse_arguments(parser, folder=DEFAULT_FOLDER / "small", budgets=["170MB"], tokens=3, repeats=1)
+    original = download(GRANITE, args.small)
     prepare(original, args.folder, args.llama_cpp)
     tokenizer, messages = AutoTokenizer.from_pretrained(original), [{"role": "user", "content": PROMPT}]
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").input_ids

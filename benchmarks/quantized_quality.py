@@ -18,20 +18,22 @@ from diffusers_unified import QuantizationConfig, load_streamed
 from diffusers_unified.quantization.layers import quantized_layers
 from diffusers_unified.quantization.svdquant import round_activations
 
-GRANITE, SMOLLM = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+from .language_models import GRANITE, SMOLLM, download
+from .small import parse_arguments
+
 _BATCH_TOKENS = 5120  # enough that unpacking is a small part of the work
 
 Variant = Callable[[], tuple[torch.nn.Module, float]]  # the model, and the bits that a quantised weight takes
 
 
-def ours(name: str, config: QuantizationConfig) -> tuple[torch.nn.Module, float]:
+def ours(name: Path, config: QuantizationConfig) -> tuple[torch.nn.Module, float]:
     model = load_streamed(name, dtype=torch.float32, device_map="cpu", quantization_config=config)
     layers = quantized_layers(model).values()
     stored = sum(part.nbytes for layer in layers for part in layer.parts.values())
     return model, 8 * stored / sum(layer.in_features * layer.out_features for layer in layers)
 
 
-def nf4_experts(name: str) -> tuple[torch.nn.Module, float]:
+def nf4_experts(name: Path) -> tuple[torch.nn.Module, float]:
     """With transformers' defaults: blocks of 64, and scales that are not quantised again."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
@@ -43,7 +45,7 @@ def nf4_experts(name: str) -> tuple[torch.nn.Module, float]:
     return model, 8 * stored / values
 
 
-def plain_w4a4(name: str) -> tuple[torch.nn.Module, float]:
+def plain_w4a4(name: Path) -> tuple[torch.nn.Module, float]:
     model, bits = ours(name, QuantizationConfig("int4"))
     for layer in quantized_layers(model).values():
         layer.register_forward_pre_hook(
@@ -57,7 +59,7 @@ def final_states(model: torch.nn.Module, windows: torch.Tensor) -> torch.Tensor:
     return torch.cat([model.base_model(batch, use_cache=False).last_hidden_state for batch in batches])
 
 
-def compare(name: str, variants: dict[str, Variant], text: str, tokens: int, window: int) -> None:
+def compare(name: Path, variants: dict[str, Variant], text: str, tokens: int, window: int) -> None:
     count = math.ceil(tokens / (window - 1))
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
     windows = ids[: count * window].view(count, window)
@@ -97,16 +99,16 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--tokens", type=int, help="default: 20,000 for experts, 4,000 for activations")
     parser.add_argument("--window", type=int, default=512)
-    args = parser.parse_args()
+    args = parse_arguments(parser, tokens=126, window=64)
     if args.subject == "experts":
-        name, tokens = GRANITE, 20_000
+        name, tokens = download(GRANITE, args.small), 20_000
         variants: dict[str, Variant] = {
             "int8": lambda: ours(name, QuantizationConfig("int8")),
             "int4": lambda: ours(name, QuantizationConfig("int4")),
             "bitsandbytes NF4": lambda: nf4_experts(name),
         }
     else:
-        name, tokens = SMOLLM, 4_000
+        name, tokens = download(SMOLLM, args.small), 4_000
         variants = {
             "plain rounding, W4A4": lambda: plain_w4a4(name),
             "SVDQuant, W4A4": lambda: ours(name, QuantizationConfig("svdquant-int4", quantize_activations=True)),

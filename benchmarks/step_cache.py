@@ -17,6 +17,7 @@ import torch
 from builtin_model.score import draws, edits
 from diffusers_unified import UnifiedPipeline
 
+from .small import parse_arguments
 from .timing import describe_machine, in_turns, seconds
 
 
@@ -56,14 +57,14 @@ def steps_in_the_same_time(pipeline: Any, steps: int, task: Any) -> int:
 
     settings = Setting(pipeline, 1), Setting(pipeline, steps), Setting(pipeline, steps, "taylor")
     one, whole, cached = in_turns([lambda own=own: timer(own) for own in settings], 5)
-    return max(1, round(1 + (steps - 1) * (cached - one) / (whole - one)))
+    return min(steps, max(1, round(1 + (steps - 1) * (cached - one) / (whole - one))))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--trials", type=int, default=50, help="of each task")
-    args = parser.parse_args()
+    args = parse_arguments(parser, steps=12, trials=1)
     torch.set_num_threads(1)
     pipeline = UnifiedPipeline.from_pretrained(None)
     pipeline.set_progress_bar_config(disable=True)

@@ -16,6 +16,7 @@ import torch
 from diffusers_unified import UnifiedPipeline
 from tests import tiny, tiny_flux
 
+from .small import parse_arguments
 from .step_cache import psnr
 from .timing import describe_machine, in_turns, seconds
 
@@ -61,7 +62,7 @@ def main() -> None:
     parser.add_argument("--fewer", type=int, nargs="+", default=[12], help="steps to try with no cache")
     parser.add_argument("--rough", action="store_true", help="leave the timestep's embedder wholly random")
     parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
+    args = parse_arguments(parser, steps=10, fewer=[3], repeats=1)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         original = tiny_flux.build(layers=10)

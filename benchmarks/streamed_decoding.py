@@ -17,13 +17,15 @@ from pathlib import Path
 
 import psutil
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub.constants import HF_HUB_CACHE
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from diffusers_unified import load_streamed, streaming_stats
 from diffusers_unified.memory.buffers import DIRECT_VARIABLE
 
-from .timing import describe_machine
+from .language_models import GRANITE, download
+from .small import parse_arguments
+from .timing import describe_machine, drop_from_page_cache
 
 PROMPT = "Explain how a lighthouse works, and why ships still need them."
 
@@ -33,13 +35,6 @@ class Run:
     tokens: list[int]
     seconds: float  # the mean of a token
     bytes_read: float
-
-
-def drop_from_page_cache(folders: list[Path]) -> None:
-    for file in (file for folder in folders for file in folder.rglob("*") if file.is_file()):
-        descriptor = os.open(file, os.O_RDONLY)
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        os.close(descriptor)
 
 
 def decode(model: torch.nn.Module, ids: torch.Tensor, tokens: int, cold: list[Path]) -> Run:
@@ -65,12 +60,12 @@ def decode(model: torch.nn.Module, ids: torch.Tensor, tokens: int, cold: list[Pa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--budget", default="900MB")
     parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    folder, budget = Path(snapshot_download(args.model)), {"cpu": args.budget}
+    args = parse_arguments(parser, budget="220MB", tokens=3, repeats=1)
+    folder, budget = download(args.model, args.small), {"cpu": args.budget}
     messages = [{"role": "user", "content": PROMPT}]
     ids = (
         AutoTokenizer.from_pretrained(folder)
@@ -79,7 +74,7 @@ def main() -> None:
     )
     os.environ[DIRECT_VARIABLE] = "1"
 
-    with tempfile.TemporaryDirectory(dir=folder.parents[2]) as offload:
+    with tempfile.TemporaryDirectory(dir=HF_HUB_CACHE) as offload:
         stock = AutoModelForCausalLM.from_pretrained
         loaders = {
             "transformers, resident": lambda: stock(folder),

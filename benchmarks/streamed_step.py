@@ -19,6 +19,7 @@ from diffusers_unified.memory.streaming import stores_of
 
 from .checkpoints import DEFAULT_FOLDER, mid_size
 from .publisher import PROMPT
+from .small import parse_arguments
 from .timing import describe_machine, in_turns, seconds
 
 
@@ -66,10 +67,11 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16", help="the files' own; another adds a conversion to each read")
     parser.add_argument("--budget", default="300MB")
     parser.add_argument("--repeats", type=int, default=5)
-    args = parser.parse_args()
+    parser.add_argument("--sides", type=int, nargs="+", default=[32, 64, 128, 256], help="of the images")
+    args = parse_arguments(parser, budget="300KB", repeats=1, sides=[32])
     warnings.filterwarnings("ignore", ".*far from the area")
     os.environ[DIRECT_VARIABLE] = "1"
-    checkpoint = mid_size("hunyuan-image-3-instruct", args.folder)
+    checkpoint = mid_size("hunyuan-image-3-instruct", args.folder, args.small)
     pipelines = [
         UnifiedPipeline.from_pretrained(checkpoint, dtype=args.dtype, max_memory=m)
         for m in (None, {"cpu": args.budget})
@@ -78,7 +80,7 @@ def main() -> None:
         pipeline.set_progress_bar_config(disable=True)
     print(describe_machine())
     print("| Picture | Read | Reads alone | Computing alone | Streamed | Over the larger | Waiting | Readers' CPU |")
-    for side in (32, 64, 128, 256):
+    for side in args.sides:
         print(f"| {side} x {side} | {compare(*pipelines, side, args.repeats)} |", flush=True)
 
 

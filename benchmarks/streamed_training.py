@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from diffusers_unified import load_streamed, streaming_stats
 
-from .quantized_quality import GRANITE
+from .language_models import GRANITE, download
+from .small import parse_arguments
 
 
 def loss_curve(model: torch.nn.Module, batches: torch.Tensor) -> tuple[torch.Tensor, float]:
@@ -37,17 +38,18 @@ def main() -> None:
     parser.add_argument("--budget", default="900MB")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--tokens", type=int, default=64, help="in a step")
-    args = parser.parse_args()
-    ids = AutoTokenizer.from_pretrained(GRANITE)(args.text.read_text(encoding="utf-8"), verbose=False).input_ids
+    args = parse_arguments(parser, budget="350MB", steps=2, tokens=16)
+    folder = download(GRANITE, args.small)
+    ids = AutoTokenizer.from_pretrained(folder)(args.text.read_text(encoding="utf-8"), verbose=False).input_ids
     passages = torch.tensor(ids[len(ids) // 2 :][: 3 * args.tokens]).view(3, 1, -1)
     batches = passages[torch.arange(args.steps) % 3]  # they come round again, so that the loss falls in few steps
 
     # In float32, so that a difference shows a fault and not the dtype.
-    streamed = load_streamed(GRANITE, dtype=torch.float32, max_memory={"cpu": args.budget})
+    streamed = load_streamed(folder, dtype=torch.float32, max_memory={"cpu": args.budget})
     curves = {f"Streamed, {args.budget}": loss_curve(streamed, batches)}
     stats = streaming_stats(streamed)
     del streamed
-    resident = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32, experts_implementation="eager")
+    resident = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     curves["transformers, resident"] = loss_curve(resident, batches)
     for label, (losses, seconds) in curves.items():
         print(f"| {label} | {' '.join(f'{loss:.4f}' for loss in losses)} | {seconds:.1f} CPU seconds a step |")

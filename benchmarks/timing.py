@@ -1,8 +1,10 @@
 """Time things in turns, and find out what a piece of work spends on matrix products."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -42,6 +44,13 @@ class Products(TorchDispatchMode):
     def replay(self) -> None:
         for operation, arguments, options in self.calls:
             operation(*arguments, **options)
+
+
+def drop_from_page_cache(folders: list[Path]) -> None:
+    for file in (file for folder in folders for file in folder.rglob("*") if file.is_file()):
+        descriptor = os.open(file, os.O_RDONLY)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
 
 
 def describe_machine() -> str:

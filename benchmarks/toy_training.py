@@ -13,6 +13,7 @@ from pathlib import Path
 
 from builtin_model import lessons
 
+from .small import parse_arguments
 from .timing import seconds
 
 _OPTIONS = "--learning-rate 3e-3 --schedule cosine --timestep-shift 3 --modules attention fm_head"
@@ -28,12 +29,15 @@ COMMANDS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--picture", type=Path, help="of the first ten trials, before and after")
-    args = parser.parse_args()
+    parser.add_argument("--trials", type=int, default=100)
+    args = parse_arguments(parser, trials=2)
+    briefly = ["--steps", "2", "--samples", "0"] if args.small else []
     with tempfile.TemporaryDirectory() as scratch:
         for name, command in COMMANDS.items():
             whole = [sys.executable, "-m", "diffusers_unified", *shlex.split(command), "-o", Path(scratch, name)]
+            whole += briefly
             print(f"{name}: {seconds(partial(subprocess.run, whole, check=True, capture_output=True)):.0f} s")
-        lessons.score([str(Path(scratch, name)) for name in COMMANDS], 100, args.picture)
+        lessons.score([str(Path(scratch, name)) for name in COMMANDS], args.trials, args.picture)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,5 @@
+"""A GPU's figures in one report: `python -m benchmarks.gpu`."""
+
+from .command import main
+
+__all__ = ["main"]
