@@ -11,8 +11,6 @@ from diffusers_unified.quantization.layers import QuantizedLinear
 from diffusers_unified.quantization.svdquant import SvdQuant, round_activations
 from tests import tiny
 
-CPU = torch.device("cpu")
-
 
 def random_format(kind, rng):
     outputs, inputs = (rng.choice([rng.randint(1, 200), 32 * rng.randint(1, 8)]) for _ in range(2))
@@ -95,7 +93,7 @@ def test_decoding_in_bfloat16_unpacks_nothing_wherever_the_weights_lie(format, m
     assert torch.equal(format.multiply(inputs, shifted), expected)
 
 
-def test_the_wide_cpu_layout_and_the_check_of_kernels(monkeypatch):
+def test_the_wide_cpu_layout(monkeypatch):
     def with_tiles_of_64(inputs, codes, scales):
         tiles = codes.view(-1, inputs.shape[1], 32)
         values = torch.cat([tiles & 15, tiles >> 4], dim=2).transpose(0, 1).flatten(1).float() - 8
@@ -103,11 +101,10 @@ def test_the_wide_cpu_layout_and_the_check_of_kernels(monkeypatch):
         return inputs.float() @ (values * step + centre)
 
     monkeypatch.setattr(kernels, "_cpu_int4", with_tiles_of_64)
+    format, inputs = Int4(96, 128, 64), torch.randn(5, 128)
+    parts = format.pack(torch.randn(96, 128))
     for kernel in (kernels._cpu_int4_in_pairs, kernels._cpu_int4_in_wide_tiles):
-        assert kernels.is_right(kernel, 4, CPU, torch.bfloat16)
-    assert not kernels.is_right(lambda inputs, *_: torch.ones(len(inputs), 96), 4, CPU, torch.bfloat16)
-    with pytest.warns(UserWarning, match="kernel failed"):
-        assert not kernels.is_right(lambda *_: 1 / 0, 4, CPU, torch.bfloat16)
+        assert error(kernel(inputs, *parts.values()), inputs @ format.matrix(parts).T) < 1e-5
 
 
 INTERPRETED = """

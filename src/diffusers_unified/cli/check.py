@@ -42,6 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         failed = [stage.__name__ for stage in checkup.stages if not _run_stage(stage, report)]
         print()
         report.line("Peak", describe_peak())
+        _print_choices(checkup.describe_choices, report)
         report.line("Result", f"FAILED: {', '.join(failed)}" if failed else "ok")
     finally:
         print("```", flush=True)
@@ -49,6 +50,15 @@ def run(arguments: argparse.Namespace) -> int:
         record = {"model": arguments.model, "seed": 0, "prompt": PROMPT, "num_inference_steps": arguments.steps}
         save_picture(checkup.drawn, output, {**record, "width": checkup.drawn.width, "height": checkup.drawn.height})
     return 1 if failed else 0
+
+
+def _print_choices(describe: Callable[[], list[str]], report: Any) -> None:
+    try:
+        lines = describe()
+    except RuntimeError as error:  # a stage may have left the GPU unusable, and the report must still end
+        lines = [f"unknown: {error}"]
+    for index, line in enumerate(lines):
+        report.line("" if index else "Chosen", line)
 
 
 def _run_stage(stage: Callable[[], str], report: Any) -> bool:

@@ -36,6 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     from ..memory.budget import format_bytes
+    from ..pipelines.kernel_report import KernelReport
 
     def listed(label: str, sizes: dict[str, int], link: str = "on") -> Iterator[str]:
         if parts := [f"{format_bytes(size)} {link} {name}" for name, size in sizes.items() if size]:
@@ -48,12 +49,17 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield from listed("Resident", report["resident_bytes"])
     yield from listed("Streamed", report["streamed_bytes"], "of")
     yield from listed("Cache", report["cache_bytes"])
+    if limit := report["host_cache_limit"]:
+        yield f"{'Host cache':<13}unless --max-memory has cpu=SIZE, {limit}"
     yield from listed("Read buffers", {report["device"]: report["buffer_bytes"]})
     peak, activations = (format_bytes(report[key]) for key in ("peak_bytes", "activation_bytes"))
     yield f"{'Peak memory':<13}{peak}, of which activations {activations}"
     if speeds := report["speeds"]:
         source = "disk" if report["direct_reads"] else "page cache"
         yield f"{'Measured':<13}{source} {speeds['disk'] / 1e9:.1f} GB/s, {speeds['operations'] / 1e9:,.0f} GFLOP/s"
+    for index, kernel in enumerate(report["kernels"]):
+        label = "" if index else "Kernels"
+        yield f"{label:<13}{KernelReport(**kernel)}"
     for name in (name for name in ("token", "step") if name in report):
         cost = report[name]
         line = f"{f'Each {name}':<13}reads {format_bytes(cost['disk_bytes'])}"

@@ -1,13 +1,15 @@
 """Routing, and the experts layer that every family uses."""
 
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .expert_store import ExpertStore, ResidentStore
+from .feed_forward import SwiGLU
+from .kernel_choice import Candidate, Choice, Operation, Trial, choose
 
 _GROUPED_TOKENS = 4096  # at a time: the grouped product holds top-k copies of each token
 
@@ -19,8 +21,8 @@ def route(logits: Tensor, top_k: int, normalize: bool = True) -> tuple[Tensor, T
 
 
 def has_grouped_product(hidden: Tensor) -> bool:
-    """Whether torch has a real kernel for it here. Its fallback is a loop that only costs more memory than ours."""
-    return hidden.is_cuda and hidden.dtype == torch.bfloat16 and torch.cuda.get_device_capability(hidden.device)[0] >= 9
+    """Whether it is the chosen way to run resident experts on these tokens."""
+    return hidden.is_cuda and choose_experts_kernel(hidden.device, hidden.dtype).kernel
 
 
 class Experts(nn.ModuleList):
@@ -39,7 +41,11 @@ class Experts(nn.ModuleList):
         """`hidden` is (tokens, width); `chosen` and `weights` come from `route`."""
         if len(hidden) == 1:
             return self._run_one_token(hidden, chosen[0], weights[0])
-        if has_grouped_product(hidden) and (stacks := self.store.stacked(self)):
+        return self.run_tokens(hidden, chosen, weights, grouped=has_grouped_product(hidden))
+
+    def run_tokens(self, hidden: Tensor, chosen: Tensor, weights: Tensor, grouped: bool) -> Tensor:
+        """The grouped matmul runs only if the store can stack the weights."""
+        if grouped and (stacks := self.store.stacked(self)):
             chunks = zip(*(part.split(_GROUPED_TOKENS) for part in (hidden, chosen, weights)), strict=True)
             return torch.cat([self._run_grouped(stacks, *chunk) for chunk in chunks])
         return self._run_in_turn(hidden, chosen, weights)
@@ -81,3 +87,33 @@ class Experts(nn.ModuleList):
 
 def _grouped_linear(hidden: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
     return nn.functional.grouped_mm(hidden, stack.transpose(1, 2), offs=ends)
+
+
+@cache
+def choose_experts_kernel(device: torch.device, dtype: torch.dtype) -> Choice[bool]:
+    """Its kernel is True for the grouped matmul."""
+    grouped = Candidate("grouped matmul", True, _grouped_obstacle(device, dtype))
+    in_turn = Candidate("one expert at a time", False)
+    return choose(Operation("experts", device, dtype, [grouped, in_turn], in_turn, partial(_make_trial, device, dtype)))
+
+
+def _grouped_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Where torch has no kernel for it, its fallback is a loop that only costs more memory than ours."""
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return "the grouped matmul needs bfloat16 on a CUDA device"
+    major, minor = torch.cuda.get_device_capability(device)
+    if major not in (9, 10):
+        return f"the grouped matmul needs compute capability 9 or 10, not {major}.{minor}"
+    return None
+
+
+def _make_trial(device: torch.device, dtype: torch.dtype, large: bool) -> Trial[bool]:
+    tokens, width, count = (2048, 1024, 16) if large else (32, 64, 4)
+    generator = torch.Generator(device).manual_seed(0)
+    with torch.device("meta"):  # so that no random number of the caller's is used up
+        layer = Experts(SwiGLU(width, width // 2) for _ in range(count)).to(dtype)
+    for weight in layer.to_empty(device=device).parameters():
+        weight.normal_(std=width**-0.5, generator=generator)
+    hidden = torch.randn(tokens, width, generator=generator, dtype=dtype, device=device)
+    chosen, weights = route(torch.randn(tokens, count, generator=generator, device=device), top_k=2)
+    return partial(layer.run_tokens, hidden, chosen, weights)

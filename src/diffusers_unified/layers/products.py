@@ -19,7 +19,7 @@ _SHARED_OUT_ROWS = 128
 _SHARED_OUT_VALUES = 2**18  # in a smaller weight, the extra calls cost more than they save
 
 
-@cache
+@torch.compiler.assume_constant_result  # the question would break a graph
 def _lacks_instructions(dtype: torch.dtype) -> bool:
     return dtype in _NATIVE_FLAGS and not any(map(torch.cpu.get_capabilities().get, _NATIVE_FLAGS[dtype]))
 

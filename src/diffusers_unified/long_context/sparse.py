@@ -2,10 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib.util import find_spec
+from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,13 @@ import torch
 from torch import Tensor
 
 from ..layers.attention import attend_causally
+from ..layers.kernel_choice import Candidate, Choice, Operation, Trial, choose, triton_obstacle
 from . import tiled
 from .pattern_file import read_patterns
-from .patterns import PATTERNS, Dense, Pattern, check_count, make_pattern
+from .patterns import PATTERNS, AShape, Dense, Pattern, check_count, make_pattern
 from .selection import TILE, Selection
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Selection, float], Tensor]  # (queries, keys, values, selection, scale)
 
 MIN_LENGTH = 1024
 _without_triton: set[torch.device] = set()
@@ -82,15 +84,14 @@ def choose_prefill(
 
 def attend_selected(queries: Tensor, keys: Tensor, values: Tensor, selection: Selection, scale: float) -> Tensor:
     fits = keys.shape == values.shape and keys.shape[1] <= _LARGEST_HEAD
-    # In float32 the kernel has no tensor cores to use, and takes minutes to compile.
-    if queries.is_cuda and fits and queries.itemsize == 2 and _runs_triton(queries.device):
-        from . import triton_kernel
-
+    if not queries.is_cuda or not fits or queries.device in _without_triton:
+        return tiled.attend(queries, keys, values, selection, scale)
+    if choose_sparse_kernel(queries.device, queries.dtype).kernel is _triton:
         try:
-            return triton_kernel.attend(queries, keys, values, selection, scale)
+            return _triton(queries, keys, values, selection, scale)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # Triton needs a C compiler, and has errors of its own
+        except Exception as error:  # each head size is compiled anew, and may fail where the self-test's did not
             _without_triton.add(queries.device)
             warnings.warn(f"The sparse kernel failed on {queries.device}, so a slower path runs: {error}", stacklevel=1)
     return tiled.attend(queries, keys, values, selection, scale)
@@ -100,10 +101,27 @@ def needs_gradients(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def _runs_triton(device: torch.device) -> bool:
-    return device not in _without_triton and _suits_triton(device)
-
-
 @cache
-def _suits_triton(device: torch.device) -> bool:
-    return find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (8, 0)
+def choose_sparse_kernel(device: torch.device, dtype: torch.dtype) -> Choice[Kernel]:
+    obstacle = triton_obstacle(device, dtype)
+    if obstacle is None and torch.cuda.get_device_capability(device) < (8, 0):
+        obstacle = "the Triton kernel needs compute capability 8.0"
+    gathering: Candidate[Kernel] = Candidate("gathering tiles", tiled.attend)
+    candidates: list[Candidate[Kernel]] = [Candidate("Triton", _triton, obstacle), gathering]
+    make_trial = partial(_make_trial, device, dtype)
+    return choose(Operation("sparse attention", device, dtype, candidates, gathering, make_trial))
+
+
+def _triton(queries: Tensor, keys: Tensor, values: Tensor, selection: Selection, scale: float) -> Tensor:
+    from . import triton_kernel
+
+    return triton_kernel.attend(queries, keys, values, selection, scale)
+
+
+def _make_trial(device: torch.device, dtype: torch.dtype, large: bool) -> Trial[Kernel]:
+    heads, tokens = 4, 4096 if large else 256
+    generator = torch.Generator(device).manual_seed(0)
+    states = torch.randn(heads + 2, tokens, _LARGEST_HEAD, generator=generator, dtype=dtype, device=device)
+    queries, keys, values = states[:heads], states[-2], states[-1]
+    selection = AShape(sink=TILE, window=tokens // 4).selection(heads, keys)
+    return lambda kernel: kernel(queries, keys, values, selection, _LARGEST_HEAD**-0.5)

@@ -3,14 +3,14 @@
 import math
 import os
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from ..checkpoints.header import StoredTensor
+from ..layers.kernel_choice import best_seconds
 from ..layers.products import linear
 from .budget import CPU
 from .links import link_to
@@ -40,12 +40,12 @@ def measure_speeds(
     if to_device := link_to(device):
         source = host_bytes(weight.nbytes).fill_(1)
         to_device.pin(source)
-        link = weight.nbytes / _seconds(lambda: weight.copy_(source.view(dtype).view_as(weight)), device)
+        link = weight.nbytes / best_seconds(lambda: weight.copy_(source.view(dtype).view_as(weight)), device)
     return Speeds(
         disk=_disk_speed(files, folder, direct),
         link=link,
-        memory=weight.nbytes / _seconds(lambda: linear(token, weight), device),
-        operations=2 * len(tokens) * block.numel() / _seconds(lambda: linear(tokens, block), device),
+        memory=weight.nbytes / best_seconds(lambda: linear(token, weight), device),
+        operations=2 * len(tokens) * block.numel() / best_seconds(lambda: linear(tokens, block), device),
     )
 
 
@@ -63,16 +63,4 @@ def _read_speed(file: Path, direct: bool) -> float:
     size, layout = min(file.stat().st_size, _SAMPLE_BYTES), Layout(direct)
     sample = Unit("", (Weight("", StoredTensor(file, 0, torch.uint8, (size,)), torch.uint8),), Kind.DENSE)
     reader, buffer = Reader([file], layout, 0), host_bytes(layout.size(sample))
-    return size / _seconds(lambda: reader.fill(sample, buffer), CPU)
-
-
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The best of three runs."""
-    times = []
-    for _ in range(3):
-        started = time.perf_counter()
-        work()
-        if device != CPU:
-            torch.accelerator.synchronize(device)
-        times.append(time.perf_counter() - started)
-    return min(times)
+    return size / best_seconds(lambda: reader.fill(sample, buffer), CPU)

@@ -17,13 +17,14 @@ from ..checkpoints.hub import Source
 from ..checkpoints.matching import describe
 from ..checkpoints.scanning import scan
 from ..memory.available import free_bytes
-from ..memory.budget import CPU, Budget, format_bytes, parse_device
+from ..memory.budget import CPU, Budget, describe_host_cache_limit, format_bytes, parse_device
 from ..memory.device_map import DISK
 from ..memory.placement import Only
 from ..memory.plan import minimum_bytes, total_bytes
-from ..memory.streaming import streaming_stats
+from ..memory.streaming import stores_of, streaming_stats
 from ..memory.units import Kind, Unit
 from .arguments import warn
+from .kernel_report import report_kernels
 from .layout import Size
 from .loading import load_pipeline, read_blueprint
 from .placement import describe_placement
@@ -145,6 +146,18 @@ class Checkup:
         if not answer.texts[0].strip():
             raise ValueError(f"The answer to {QUESTION!r} is empty. Its tokens are {answer.token_ids[0]}.")
         return f"{QUESTION!r} gets {answer.texts[0]!r} ({len(answer.token_ids[0])} tokens)"
+
+    def describe_choices(self) -> list[str]:
+        """What was chosen for the loaded model on its device, and why."""
+        if self._pipeline is None:
+            return []
+        plans = [store.plan for store in stores_of(self._pipeline)]
+        streamed = [unit for plan in plans for unit in plan.streamed]
+        kernels = report_kernels(self._units, streamed, self._budget.main, self._pipeline.transformer.dtype, True)
+        lines = [str(kernel) for kernel in kernels]
+        if streamed and self._budget.host:
+            lines.append(f"host cache: unless --max-memory has cpu=SIZE, {describe_host_cache_limit()}")
+        return lines
 
     def _need_files(self) -> None:
         if not self._units:

@@ -10,7 +10,7 @@ import torch
 
 from ..checkpoints.hub import Source
 from ..memory.available import free_bytes, shares_host_memory
-from ..memory.budget import CPU, Budget, check_usable, format_bytes
+from ..memory.budget import CPU, Budget, check_usable, describe_host_cache_limit, format_bytes
 from ..memory.device_map import as_device_map
 from ..memory.forecast import (
     Workload,
@@ -28,6 +28,7 @@ from ..models.causal_lm_contents import read_contents
 from ..models.loading import resolve_dtype
 from ..quantization.config import INT4, QuantizationConfig
 from ..quantization.packing import Packer
+from .kernel_report import report_kernels
 from .layout import Size
 from .loading import is_pipeline, read_blueprint
 
@@ -83,6 +84,7 @@ def describe_plan(subject: Subject, max_memory: Any = None, speeds: Speeds | Non
         costs["step"] = pass_cost(plan, DENOISING, workload.step_tokens, attention_operations(subject.config, workload))
     # A token's experts are known only at their layer, so their reads hardly overlap the computing.
     overlaps = {"token": False, "step": plan.buffers.readers > 1}
+    kernels = report_kernels(subject.units, plan.streamed, plan.device, subject.dtype, subject.pipeline is not None)
     report = {
         "format_version": 1,
         "dtype": str(subject.dtype).removeprefix("torch."),
@@ -111,6 +113,8 @@ def describe_plan(subject: Subject, max_memory: Any = None, speeds: Speeds | Non
             for name, cost in costs.items()
         },
         "device_map": as_device_map(plan),
+        "kernels": [asdict(kernel) for kernel in kernels],
+        "host_cache_limit": describe_host_cache_limit() if plan.streamed and budget.host else None,
     }
     return {**report, "advice": list(_advice(subject, plan, budget, speeds))}
 

@@ -4,12 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..layers.kernel_choice import Choice
 from ..layers.products import linear, product_dtype
 from . import kernels
 from .rounding import round_groups
@@ -51,6 +53,9 @@ class Format(ABC):
 
     def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
         """(rows, inputs) -> (rows, outputs)"""
+        return self.multiply_unpacked(inputs, parts)
+
+    def multiply_unpacked(self, inputs: Tensor, parts: Parts) -> Tensor:
         wide = inputs.to(product_dtype(inputs))
         blocks = [linear(wide, self.unpack(parts, rows, wide.dtype)) for rows in self._blocks(inputs)]
         return (blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)).to(inputs.dtype)
@@ -89,8 +94,14 @@ class Int8(Format):
         return parts["weight"][rows].to(_exact(dtype)).mul_(self.scales(parts)[rows, None]).to(dtype)
 
     def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
-        outputs = kernels.int8_product(inputs, parts["weight"], self.scales(parts))
-        return super().multiply(inputs, parts) if outputs is None else outputs
+        kernel = kernels.fused_kernel(8, inputs, _int8_sample)
+        if kernel is None or (inputs.is_cpu and self.inputs % 16):
+            return self.multiply_unpacked(inputs, parts)
+        return kernel(inputs, parts["weight"], self.scales(parts))
+
+    @staticmethod
+    def choose_kernel(rows: int, device: torch.device, dtype: torch.dtype) -> Choice[kernels.Kernel | None]:
+        return kernels.choose_matmul(8, rows, device, dtype, _int8_sample)
 
 
 @dataclass(frozen=True)
@@ -137,11 +148,33 @@ class Int4(Format):
         return values.view(-1, width)[: self.inputs, : rows.stop - rows.start].to(dtype).T
 
     def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
+        kernel = kernels.fused_kernel(4, inputs, _int4_sample)
+        if kernel is None:
+            return self.multiply_unpacked(inputs, parts)
         padded = pad(inputs, (0, -self.inputs % TILE)) if self.inputs % TILE else inputs
-        outputs = kernels.int4_product(padded, parts["weight"], parts["group_scales"])
-        if outputs is None:
-            return super().multiply(inputs, parts)
+        outputs = kernel(padded, parts["weight"], parts["group_scales"])
         return outputs[:, : self.outputs] if self.outputs % TILE else outputs
+
+    @staticmethod
+    def choose_kernel(rows: int, device: torch.device, dtype: torch.dtype) -> Choice[kernels.Kernel | None]:
+        return kernels.choose_matmul(4, rows, device, dtype, _int4_sample)
+
+
+def _int8_sample(outputs: int, inputs: int, generator: torch.Generator) -> kernels.Sample:
+    device = generator.device
+    codes = torch.randint(-127, 128, (outputs, inputs), generator=generator, dtype=torch.int8, device=device)
+    scales = torch.rand(outputs, generator=generator, dtype=torch.bfloat16, device=device) / 127
+    parts = {"weight": codes, "row_scales": scales}
+    return kernels.Sample(codes, scales, partial(Int8(outputs, inputs).multiply_unpacked, parts=parts))
+
+
+def _int4_sample(outputs: int, inputs: int, generator: torch.Generator) -> kernels.Sample:
+    device, format = generator.device, Int4(outputs, inputs, 64)
+    layout = format.layout()
+    codes = torch.randint(256, layout["weight"].shape, generator=generator, dtype=torch.uint8, device=device)
+    scales = torch.rand(layout["group_scales"].shape, generator=generator, dtype=torch.bfloat16, device=device) / 8
+    parts = {"weight": codes, "group_scales": scales}
+    return kernels.Sample(codes, scales, partial(format.multiply_unpacked, parts=parts))
 
 
 def _padded(size: int) -> int:

@@ -1,69 +1,123 @@
-"""Products straight from packed weights. Each gives None where unpacking is the faster way, or the only one.
+"""Matmuls straight from packed weights, and the choice between them and unpacking.
 
-A kernel is used only after it has given the right answer on this device: torch does not promise its CPU layout.
+To add a kernel, list it in `_fused_candidates`. It runs only where it has given the right answer.
 """
 
-import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
+from ..layers.kernel_choice import Candidate, Choice, Operation, Trial, choose, triton_obstacle
 from ..layers.products import product_dtype
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # (inputs, codes, scales)
 
-_ROWS_BESIDE_FLOAT32, _ROWS_BESIDE_BFLOAT16 = 64, 16  # with more, unpacking pays for itself on a CPU
+_FEW_ROWS, _SOME_ROWS, _MANY_ROWS = 4, 48, 1024  # each stands for a range of row counts, and is timed for it
+ROW_RANGES = {_FEW_ROWS: "up to 16 rows", _SOME_ROWS: "17 to 64 rows", _MANY_ROWS: "over 64 rows"}
+_MOST_ROWS_TIMED_ON_CPU = 128
 _VECTOR_BYTES = 32
 _LEAST_GROUP = 32  # that torch takes
+_UNPACKING: Candidate[Kernel | None] = Candidate("unpacking", None)
 
 
-def int8_product(inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor | None:
-    if not _may_gain(inputs) or (inputs.is_cpu and inputs.shape[1] % 16):
-        return None
-    kernel = _kernel(8, inputs.device, inputs.dtype)
-    return None if kernel is None else kernel(inputs, codes, scales)
+@dataclass(frozen=True)
+class Sample:
+    """A packed matrix to check and time kernels on."""
+
+    codes: Tensor
+    scales: Tensor
+    multiply_unpacked: Callable[[Tensor], Tensor]
 
 
-def int4_product(inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor | None:
-    kernel = _kernel(4, inputs.device, inputs.dtype) if _may_gain(inputs) else None
-    return None if kernel is None else kernel(inputs, codes, scales)
+MakeSample = Callable[[int, int, torch.Generator], Sample]  # (outputs, inputs), on the generator's device
 
 
-def _may_gain(inputs: Tensor) -> bool:
+def fused_kernel(bits: int, inputs: Tensor, make_sample: MakeSample) -> Kernel | None:
+    """None where unpacking is the faster way, or the only one."""
     rows = inputs.shape[0]
-    if not inputs.is_cpu or rows <= _ROWS_BESIDE_BFLOAT16:
-        return rows > 0
-    return rows <= _ROWS_BESIDE_FLOAT32 and product_dtype(inputs) == torch.float32
+    if rows == 0:
+        return None
+    timed_rows = _FEW_ROWS if rows <= 16 else _SOME_ROWS if rows <= 64 else _MANY_ROWS
+    case = bits, timed_rows, inputs.device, inputs.dtype, make_sample
+    if not torch.compiler.is_compiling():
+        return choose_matmul(*case).kernel
+    # The choosing must not be traced. Unpacking stays within the graph, and a fused kernel ends it.
+    return None if _unpacks(*case) else _kernel_outside_graph(*case)
+
+
+@torch.compiler.assume_constant_result
+def _unpacks(bits: int, rows: int, device: torch.device, dtype: torch.dtype, make_sample: MakeSample) -> bool:
+    return choose_matmul(bits, rows, device, dtype, make_sample).kernel is None
+
+
+@torch.compiler.disable
+def _kernel_outside_graph(
+    bits: int, rows: int, device: torch.device, dtype: torch.dtype, make_sample: MakeSample
+) -> Kernel | None:
+    return choose_matmul(bits, rows, device, dtype, make_sample).kernel
 
 
 @cache
-def _kernel(bits: int, device: torch.device, dtype: torch.dtype) -> Kernel | None:
-    candidates: list[Kernel] = []
-    if device.type == "cpu" and dtype == torch.bfloat16:  # for other dtypes torch has no vector code
-        candidates = [_cpu_int8] if bits == 8 else [_cpu_int4, _cpu_int4_in_wide_tiles]
-    elif device.type == "cuda" and dtype != torch.float32 and find_spec("triton"):
-        from . import triton_kernels
+def choose_matmul(
+    bits: int, rows: int, device: torch.device, dtype: torch.dtype, make_sample: MakeSample
+) -> Choice[Kernel | None]:
+    """`rows` is a key of `ROW_RANGES`."""
+    fused = _fused_candidates(bits, device, dtype)
+    can_fuse = any(candidate.obstacle is None for candidate in fused)
+    unpacks = can_fuse and _prefers_unpacking(rows, device, dtype)
+    candidates = [_UNPACKING, *fused] if unpacks else [*fused, _UNPACKING]
+    make_trial = partial(_make_trial, make_sample, rows, device, dtype)
+    operation = Operation(f"int{bits} matmul of {ROW_RANGES[rows]}", device, dtype, candidates, _UNPACKING, make_trial)
+    return choose(operation)
 
-        candidates = [partial(triton_kernels.product, bits=bits)]
-    return next((kernel for kernel in candidates if is_right(kernel, bits, device, dtype)), None)
+
+def _fused_candidates(bits: int, device: torch.device, dtype: torch.dtype) -> list[Candidate[Kernel | None]]:
+    if device.type != "cpu":
+        return [Candidate("Triton", partial(_triton, bits=bits), triton_obstacle(device, dtype))]
+    obstacle = None if dtype == torch.bfloat16 else "torch's vector code needs bfloat16"
+    if bits == 8:
+        return [Candidate("torch's kernel", _cpu_int8, obstacle)]
+    return [  # torch does not promise its layout, so the self-test finds the one that it has here
+        Candidate("torch's kernel", _cpu_int4, obstacle),
+        Candidate("torch's kernel on wide tiles", _cpu_int4_in_wide_tiles, obstacle),
+    ]
 
 
-def is_right(kernel: Kernel, bits: int, device: torch.device, dtype: torch.dtype) -> bool:
-    from .formats import Int4, Int8
-
-    format = Int8(96, 128) if bits == 8 else Int4(96, 128, 64)
-    weight, inputs = torch.randn(2, 96, 128, generator=torch.Generator().manual_seed(0), device="cpu")
-    parts, inputs = format.pack(weight), inputs[:5].to(dtype)
-    expected = (inputs.double() @ format.matrix(parts).double().T).float()
-    try:
-        outputs = kernel(*(tensor.to(device) for tensor in (inputs, *parts.values()))).to("cpu", torch.float32)
-    except Exception as error:  # Triton needs a C compiler and a recent GPU, and has errors of its own
-        warnings.warn(f"The {bits}-bit kernel failed on {device}, so weights are unpacked: {error}", stacklevel=1)
+def _prefers_unpacking(rows: int, device: torch.device, dtype: torch.dtype) -> bool:
+    """The rule for when nothing is timed. With enough rows, unpacking pays for itself."""
+    if rows == _FEW_ROWS:
         return False
-    return bool((outputs - expected).norm() < 0.02 * expected.norm())
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) < (8, 0)  # there, Triton uses no tensor cores
+    has_fast_matmul = product_dtype(torch.empty(0, dtype=dtype, device=device)) == dtype
+    return rows == _MANY_ROWS or has_fast_matmul
+
+
+def _make_trial(
+    make_sample: MakeSample, rows: int, device: torch.device, dtype: torch.dtype, large: bool
+) -> Trial[Kernel | None]:
+    outputs, width = 96, 128
+    if device.type == "cpu":
+        rows = min(rows, _MOST_ROWS_TIMED_ON_CPU)
+    if large:
+        outputs = width = 1024 if device.type == "cpu" else 4096
+    generator = torch.Generator(device).manual_seed(0)
+    sample = make_sample(outputs, width, generator)
+    inputs = torch.randn(rows, width, generator=generator, dtype=dtype, device=device)
+
+    def trial(kernel: Kernel | None) -> Tensor:
+        return sample.multiply_unpacked(inputs) if kernel is None else kernel(inputs, sample.codes, sample.scales)
+
+    return trial
+
+
+def _triton(inputs: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
+    from . import triton_kernels
+
+    return triton_kernels.product(inputs, codes, scales, bits)
 
 
 def _aligned(tensor: Tensor) -> Tensor:

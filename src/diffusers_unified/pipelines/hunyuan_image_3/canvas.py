@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...layers.attention import Run
-from ...memory.available import free_bytes
+from ...memory.available import free_bytes, shares_host_memory
 from ...memory.streaming import make_room
 from ..arguments import warn
 from ..canvas import Canvas
@@ -44,8 +44,9 @@ class HunyuanImage3Canvas(Canvas):
         latents = latents / self.vae.config.scaling_factor + self.vae.config.shift_factor
         if not self.vae.use_tiling:
             make_room(self.runner.model, self.vae.decoding_bytes(*self.size), latents.device)
-            # The host cannot recover from running out of memory, so ask first. A GPU can, so just try.
-            if latents.device.type != "cpu" or self.vae.decoding_bytes(*self.size) <= free_bytes(latents.device):
+            # The host cannot recover from running out of memory, so ask first. A discrete GPU can, so just try.
+            can_recover = not shares_host_memory(latents.device)
+            if can_recover or self.vae.decoding_bytes(*self.size) <= free_bytes(latents.device):
                 try:
                     return self.vae.decode(latents).sample
                 except torch.OutOfMemoryError:
