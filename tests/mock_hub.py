@@ -19,6 +19,7 @@ class MockHub:
 
     def reset(self):
         self.repositories, self.downloads, self.tokens = {}, [], set()
+        self.files, self.requests = {}, []  # bytes to serve at any path, and each path that was asked for
 
     def publish(self, repository, folder):
         files = (file for file in folder.rglob("*") if file.is_file())
@@ -48,6 +49,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         hub.tokens.add(self.headers.get("Authorization"))
+        hub.requests.append(path)
+        if path in hub.files:
+            return self.reply(hub.files[path])
         match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path)
         if not match or match[1] not in hub.repositories:
             return self.reply({"error": "not found"}, 404, X_Error_Code="RepoNotFound")

@@ -62,6 +62,25 @@ def usual_file(folder: Path) -> str:
     return f"{_STEMS[from_diffusers]}.safetensors"
 
 
+def choose_single_file(folder: Path, files: list[str]) -> str:
+    """Which of its safetensors `files` holds the weights of a folder that has no index."""
+    for stem in _STEMS:
+        if f"{stem}.safetensors" in files:
+            return f"{stem}.safetensors"
+    if not files:
+        return usual_file(folder)  # not downloaded yet, or missing
+    if any(re.search(r"\d-of-\d", file) for file in files):
+        raise CheckpointError(f"{folder} has shards but no model.safetensors.index.json. {_HOW_TO_FETCH}")
+    # SenseNova-U1.6's "-Native" repository has FP8 and int8 files beside this one, for the publisher's own runtime.
+    candidates = [file for file in files if file.lower().endswith("bf16.safetensors")] or files
+    if len(candidates) > 1:
+        raise CheckpointError(
+            f"{folder} has no model.safetensors.index.json to choose between {shown(candidates)}. "
+            "Put the one that you want in a folder with the JSON and tokenizer files."
+        )
+    return candidates[0]
+
+
 def refuse_other_format(files: list[Path]) -> None:
     for file in files:
         if file.suffix in _OTHER_FORMATS:
@@ -84,12 +103,6 @@ def _stays_inside(folder: Path, file: str) -> bool:
 
 def _single_file(folder: Path) -> str:
     files = sorted(file.name for file in folder.glob("*.safetensors") if not file.name.startswith("."))
-    for stem in _STEMS:
-        if f"{stem}.safetensors" in files:
-            return f"{stem}.safetensors"
     if not files:
         refuse_other_format(sorted(folder.glob("*")))
-        return usual_file(folder)  # not downloaded yet, or missing
-    if len(files) > 1 or re.search(r"\d-of-\d", files[0]):
-        raise CheckpointError(f"{folder} has shards but no model.safetensors.index.json. {_HOW_TO_FETCH}")
-    return files[0]
+    return choose_single_file(folder, files)

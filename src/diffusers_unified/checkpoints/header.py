@@ -92,6 +92,12 @@ def parse_header(stream: BinaryIO, file: Path, file_bytes: int) -> dict[str, Sto
     return tensors
 
 
+def parse_dtype(dtype: str, tensor_name: str) -> torch.dtype:
+    if dtype not in DTYPES:
+        raise _damaged(f"{shown(tensor_name)} has the dtype {shown(dtype)}")
+    return DTYPES[dtype]
+
+
 @contextmanager
 def _opened(file: Path) -> Iterator[BinaryIO]:
     try:
@@ -129,10 +135,9 @@ def _read_entries(stream: BinaryIO, file_bytes: int) -> tuple[dict[str, Any], in
 def _tensor(name: str, entry: Any, file: Path, data_start: int) -> StoredTensor:
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, end]} if len(shape) <= MAX_AXES:
-            if dtype not in DTYPES:
-                raise _damaged(f"{shown(name)} has the dtype {shown(dtype)}")
+            known_dtype = parse_dtype(dtype, name)
             if all(type(number) is int and 0 <= number < 2**62 for number in (start, end, *shape)):
-                tensor = StoredTensor(file, data_start + start, DTYPES[dtype], tuple(shape))
+                tensor = StoredTensor(file, data_start + start, known_dtype, tuple(shape))
                 # torch multiplies the other sides of an empty tensor too.
                 if tensor.nbytes == end - start and math.prod(filter(None, shape)) < 2**59:
                     return tensor

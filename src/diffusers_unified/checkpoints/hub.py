@@ -1,17 +1,18 @@
 """Turn a path or a Hub id into a local folder."""
 
+import glob
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, parse_safetensors_file_metadata, snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import get_cached_repo_tree, hf_hub_download, parse_safetensors_file_metadata, snapshot_download
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, HFValidationError, IncompleteSnapshotError
 from huggingface_hub.utils import validate_repo_id
 
-from .folder import HeaderReader, Tensors, indexed_shards, refuse_other_format, usual_file
-from .header import DTYPES, StoredTensor, read_header
+from .folder import HeaderReader, Tensors, choose_single_file, indexed_shards, refuse_other_format, usual_file
+from .header import StoredTensor, parse_dtype, read_header
 
 LICENCE_FILES = ("LICENSE*", "NOTICE*", "Notice*")
 # Two of the publishers' Python files hold their system prompts. They are parsed, never run.
@@ -51,11 +52,30 @@ class Source:
     def fetch_weights(self, root: Path, folders: Iterable[Path]) -> None:
         """Download the weights that belong in these folders under `root`, and no adapters that lie beside them."""
         if not self.is_local:
-            self.download([file.relative_to(root).as_posix() for file in _weight_files(folders)], root)
+            names = [file.relative_to(root).as_posix() for file in self._weight_files(folders)]
+            self.download(map(glob.escape, names), root)
 
     def lacks_weights(self, folders: Iterable[Path]) -> bool:
         """Whether `fetch_weights` has anything to download."""
-        return not (self.is_local or self.local_files_only or all(file.exists() for file in _weight_files(folders)))
+        if self.is_local or self.local_files_only:
+            return False
+        return not all(file.exists() for file in self._weight_files(folders))
+
+    def safetensors_files(self, folder: Path) -> list[str]:
+        """Their names in a folder of the cache, downloaded or not. Any download leaves the listing in the cache."""
+        snapshot = next(path for path in (folder, *folder.parents) if path.parent.name == "snapshots")
+        try:
+            tree = get_cached_repo_tree(os.fspath(self.name), revision=snapshot.name, cache_dir=self.cache_dir)
+            files = [snapshot / entry.path for entry in tree]
+        except CachedRepoTreeNotFoundError:  # offline, in a cache that was filled a file at a time
+            files = list(folder.glob("*"))
+        return sorted(file.name for file in files if file.parent == folder and file.match("[!.]*.safetensors"))
+
+    def _weight_files(self, folders: Iterable[Path]) -> list[Path]:
+        return [folder / name for folder in folders for name in indexed_shards(folder) or [self._single_file(folder)]]
+
+    def _single_file(self, folder: Path) -> str:
+        return choose_single_file(folder, self.safetensors_files(folder))
 
     def fetch_file(self, root: Path, file: Path, folder: Path) -> Path:
         """Download a file that belongs under `root` into `folder`, and not into the cache."""
@@ -75,10 +95,12 @@ class Source:
         def read(file: Path) -> Tensors:
             if file.exists():
                 return read_header(file)
+            if file.name == usual_file(file.parent):  # a guess, as nothing in the folder says what the Hub has
+                file = file.with_name(self._single_file(file.parent))
             name, commit = (subfolder / file.relative_to(root)).as_posix(), self._commit(root)
             tensors = self.ask_hub(parse_safetensors_file_metadata, name, revision=commit).tensors
             return {
-                key: StoredTensor(file, t.data_offsets[0], DTYPES[t.dtype], tuple(t.shape))
+                key: StoredTensor(file, t.data_offsets[0], parse_dtype(t.dtype, key), tuple(t.shape))
                 for key, t in tensors.items()
             }
 
@@ -94,7 +116,7 @@ class Source:
         options: dict[str, Any] = {"cache_dir": self.cache_dir, "local_files_only": self.local_files_only}
         return Path(
             self.ask_hub(
-                snapshot_download,
+                _download_or_find_snapshot,
                 revision=revision,
                 force_download=self.force_download,
                 allow_patterns=[(subfolder / pattern).as_posix() for pattern in patterns],
@@ -113,9 +135,14 @@ class Source:
         except Exception as error:  # its HTTP library changes between versions, and has errors of its own
             raise OSError(
                 f"{name} is not a local folder, and the Hub did not serve it: {' '.join(str(error).split())[:300]} "
-                "Check the name, the connection and the disk space. A gated repository needs `hf auth login`."
+                "Check the name, the connection and the disk space. For a gated repository, accept its terms on its "
+                "page on the Hub, and then run `hf auth login`."
             ) from error
 
 
-def _weight_files(folders: Iterable[Path]) -> list[Path]:
-    return [folder / file for folder in folders for file in indexed_shards(folder) or [usual_file(folder)]]
+def _download_or_find_snapshot(name: str, **options: Any) -> str:
+    """Offline, another loader's cache may lack files that match but are not needed. Later checks name the others."""
+    try:
+        return snapshot_download(name, **options)
+    except IncompleteSnapshotError as error:
+        return error.snapshot_path

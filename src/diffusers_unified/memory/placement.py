@@ -9,7 +9,7 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
 from tqdm.auto import tqdm
 
-from ..checkpoints.header import StoredTensor
+from ..checkpoints.header import CheckpointError, StoredTensor
 from .available import free_bytes
 from .budget import CPU, Budget, check_usable, format_bytes, parse_device
 from .device_map import DISK, as_device_map, plan_from_map
@@ -63,6 +63,8 @@ def plan_before_download(
     """Raise what loading would raise later, from the headers alone."""
     try:
         units = list_units()
+    except CheckpointError:
+        raise
     except OSError:
         return  # a mirror that serves no ranges; the download will say if anything else is wrong
     plan = plan_placement(units, device_map, max_memory, reserve)
