@@ -35,6 +35,10 @@ def test_schnell_has_its_own_defaults(tmp_path):
     tiny_flux.build(layers=1, dev=False).save_pretrained(tmp_path)
     pipe = tiny.load(tmp_path)
     tiny.assert_same(draw(pipe, num_inference_steps=None), draw(stock(tmp_path), num_inference_steps=4), 1e-5)
+    tiny.assert_same(draw(pipe, max_sequence_length=None), draw(stock(tmp_path), max_sequence_length=256), 1e-5)
+    with tiny.recorded(pipe.text_encoder_2) as ids:
+        draw(pipe, max_sequence_length=None)
+    assert ids[0].shape == (1, 256)
     with pytest.warns(UserWarning, match="guidance_scale has no effect"):
         draw(pipe, guidance_scale=3.0)
 

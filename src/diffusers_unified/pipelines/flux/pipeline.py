@@ -56,7 +56,6 @@ _SAME_ON_EVERY_RANK = (
     "height",
     "width",
 )
-_TEXT_TOKENS = 512
 
 
 class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):
@@ -129,8 +128,9 @@ class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):
 
     @property
     def _defaults(self) -> dict[str, Any]:
-        is_dev = self.transformer.config.guidance_embeds
-        return {"num_inference_steps": 28 if is_dev else 4, "guidance_scale": 3.5 if is_dev else 0.0}
+        if self.transformer.config.guidance_embeds:  # dev
+            return {"num_inference_steps": 28, "guidance_scale": 3.5, "max_sequence_length": 512}
+        return {"num_inference_steps": 4, "guidance_scale": 0.0, "max_sequence_length": 256}
 
     def prepare_latents(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
         latents, positions = super().prepare_latents(*arguments, **options)
@@ -239,7 +239,7 @@ class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):
 
     def _workload(self, size: Size) -> Workload:
         """The planner does not know this config's names, so the larger of the two models' activations is given."""
-        tokens = size.height * size.width // (2 * self.vae_scale_factor) ** 2 + _TEXT_TOKENS
+        tokens = size.height * size.width // (2 * self.vae_scale_factor) ** 2 + self._defaults["max_sequence_length"]
         in_blocks = 24 * tokens * self.transformer.inner_dim
         in_decoder = 12 * size.height * size.width * self.vae.config.block_out_channels[0]
         activations = max(in_blocks, in_decoder) * self.transformer.dtype.itemsize
