@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from ..pipelines.limits import check_pixels
 
 Value = TypeVar("Value")
+_LORA_HELP = "adapter: a path, a Hub id, or owner/repository/name.safetensors; repeat to stack"
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +27,7 @@ def add_loading_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-m", "--model", help="folder or Hub id (default: the built-in toy, which knows only simple shapes)")
     add("--revision", help="branch, tag or commit on the Hub")
-    add("--lora", action="append", default=[], type=lora, metavar="FILE[:SCALE]", help="adapter; repeat to stack")
+    add("--lora", action="append", default=[], type=lora, metavar="FILE[:SCALE]", help=_LORA_HELP)
     add("--device", default="auto", help="such as cpu, cuda:1 or mps (default: auto, for every GPU)")
     add_memory_options(parser)
 
@@ -132,8 +133,7 @@ def load_pipeline(
     from .. import UnifiedPipeline
     from ..checkpoints.hub import Source
     from ..lora.adapters import adaptable_layers
-    from ..lora.dialects import parse_adapter
-    from ..lora.files import read_adapter
+    from ..lora.dialects import read_fitting_adapter
     from ..memory.budget import parse_device
     from ..memory.placement import AUTOMATIC, Only
     from ..pipelines import loading
@@ -144,7 +144,7 @@ def load_pipeline(
             if hasattr(empty, "_check_adapter"):
                 empty._check_adapter(path)
             else:
-                parse_adapter(read_adapter(Source(path), None), adaptable_layers(empty.transformer))
+                read_fitting_adapter(Source(path), None, adaptable_layers(empty.transformer))
 
     options = {"quantization_config": arguments.quantize, "revision": arguments.revision, **(loading_options or {})}
     device = arguments.device

@@ -10,9 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..checkpoints.hub import Source
 from ..checkpoints.matching import describe
 from ..checkpoints.settings import Settings, is_number, shown
-from .files import AdapterFile
+from .files import AdapterFile, read_adapter
 
 _KEY = re.compile(
     r"(?P<module>.+)\.(?:(?P<side>lora_A|lora_B|lora_down|lora_up|lora\.down|lora\.up)(?:\.\w+)?\.weight|alpha)"
@@ -40,6 +41,13 @@ class LowRankUpdate:
     @property
     def rank(self) -> int:
         return len(self.down)
+
+
+def read_fitting_adapter(source: Source, weight_name: str | None, targets: Mapping[str, nn.Module]) -> AdapterFile:
+    """An adapter that does not fit `targets` is refused, and one on the Hub before it is downloaded."""
+    adapter = read_adapter(source, weight_name, lambda outline: parse_adapter(outline, targets))
+    parse_adapter(adapter, targets)
+    return adapter
 
 
 def parse_adapter(adapter: AdapterFile, targets: Mapping[str, nn.Module]) -> dict[str, LowRankUpdate]:

@@ -1,21 +1,24 @@
 """Find and read an adapter's file."""
 
+import glob
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..checkpoints.folder import refuse_other_format
-from ..checkpoints.header import CheckpointError, read_header, read_metadata
+from ..checkpoints.header import CheckpointError, StoredTensor, read_header, read_metadata
 from ..checkpoints.hub import Source
 from ..checkpoints.settings import read_json, shown
 
 FORMAT_VERSION = 1
 VERSION_KEY = "diffusers_unified_format_version"
+_CONFIG_NAME = "adapter_config.json"
 _USUAL_NAMES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")  # peft's and diffusers'
 
 
@@ -26,37 +29,91 @@ class AdapterFile:
     name: str
 
 
-def read_adapter(source: Source, weight_name: str | None) -> AdapterFile:
-    file = _find_file(source, weight_name)
+def read_adapter(
+    source: Source, weight_name: str | None, check: Callable[[AdapterFile], object] | None = None
+) -> AdapterFile:
+    """Before a file is downloaded, `check` gets an adapter with its keys and shapes, from its header alone."""
+    if source.is_local:
+        file = _find_local_file(source, weight_name)
+        siblings = [sibling.name for sibling in file.parent.glob("[!.]*.safetensors")]
+    else:
+        source, weight_name = _split_hub_path(source, weight_name)
+        file, siblings = _download(source, weight_name, check)
     try:
         _check_version(file, metadata := read_metadata(file))
         tensors = {name: stored.read() for name, stored in read_header(file).items()}
     except CheckpointError as error:
         raise CheckpointError(f"{file} {error}. Download the adapter again.") from None
-    name = file.stem
-    if file.name in _USUAL_NAMES:
-        name = file.parent.name if source.is_local else os.fspath(source.name).rpartition("/")[2]
-    return AdapterFile(tensors, _peft_config(file, metadata), name)
+    return AdapterFile(tensors, _peft_config(file, metadata, siblings), _adapter_name(source, file))
 
 
-def _find_file(source: Source, weight_name: str | None) -> Path:
+def _adapter_name(source: Source, file: Path) -> str:
+    if file.name not in _USUAL_NAMES:
+        return file.stem
+    return file.parent.name if source.is_local else os.fspath(source.name).rpartition("/")[2]
+
+
+def _find_local_file(source: Source, weight_name: str | None) -> Path:
     path = Path(os.path.expanduser(source.name)).absolute()
-    if not source.is_local:
-        if path.suffix == ".safetensors":
-            raise FileNotFoundError(f"The adapter {source.name} does not exist.")
-        path = source.download([weight_name or "*.safetensors", "adapter_config.json"])
     if path.is_dir():
         path /= source.subfolder or ""
-        files = [path / weight_name] if weight_name else sorted(path.glob("[!.]*.safetensors"))
-        files = [file for file in files if file.name in _USUAL_NAMES] or files
-        if len(files) != 1:
-            names = [file.name for file in files]
-            raise ValueError(
-                f"{source.name} has {len(files)} safetensors files {shown(names)}. Name one with `weight_name`."
-            )
-        path = files[0]
+        path /= weight_name or _choose_file(source, sorted(file.name for file in path.glob("[!.]*.safetensors")))
     refuse_other_format([path])
     return path
+
+
+def _choose_file(source: Source, names: list[str]) -> str:
+    names = [name for name in names if name in _USUAL_NAMES] or names
+    if len(names) != 1:
+        raise ValueError(
+            f"{source.name} has {len(names)} safetensors files {shown(names)}. Name one with `weight_name`, "
+            f"or as {source.name}/NAME.safetensors."
+        )
+    return names[0]
+
+
+def _split_hub_path(source: Source, weight_name: str | None) -> tuple[Source, str | None]:
+    """owner/repository/name.safetensors names a file on the Hub, unless it looks like a mistyped local path."""
+    name = os.fspath(source.name)
+    if not name.endswith(".safetensors"):
+        return source, weight_name
+    parts = name.split("/", 2)
+    if len(parts) < 3 or weight_name or os.path.exists(os.path.expanduser(parts[0] or "/")):
+        raise FileNotFoundError(f"The adapter {name} does not exist.")
+    return replace(source, name="/".join(parts[:2])), parts[2]
+
+
+def _download(
+    source: Source, weight_name: str | None, check: Callable[[AdapterFile], object] | None
+) -> tuple[Path, list[str]]:
+    """The one file that is needed, and the names of the safetensors files in its folder on the Hub."""
+    if weight_name:
+        refuse_other_format([Path(weight_name)])
+    config_name = Path(weight_name or _CONFIG_NAME).with_name(_CONFIG_NAME).as_posix()
+    root = source.download([glob.escape(config_name)]) / (source.subfolder or "")
+    name = weight_name or _choose_file(source, source.safetensors_files(root))
+    file, siblings = root / name, source.safetensors_files((root / name).parent)
+    if file.name not in siblings:
+        raise FileNotFoundError(f"{source.name} has no {shown(name)}. Choose one of {shown(siblings)}.")
+    if check and not file.exists() and (outline := _read_outline(source, root, file)):
+        check(outline)
+    source.download([glob.escape(name)], root)
+    return file, siblings
+
+
+def _read_outline(source: Source, root: Path, file: Path) -> AdapterFile | None:
+    try:
+        header = source.header_reader(root)(file)
+    except CheckpointError as error:
+        raise CheckpointError(f"{file.name} in {source.name} {error}.") from None
+    except OSError:
+        return None  # a mirror that serves no ranges; the download will say if anything else is wrong
+    return AdapterFile({key: _placeholder(stored) for key, stored in header.items()}, {}, _adapter_name(source, file))
+
+
+def _placeholder(stored: StoredTensor) -> Tensor:
+    """It takes no memory, but unlike a tensor on the meta device it has a value, which is read from an alpha."""
+    return torch.ones((), dtype=stored.dtype, device="cpu").expand(stored.shape)
 
 
 def _check_version(file: Path, metadata: Mapping[str, str]) -> None:
@@ -69,9 +126,9 @@ def _check_version(file: Path, metadata: Mapping[str, str]) -> None:
         )
 
 
-def _peft_config(file: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
-    beside = file.with_name("adapter_config.json")
-    if beside.exists() and (file.name == _USUAL_NAMES[0] or len(list(file.parent.glob("[!.]*.safetensors"))) == 1):
+def _peft_config(file: Path, metadata: Mapping[str, str], siblings: list[str]) -> dict[str, Any]:
+    beside = file.with_name(_CONFIG_NAME)
+    if beside.exists() and (file.name == _USUAL_NAMES[0] or len(siblings) == 1):
         return read_json(beside)
     try:
         embedded = json.loads(metadata.get("lora_adapter_metadata", "{}"))  # diffusers' way

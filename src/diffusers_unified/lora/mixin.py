@@ -83,8 +83,13 @@ class LoraMixin:
 
         With `hotswap`, it replaces the one of that name. `options` are `weight_name` and the Hub's.
         """
-        adapter = _read(pretrained_model_name_or_path_or_dict, options)
-        updates = parse_adapter(adapter, adapters.adaptable_layers(self._adapted))
+        if hotswap:
+            self._unfused(adapter_name or "")
+        elif adapter_name is not None:
+            self._new_adapter_name(adapter_name, "")
+        layers = adapters.adaptable_layers(self._adapted)
+        adapter = _read(pretrained_model_name_or_path_or_dict, options, lambda outline: parse_adapter(outline, layers))
+        updates = parse_adapter(adapter, layers)
         if hotswap:
             self.delete_adapters(adapter_name or "")
         name = self._new_adapter_name(adapter_name, adapter.name)
@@ -268,13 +273,13 @@ class LoraMixin:
         return wanted
 
 
-def _read(given: Adapter, options: dict[str, Any]) -> AdapterFile:
+def _read(given: Adapter, options: dict[str, Any], check: Callable[[AdapterFile], object] | None = None) -> AdapterFile:
     source = Source.take_from("" if isinstance(given, Mapping) else given, options)
     if unknown := options.keys() - {"weight_name", "low_cpu_mem_usage", "use_safetensors"}:
         raise TypeError(f"load_lora_weights() does not support the argument {unknown.pop()!r}.")
     if isinstance(given, Mapping):
         return AdapterFile(given, {}, "default")
-    return read_adapter(source, options.get("weight_name"))
+    return read_adapter(source, options.get("weight_name"), check)
 
 
 def _check_components(components: Sequence[str]) -> None:
