@@ -67,7 +67,7 @@ def write_sparse_checkpoint(release: Path, folder: Path) -> None:
 def write_sparse_int4(original: Path, folder: Path) -> None:
     """The folder that `convert --quantize int4` would write, with holes for what is all zeros."""
     packer = Packer(QuantizationConfig("int4"))
-    conversion = PipelineConversion(Source(original), None, read_header, packer)
+    conversion = PipelineConversion(Source(original, local_files_only=True), None, read_header, packer)
     with staged_folder(folder, conversion.marker) as staging:
         places = conversion.lay_out(staging, None)
         for weight in conversion.weights:

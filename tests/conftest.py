@@ -9,8 +9,9 @@ from tests.mock_hub import MockHub
 # Before any library reads them: no test may reach the real Hub, or the user's cache or token.
 HUB = MockHub()
 os.environ.update(HF_ENDPOINT=HUB.url, HF_HOME=tempfile.mkdtemp(), HF_HUB_DISABLE_XET="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ["DIFFUSERS_UNIFIED_GITHUB_ENDPOINT"] = f"{HUB.url}/github"  # nor the publishers' system prompts
 os.environ["no_proxy"] = "127.0.0.1"
-for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"):
+for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_ASSETS_CACHE", "HF_TOKEN"):
     os.environ.pop(name, None)
 
 from tests import tiny  # noqa: E402
@@ -63,6 +64,18 @@ def sensenova():
 @pytest.fixture
 def hunyuan():
     return tiny.load(tiny.HUNYUAN)
+
+
+@pytest.fixture
+def dictate(monkeypatch):
+    """Makes the model write a given text."""
+    from diffusers_unified.pipelines.sampling import Sampler
+
+    def set_text(pipe, text):
+        tokens = iter(pipe.tokenizer.encode(text))
+        monkeypatch.setattr(Sampler, "choose", lambda *_: next(tokens))
+
+    return set_text
 
 
 @pytest.fixture(scope="session")

@@ -1,27 +1,13 @@
 import pytest
-import torch
 from transformers import TextIteratorStreamer
 
 from diffusers_unified.pipelines.conversation import parse_prompts
 from diffusers_unified.pipelines.hunyuan_image_3.layout import HunyuanImage3Layout, SizeTokens
 from diffusers_unified.pipelines.layout import Branch, Size
-from diffusers_unified.pipelines.sampling import Sampler
-from diffusers_unified.pipelines.sensenova_u1 import system_prompt
 from diffusers_unified.pipelines.sensenova_u1.layout import SenseNovaU1Layout
 from diffusers_unified.pipelines.text_codec import TextCodec
 from tests import tiny
-from tests.tiny import ask, call, draw, photo, recorded, seeded
-
-
-@pytest.fixture
-def dictate(monkeypatch):
-    """Makes the model write a given text."""
-
-    def set_text(pipe, text):
-        tokens = iter(pipe.tokenizer.encode(text))
-        monkeypatch.setattr(Sampler, "choose", lambda *_: next(tokens))
-
-    return set_text
+from tests.tiny import ask, call, photo, recorded, seeded
 
 
 def prompt_ids(pipe, prompt, **options):
@@ -207,35 +193,6 @@ def test_text_stops_at_the_models_length(pipe):
     pipe.transformer.config.max_position_embeddings = len(prompt_ids(pipe, "a cold bird at night")) + 1
     with pytest.warns(UserWarning, match="cut off"):
         assert len(ask(pipe, "a cold bird at night").token_ids[0]) == 2
-
-
-OFFICIAL = {
-    tiny.SENSENOVA: ("utils.py", "raise SystemExit\nSYSTEM_MESSAGE_FOR_GEN = ('Official ' 'words, 雪')"),
-    tiny.HUNYUAN: ("system_prompt.py", "raise SystemExit\nunified_system_prompt_en = '''\nOfficial words, 雪\n'''"),
-}
-
-
-def test_the_official_system_prompt_is_read_as_data_and_saved(folder, name, tmp_path):
-    (folder / OFFICIAL[name][0]).write_text(OFFICIAL[name][1], encoding="utf-8")
-    tiny.load(folder).save_pretrained(tmp_path / "saved")
-    pipe = tiny.load(tmp_path / "saved")
-    assert torch.equal(draw(pipe, system_prompt=None), draw(pipe, system_prompt="Official words, 雪"))
-
-
-def test_an_absent_system_prompt_is_said_once(pipe):
-    with pytest.warns(UserWarning) as caught:
-        draw(pipe, system_prompt=None)
-        draw(pipe, system_prompt=None)
-    assert sum("system_prompt" in str(warning.message) for warning in caught) == 1
-
-
-def test_sensenovas_system_prompt_from_an_installed_package(tmp_path, monkeypatch):
-    inner = tmp_path / "sensenova_u1" / "models" / "neo_unify"
-    inner.mkdir(parents=True)
-    (tmp_path / "sensenova_u1" / "__init__.py").write_text("raise SystemExit", encoding="utf-8")
-    (inner / "utils.py").write_text(OFFICIAL[tiny.SENSENOVA][1], encoding="utf-8")
-    monkeypatch.syspath_prepend(tmp_path)
-    assert system_prompt.read_installed() == "Official words, 雪"
 
 
 def test_hunyuans_dynamic_system_prompt_follows_the_way_of_thinking(tmp_path):

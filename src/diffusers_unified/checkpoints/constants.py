@@ -7,8 +7,15 @@ from pathlib import Path
 def read_text_constant(file: Path, name: str) -> str | None:
     """The string literal that the file's top level last assigns to `name`, if there is one."""
     try:
-        statements = ast.parse(file.read_bytes()).body
-    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+        return parse_text_constant(file.read_bytes(), name)
+    except (OSError, MemoryError):
+        return None
+
+
+def parse_text_constant(source: bytes, name: str) -> str | None:
+    try:
+        statements = ast.parse(source).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
     for statement in reversed(statements):
         match statement:

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=options.positive, metavar="N", help="default: the model's")
     add("--guidance", type=float, metavar="SCALE", help="default: the model's")
     add("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
+    add("--self-correct", action="store_true", help="for SenseNova-U1.6: critique the image and redraw it if need be")
     add("--step-cache", action="store_true", help="forecast the steps at which little changes")
     add("--transformer", metavar="FILE", help="for FLUX.1: a Nunchaku file to take the transformer from")
     options.add_model_options(parser)
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from .picture_files import choose_output, recorded_seed, save_picture
+    from .picture_files import choose_output, recorded_seed, save_picture, system_prompt_record
 
     parallel = distributed.parallel_config(arguments, "sequence" if arguments.transformer else "tensor")
     output = choose_output(arguments.output) if distributed.is_first() else None
@@ -51,6 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.model and not os.path.exists(os.path.expanduser(arguments.model)):
         chosen["revision"] = pipeline._folder.name  # the Hub's cache names a folder after its commit
     setup |= {name: value for name, value in (chosen | {"parallel": parallel}).items() if value}
+    setup |= system_prompt_record(pipeline, call["think"], arguments.system_prompt)
     save_picture(result.images[0], output, {**setup, "seed": arguments.seed, **call})
     print(f"seed {arguments.seed}", file=sys.stderr)
     print(output)
@@ -64,7 +66,7 @@ def _call(pipeline: Any, arguments: argparse.Namespace) -> dict[str, Any]:
     """With the defaults filled in, for the picture's record."""
     defaults = pipeline._defaults if _is_flux(pipeline) else pipeline.config
     width, height = arguments.size or (None, None)
-    return {
+    call = {
         "prompt": arguments.prompt,
         "image": arguments.image,
         "width": width,
@@ -76,6 +78,9 @@ def _call(pipeline: Any, arguments: argparse.Namespace) -> dict[str, Any]:
         "max_new_tokens": arguments.max_new_tokens,
         "system_prompt": arguments.system_prompt,
     }
+    if arguments.self_correct:
+        call |= {"self_correct": True, "think": bool(arguments.think)}
+    return call
 
 
 def _check(pipeline: Any, arguments: argparse.Namespace) -> None:
@@ -86,6 +91,8 @@ def _check(pipeline: Any, arguments: argparse.Namespace) -> None:
     if _is_flux(pipeline):
         pipeline._read_call(**_call(pipeline, arguments))
         return
+    if arguments.self_correct:
+        pipeline._check_self_correction(arguments.think)
     think = pipeline.config.think if arguments.think is None else arguments.think
     texts = arguments.system_prompt, arguments.negative_prompt
     request = pipeline._read_request(Task.DRAWING, arguments.prompt, arguments.image, think, *texts)

@@ -9,7 +9,9 @@ from typing import Any
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from ..checkpoints.pinned import text_sha256
 from ..checkpoints.writing import staged_file
+from ..pipelines.request import Task
 
 RECORD_KEY = "diffusers-unified"
 RECORD_VERSION = 1
@@ -35,6 +37,15 @@ def save_picture(image: Image.Image, path: Path, record: dict[str, Any]) -> None
     info.add_itxt(RECORD_KEY, text.encode("utf-8", "backslashreplace").decode())  # a file's name may not be UTF-8
     with staged_file(path) as staging:
         image.save(staging, _FORMATS[path.suffix.lower()], pnginfo=info, quality=95)
+
+
+def system_prompt_record(pipeline: Any, think: bool | str, given: str | None = None) -> dict[str, dict[str, str]]:
+    """Which system prompt an image was made with. The text is the publisher's, so the record has its hash."""
+    if not hasattr(pipeline, "_default_system_prompt"):  # FLUX.1
+        return {}
+    text = pipeline._default_system_prompt(Task.DRAWING, think) if given is None else given
+    origin = pipeline._system_prompt_origin(text) if given is None else "given"
+    return {"system_prompt_used": {"origin": origin, "sha256": text_sha256(text)}}
 
 
 def recorded_seed(path: str) -> int | None:

@@ -42,12 +42,16 @@ def parse_prompts(prompt: Any, given_images: int) -> tuple[list[Conversation], l
 
     Those are numbered after the `given_images` pictures of the `image` argument, which every conversation shares.
     """
+    found: list[Any] = []
+    return [_parse(entry, given_images, found) for entry in split_batch(prompt)], found
+
+
+def split_batch(prompt: Any) -> list[Any]:
+    """A list of chat messages is one prompt. Any other list is a batch."""
     is_list = isinstance(prompt, list | tuple)
     if is_list and not prompt:
         raise ValueError("`prompt` is an empty list. Give at least one prompt.")
-    found: list[Any] = []
-    batch = prompt if is_list and not isinstance(prompt[0], Mapping) else [prompt]
-    return [_parse(entry, given_images, found) for entry in batch], found
+    return list(prompt) if is_list and not isinstance(prompt[0], Mapping) else [prompt]
 
 
 def check_text(text: Any, name: str) -> str:

@@ -12,6 +12,7 @@ from .guidance import Guidance
 from .layout import Layout, Size, Think
 from .prefix import Runner
 from .request import Request, Task
+from .system_prompts import OfficialPrompt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +78,11 @@ class Family:
         """The other arguments of `__init__` for a publisher's checkpoint."""
         raise NotImplementedError
 
+    @classmethod
+    def _downloadable_prompts(cls, folder: Path) -> list[OfficialPrompt]:
+        """The official system prompts that belong to a publisher's checkpoint."""
+        raise NotImplementedError
+
     @property
     def _cell_size(self) -> int:
         """The pixels a side that one token covers."""
@@ -96,6 +102,10 @@ class Family:
         raise NotImplementedError
 
     def _default_system_prompt(self, task: Task, think: Think) -> str:
+        raise NotImplementedError
+
+    def _system_prompt_origin(self, text: str) -> str:
+        """Whether a default prompt for images is "official", our "stand-in", the "checkpoint"'s own, or "none"."""
         raise NotImplementedError
 
     def _check_request(self, request: Request) -> None:

@@ -38,6 +38,7 @@ from .calibration import calibrate_pipeline
 from .division import Division
 from .layout import Size
 from .saved_settings import building, check_defaults
+from .system_prompts import PromptFinder
 
 FORMAT_VERSION = 1
 BUILTIN_MODEL = Path(__file__).parents[1] / "builtin_model"
@@ -133,7 +134,8 @@ def load_pipeline(
     units = blueprint.list_units(packer=packer, division=division)
     plan = plan_placement(units, named_map, max_memory, reserve)
     if packer and packer.calibrates:
-        packer.activity = calibrate(blueprint.folder, packer.config, dtype, max_memory, Only(plan.device), options)
+        reload = options | {"cache_dir": source.cache_dir, "local_files_only": source.local_files_only}
+        packer.activity = calibrate(blueprint.folder, packer.config, dtype, max_memory, Only(plan.device), reload)
         packer.activity = division.own_activity(packer.activity) if division else packer.activity
     place(blueprint.models, units, plan, packer.fill if packer else None)
     if device_map is not None or max_memory is not None:
@@ -226,6 +228,9 @@ def read_blueprint(source: Source, replacements: dict[str, Any] | None = None, b
     }
     pipeline = family(**{**arguments, **{name: value for name, value in replacements.items() if name in accepted}})
     pipeline.register_to_config(_name_or_path=os.fspath(source.name))
+    if published and replacements.get("system_prompt") is None:
+        downloads = {prompt.setting: prompt for prompt in family._downloadable_prompts(folder)}
+        pipeline._prompt_finder = PromptFinder(downloads, source)
     return Blueprint(pipeline, folder, models, published)
 
 

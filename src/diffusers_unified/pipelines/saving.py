@@ -130,6 +130,8 @@ def write_small_files(pipeline: Any, staging: Path, target: Path) -> None:
         model_card(pipeline).save(staging / "README.md")
     # A local path says nothing to whoever gets the folder, and tells them about this machine.
     index = {key: value for key, value in json.loads(pipeline.to_json_string()).items() if key != "_name_or_path"}
+    if hasattr(pipeline, "_system_prompts_to_save"):  # FLUX.1 has none
+        index |= pipeline._system_prompts_to_save()
     (staging / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 

@@ -30,9 +30,13 @@ def on_grid(pixels: float, cell: int) -> int:
     return max(1, round(pixels / cell)) * cell
 
 
-def warn_if_untrained(size: Size, trained_side: int) -> None:
-    if not 0.5 <= size.height * size.width / trained_side**2 <= 2:
+def warn_if_untrained(size: Size, least_side: int, most_side: int) -> None:
+    """The model was trained on areas between those of two squares. It copes with half and twice that."""
+    if not least_side**2 / 2 <= size.height * size.width <= most_side**2 * 2:
+        trained = f"{least_side} x {least_side}"
+        if most_side != least_side:
+            trained += f" to {most_side} x {most_side}"
         warn(
-            f"{size.width} x {size.height} is far from the area that this model was trained on, about "
-            f"{trained_side} x {trained_side}. The picture may be garbled: draw near that area and resize."
+            f"{size.width} x {size.height} is far from the area that this model was trained on, about {trained}. "
+            "The picture may be garbled: draw near that area and resize."
         )

@@ -1,8 +1,10 @@
 """The pipeline that every family shares: each task as a recipe of prefill, decode and denoise."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ from ..parallel.ranks import ranks_of
 from ..parallel.sharding import divide_unified
 from . import loading, saving
 from .arguments import Generators, generator_for_each, one_of, optional_count, warn
-from .conversation import Messages, check_text, parse_prompts
+from .conversation import Messages, check_text, parse_prompts, split_batch
 from .decoding import TextStream, text_stream, write
 from .denoising import Denoiser, StepCallback
 from .drawing import Subject, choose_sizes, draw
@@ -32,8 +34,10 @@ from .prefix import Runner
 from .request import Request, Task
 from .sampling import Sampler
 from .schedule import Schedule
-from .sizes import requested_size, warn_if_untrained
+from .self_correction import MAX_ATTEMPTS, keep_last_images
+from .sizes import requested_size, size_with_area, warn_if_untrained
 from .step_cache import StepCaching
+from .system_prompts import PromptFinder
 
 Prompt = str | Messages | Sequence[str | Messages]
 
@@ -106,6 +110,7 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
         timestep_shift: float | None = None,
         num_images_per_prompt: int | None = None,
         think: Think | None = None,
+        self_correct: bool = False,
         max_new_tokens: int | None = None,
         system_prompt: str | None = None,
         latents: Tensor | None = None,
@@ -117,6 +122,31 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
         **sampling: Any,
     ) -> UnifiedOutput:
         """Draw a picture, or edit `image`. None means the checkpoint's default. See docs/api.md for each argument."""
+        if self_correct:
+            return self._self_correct(
+                prompt,
+                image,
+                height=height,
+                width=width,
+                num_inference_steps=num_inference_steps,
+                guidance_scale=guidance_scale,
+                image_guidance_scale=image_guidance_scale,
+                negative_prompt=negative_prompt,
+                guidance_norm=guidance_norm,
+                guidance_interval=guidance_interval,
+                timestep_shift=timestep_shift,
+                num_images_per_prompt=num_images_per_prompt,
+                think=think,
+                max_new_tokens=max_new_tokens,
+                system_prompt=system_prompt,
+                latents=latents,
+                generator=generator,
+                output_type=output_type,
+                callback_on_step_end=callback_on_step_end,
+                callback_on_step_end_tensor_inputs=callback_on_step_end_tensor_inputs,
+                streamer=streamer,
+                **sampling,
+            )
         with self._call(streamer) as (runner, stream):
             # 1. Check everything before the model runs.
             self._check_outputs(output_type, callback_on_step_end_tensor_inputs)
@@ -194,6 +224,68 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
             f"{self._traits.name} cannot mix text and pictures in one answer. Use generate_text, and then draw."
         )
 
+    def _self_correct(
+        self,
+        prompt: Prompt,
+        image: Any,
+        *,
+        height: int | None,
+        width: int | None,
+        num_images_per_prompt: int | None,
+        think: Think | None,
+        system_prompt: str | None,
+        generator: Generators,
+        streamer: Any,
+        **options: Any,
+    ) -> UnifiedOutput:
+        """An interleaved answer to each prompt, of which the last image is kept."""
+        with ExitStack() as on_error:
+            stream = TextStream(streamer)
+            on_error.callback(stream.end)
+            self._check_self_correction(think)
+            copies = optional_count(num_images_per_prompt, "num_images_per_prompt", 1)
+            calls = []
+            for entry in split_batch(prompt):
+                request = self._read_request(Task.DRAWING, entry, image, False, system_prompt)
+                has_system_message = request.conversations[0].system is not None
+                call = {"prompt": entry, "system_prompt": None if has_system_message else request.system}
+                call |= {"height": height, "width": width}
+                if request.images and height is None and width is None and options["latents"] is None:
+                    side = math.isqrt(self.config.interleaved_height * self.config.interleaved_width)
+                    call |= size_with_area(side, request.aspect, self._cell_size)._asdict()
+                calls += [call] * copies
+            generators = generator_for_each(generator, len(calls))
+            stream.check_batch(len(calls))
+            if len(calls) > 1 and options["latents"] is not None:
+                raise ValueError("With self_correct, `latents` has a row for each attempt at one image. Ask for one.")
+            on_error.pop_all()  # from here on, generate_interleaved ends the stream
+        options |= {"image": image, "max_images": MAX_ATTEMPTS, "streamer": streamer}
+        answers = []
+        for call, image_generator in zip(calls, generators, strict=True):
+            answers.append(self.generate_interleaved(**call, **options, generator=image_generator))
+        return keep_last_images(answers, options["output_type"])
+
+    def _check_self_correction(self, think: Think | None) -> None:
+        raise ValueError(f"{self._traits.name} cannot correct its own images; SenseNova-U1.6 can. Remove self_correct.")
+
+    @cached_property
+    def _prompt_finder(self) -> PromptFinder:
+        """The loader replaces it for a publisher's checkpoint."""
+        return PromptFinder()
+
+    def _system_prompts_to_save(self) -> dict[str, str | None]:
+        """Those that have not been needed yet are downloaded now, so that a saved pipeline never has to."""
+        if self.config.system_prompt == "":
+            return {}
+        finder = self._prompt_finder
+        lacking = [prompt for prompt in finder.downloads.values() if self.config[prompt.setting] is None]
+        return {prompt.setting: finder.find(prompt) for prompt in lacking}
+
+    @property
+    def _trained_sides(self) -> tuple[int, int]:
+        """The sides of the squares with the least and the most area that the model was trained on."""
+        return self.config.image_size, self.config.image_size
+
     def _sharding_plan(self, config: ParallelConfig) -> ShardingPlan:
         return self.transformer.sharding_plan()
 
@@ -251,7 +343,7 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
         size = requested_size(height, width, request.aspect, self._cell_size) or self._default_size(request)
         if size:
             noise.check(size, pictures)
-            warn_if_untrained(size, self.config.image_size)
+            warn_if_untrained(size, *self._trained_sides)
         return size
 
     def _denoiser(

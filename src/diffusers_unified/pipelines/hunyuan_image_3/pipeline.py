@@ -1,6 +1,5 @@
 """The HunyuanImage-3.0 pipeline."""
 
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +28,7 @@ from ..objective import Remember, afresh
 from ..prefix import Runner
 from ..request import Request, Task
 from ..sampling import read_sampling_defaults
+from ..system_prompts import OfficialPrompt
 from ..text_codec import TextCodec
 from ..unified import UnifiedPipeline
 from . import system_prompt as system_prompts
@@ -55,7 +55,7 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
     Args:
         image_size: The side of the square that the size buckets are built around.
         sequence_template: "pretrain" for the base model, "instruct" for the others.
-        system_prompt: A text, or one for each of "image", "recaption" and "think". None: the official one is absent.
+        system_prompt: A text, or one for each of "image", "recaption" and "think". None: the official one.
     """
 
     model_cpu_offload_seq = "image_encoder->transformer->vae"
@@ -162,6 +162,11 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
             "text_sampling": read_sampling_defaults(generation),
         }
 
+    @classmethod
+    def _downloadable_prompts(cls, folder: Path) -> list[OfficialPrompt]:
+        generation = Settings.read(folder / "generation_config.json")
+        return [system_prompts.UNIFIED] if system_prompts.wants_unified(generation) else []
+
     @property
     def _cell_size(self) -> int:
         return self.vae.config.ffactor_spatial
@@ -187,14 +192,14 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
         return None
 
     def _default_system_prompt(self, task: Task, think: Think) -> str:
-        prompt = self._absent_system_prompt if self.config.system_prompt is None else self.config.system_prompt
+        prompt = self.config.system_prompt
+        if prompt is None:
+            return self._prompt_finder.text_or_fallback(system_prompts.UNIFIED)
         mode = think if isinstance(think, str) else "think" if think else "image"
         return prompt if isinstance(prompt, str) else prompt[mode]
 
-    @cached_property
-    def _absent_system_prompt(self) -> str:
-        warn(system_prompts.ABSENT_NOTICE)
-        return ""
+    def _system_prompt_origin(self, text: str) -> str:
+        return system_prompts.UNIFIED.origin_of(text)
 
     def _check_request(self, request: Request) -> None:
         if request.negative_prompt:

@@ -1,20 +1,34 @@
-"""The official system prompts. They are the publisher's text, so they are read from the user's copy."""
+"""The official system prompts. They are the publisher's text, so this package does not hold them."""
 
 from pathlib import Path
 
 from ...checkpoints.constants import read_text_constant
+from ...checkpoints.pinned import PinnedText
 from ...checkpoints.settings import Settings
+from ..system_prompts import OfficialPrompt
 
 _CONSTANTS = {
     "en_unified": "unified_system_prompt_en",
     **{name: f"t2i_system_prompt_{name}" for name in ("en_vanilla", "en_recaption", "en_think_recaption")},
 }
 _DYNAMIC = {"image": "en_vanilla", "recaption": "en_recaption", "think": "en_think_recaption"}
-ABSENT_NOTICE = (
-    "This checkpoint expects the official HunyuanImage-3.0 system prompt, but its system_prompt.py was not found, so "
-    "none is used; the effect on quality is not known. Put the publisher's file in the checkpoint's folder, or pass "
-    "system_prompt."
+UNIFIED = OfficialPrompt(
+    setting="system_prompt",
+    title="HunyuanImage-3.0 system prompt",
+    pin=PinnedText(
+        host="hub",
+        repository="tencent/HunyuanImage-3.0-Instruct-Distil",
+        commit="c8ffd07206f1b843697606968196e8f59f8ff38c",
+        path="system_prompt.py",
+        variable=_CONSTANTS["en_unified"],
+        sha256="876a734167e95468c7d969d717a1e0463d418c43919ab1c1b90d6d6ba9cca227",
+    ),
 )
+
+
+def wants_unified(generation: Settings) -> bool:
+    """Every release that has a system prompt uses this one, so the others are not pinned."""
+    return generation.get("use_system_prompt", str, "None") == "en_unified"
 
 
 def read_official(folder: Path, generation: Settings) -> str | dict[str, str] | None:

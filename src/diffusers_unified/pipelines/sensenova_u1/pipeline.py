@@ -1,6 +1,5 @@
 """The SenseNova-U1 pipeline."""
 
-import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -27,8 +26,10 @@ from ..prefix import Runner
 from ..request import Request, Task
 from ..sampling import Sampler, read_sampling_defaults
 from ..sizes import size_with_area
+from ..system_prompts import OfficialPrompt
 from ..text_codec import TextCodec
 from ..unified import Prompt, UnifiedPipeline
+from . import releases
 from . import system_prompt as system_prompts
 from .canvas import SenseNovaU1Canvas
 from .interleaved import Interleaver
@@ -38,15 +39,14 @@ from .pictures import embed_picture, resize_input
 
 _INTERLEAVED_TOKENS = 8192
 _INTERLEAVED_IMAGES = 10
-_FEW_STEPS = re.compile(r"lora[-_ ](\d)[-_ ]?steps?(?![a-z])", re.IGNORECASE)  # as in the publisher's file names
 
 
 class SenseNovaU1Pipeline(UnifiedPipeline):
-    """SenseNova-U1 and U1.5, dense or with experts. The arguments after the components are defaults, and are saved.
+    """SenseNova-U1, U1.5 and U1.6. The arguments after the components are defaults, and are saved.
 
     Args:
         image_size: The side of the square that the model was trained near, and draws by default.
-        system_prompt: For pictures. None looks for the publisher's.
+        system_prompt, interleaved_system_prompt: For images, and for `generate_interleaved`. None: the official one.
         min_question_pixels, min_edit_pixels, max_input_pixels: Bounds on the area of each input picture.
         max_total_input_pixels: Shared between the pictures of an edit.
         vocabulary: All the words that a toy model knows, separated by spaces. Others get a warning.
@@ -83,6 +83,7 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
         interleaved_width: int = 2048,
         think: bool = False,
         system_prompt: str | None = None,
+        interleaved_system_prompt: str | None = None,
         text_sampling: dict | None = None,
         min_question_pixels: int = 256**2,
         min_edit_pixels: int = 512**2,
@@ -104,6 +105,7 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
             interleaved_width=interleaved_width,
             think=think,
             system_prompt=system_prompt,
+            interleaved_system_prompt=interleaved_system_prompt,
             text_sampling=text_sampling,
             min_question_pixels=min_question_pixels,
             min_edit_pixels=min_edit_pixels,
@@ -171,12 +173,19 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
 
     @classmethod
     def _published_settings(cls, folder: Path, config: Settings) -> dict[str, Any]:
+        in_folder = system_prompts.read_official(folder, system_prompts.GENERATION)
         return {
             "tokenizer": load_tokenizer(Qwen2Tokenizer, folder),
-            "scheduler": FlowMatchEulerDiscreteScheduler(shift=3.0),  # the publisher's scripts', not the config's
-            "system_prompt": system_prompts.read_official(folder),
+            "scheduler": FlowMatchEulerDiscreteScheduler(shift=releases.TIMESTEP_SHIFT),
+            "system_prompt": system_prompts.read_installed() if in_folder is None else in_folder,
+            "interleaved_system_prompt": system_prompts.read_official(folder, system_prompts.INTERLEAVED),
             "text_sampling": read_sampling_defaults(Settings.read(folder / "generation_config.json", optional=True)),
+            **releases.checkpoint_defaults(folder),
         }
+
+    @classmethod
+    def _downloadable_prompts(cls, folder: Path) -> list[OfficialPrompt]:
+        return [system_prompts.GENERATION, system_prompts.INTERLEAVED]
 
     @property
     def _cell_size(self) -> int:
@@ -186,9 +195,21 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
     def _latent_format(self) -> tuple[int, int]:
         return 3, 1
 
+    @property
+    def _trained_sides(self) -> tuple[int, int]:
+        side = self.config.image_size
+        if not releases.is_u1_5_or_later(self.transformer.config):
+            return side, side
+        least, most = releases.U1_5_SIDES
+        return min(side, least), max(side, most)
+
     def _defaults_with(self, file_name: str) -> dict[str, Any]:
-        match = _FEW_STEPS.search(file_name)
-        return {"num_inference_steps": int(match[1]), "guidance_scale": 1.0} if match and int(match[1]) else {}
+        steps = releases.adapter_steps(file_name)
+        if steps is None:
+            return {}
+        shift = self.scheduler.config.get("shift", self.scheduler.config.get("flow_shift"))
+        releases.warn_if_adapter_is_misused(file_name, self.transformer.config, shift)
+        return releases.few_step_defaults(steps)
 
     def _workload(self, size: Size) -> Workload:
         branches = 2 if self.config.guidance_scale > 1 else 1
@@ -200,16 +221,31 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
         return size_with_area(self.config.image_size, request.aspect, self._cell_size)
 
     def _default_system_prompt(self, task: Task, think: Think) -> str:
-        if task is not Task.DRAWING:
+        config = self.config
+        if task is Task.TEXT:
             return ""
-        return self._found_system_prompt if self.config.system_prompt is None else self.config.system_prompt
+        if task is Task.INTERLEAVED:
+            if config.interleaved_system_prompt is not None:
+                return config.interleaved_system_prompt
+            if config.system_prompt == "":  # a model that is run without system prompts, such as the built-in one
+                return ""
+            return self._prompt_finder.text_or_fallback(system_prompts.INTERLEAVED)
+        if config.system_prompt is not None:
+            return config.system_prompt
+        return self._installed_system_prompt or self._prompt_finder.text_or_fallback(system_prompts.GENERATION)
 
     @cached_property
-    def _found_system_prompt(self) -> str:
-        official = system_prompts.read_installed()
-        if official is None:
-            warn(system_prompts.STAND_IN_NOTICE)
-        return system_prompts.STAND_IN if official is None else official
+    def _installed_system_prompt(self) -> str | None:
+        return system_prompts.read_installed()
+
+    def _system_prompt_origin(self, text: str) -> str:
+        return system_prompts.GENERATION.origin_of(text)
+
+    def _check_self_correction(self, think: Think | None) -> None:
+        if think:
+            raise ValueError("Self-correction was trained without thinking. Use either think or self_correct.")
+        if not releases.is_u1_5_or_later(self.transformer.config):
+            warn("Only SenseNova-U1.6 was trained to correct its own images, and this checkpoint is older.")
 
     def _check_request(self, request: Request) -> None:
         if self.config.vocabulary:
