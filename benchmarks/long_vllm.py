@@ -2,7 +2,7 @@
 
 python -m benchmarks.long_vllm --peer-python VLLM/bin/python
 
-That environment needs vLLM's CPU build, and this package installed with --no-deps.
+That environment needs vLLM's CPU build, and this package installed beside it.
 """
 
 import argparse

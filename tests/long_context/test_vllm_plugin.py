@@ -1,4 +1,4 @@
-"""Without vLLM, which cannot share an environment with this transformers: `benchmarks/long_vllm.py` runs the rest."""
+"""Without vLLM, whose CPU build is not on PyPI under its name: `benchmarks/long_vllm.py` runs the rest."""
 
 import sys
 from types import SimpleNamespace

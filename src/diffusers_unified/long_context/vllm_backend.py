@@ -16,7 +16,8 @@ _PLAIN_LAYOUTS = ("vec", "vec16")  # for other instruction sets, vLLM packs its 
 class SparseAttention(CPUAttentionBackendImpl):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        if self.logits_soft_cap or self.is_fp8_kv_cache or self.sinks is not None or self.alibi_slopes is not None:
+        has_fp8_cache = self.kv_cache_dtype.startswith("fp8")
+        if self.logits_soft_cap or has_fp8_cache or self.sinks is not None or self.alibi_slopes is not None:
             raise ValueError(f"Capped scores, learned sinks, ALiBi and fp8 caches are not supported. Unset {VARIABLE}.")
         model = get_current_vllm_config().model_config
         self.prefill = read_choice(model.hf_text_config)
