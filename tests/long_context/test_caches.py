@@ -22,7 +22,7 @@ each_cache = pytest.mark.parametrize("kind", SMALL)
 
 
 def read(model, ids, cache, sizes):
-    return torch.cat([model(chunk, cache=cache).logits for chunk in ids.split(sizes, dim=1)], dim=1)
+    return torch.cat([model(chunk, past_key_values=cache).logits for chunk in ids.split(sizes, dim=1)], dim=1)
 
 
 def random_sizes(rng, total):
@@ -40,6 +40,14 @@ def test_a_full_budget_gives_the_dense_models_tokens(family):
         assert_same(generate(model, ids, 3, past_key_values=kind(model)), dense, 1e-3)
 
 
+@each_cache
+def test_a_forward_pass_takes_the_cache_under_either_name(kind):
+    model, ids = build(), tokens(60)
+    cache = kind(model, **SMALL[kind])
+    logits = torch.cat([model(chunk, cache=cache).logits for chunk in ids.split([59, 1], dim=1)], dim=1)
+    assert torch.equal(logits, read(model, ids, kind(model, **SMALL[kind]), [59, 1]))
+
+
 @pytest.mark.parametrize("kind", [StreamingLLMCache, InfLLMCache])
 @pytest.mark.parametrize(
     "rope",
@@ -51,7 +59,7 @@ def test_a_full_budget_gives_the_dense_models_tokens(family):
 def test_scaled_rotary_embeddings_are_followed(kind, rope):
     model = build(rope_parameters={"rope_theta": 1e4, "original_max_position_embeddings": 50, **rope})
     for ids in (tokens(30), tokens(70)):
-        assert_same(generate(model, ids, cache=kind(model)), generate(model, ids), 1e-3)
+        assert_same(generate(model, ids, past_key_values=kind(model)), generate(model, ids), 1e-3)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -80,13 +88,13 @@ def test_streaming_llm_is_flat_and_exact_however_far_it_has_read():
 
 def test_phi3_does_not_drop_a_bounded_cache_at_its_short_length():
     model = build("phi3", original_max_position_embeddings=32)
-    generate(model, tokens(30), 8, cache=(cache := StreamingLLMCache(model, sink=4, window=20)))
+    generate(model, tokens(30), 8, past_key_values=(cache := StreamingLLMCache(model, sink=4, window=20)))
     assert cache.get_seq_length() == 37
 
 
 def test_inf_llm_puts_far_keys_at_the_windows_distance():
     model, ids = build("glm", num_hidden_layers=1), tokens(70)
-    logits = model(ids, cache=InfLLMCache(model, **SMALL[InfLLMCache] | {"blocks": 99})).logits
+    logits = model(ids, past_key_values=InfLLMCache(model, **SMALL[InfLLMCache] | {"blocks": 99})).logits
     for end in (10, 22, 33, 70):
         positions = (torch.arange(end) - end + 20).clamp(min=0)[None]
         assert_same(logits[0, end - 1], model(ids[:, :end], position_ids=positions).logits[0, -1])
@@ -127,7 +135,7 @@ def test_snap_kv_keeps_what_the_whole_prompts_end_attends(sizes, prompt_length, 
     monkeypatch.setattr(snap_kv, "_ROWS", 3)
     model, ids, following = build("granite", attention="eager"), tokens(100), tokens(3, seed=1)
     dense, expected = model(ids, output_attentions=True), DynamicCache()
-    for number, (weights, layer) in enumerate(zip(dense.attentions, dense.cache.layers, strict=True)):
+    for number, (weights, layer) in enumerate(zip(dense.attentions, dense.past_key_values.layers, strict=True)):
         votes = torch.nn.functional.pad(weights[0, :, -8:, :-8].sum(1), (2, 2)).unfold(1, 5, 1).mean(2)
         kept = torch.cat([votes.view(2, 2, -1).mean(1).topk(22).indices, torch.arange(92, 100).expand(2, -1)], dim=1)
         expected.update(*(part[:, torch.arange(2)[:, None], kept] for part in (layer.keys, layer.values)), number)
@@ -137,8 +145,8 @@ def test_snap_kv_keeps_what_the_whole_prompts_end_attends(sizes, prompt_length, 
     whole = 2 * 2 * 2 * 100 * 8 * 4  # layers, keys and values, heads, tokens, channels, bytes
     assert (cache.nbytes < whole / 2) == (prompt_length is not None)
     for position, token in enumerate(following.split(1, dim=1), start=100):
-        logits = model(token, position_ids=torch.tensor([[position]]), cache=expected).logits
-        assert_same(model(token, cache=cache).logits, logits)
+        logits = model(token, position_ids=torch.tensor([[position]]), past_key_values=expected).logits
+        assert_same(model(token, past_key_values=cache).logits, logits)
     assert cache.nbytes < whole / 2
     assert cache.get_seq_length() == 103
 
@@ -147,7 +155,7 @@ def test_snap_kv_prefills_with_the_models_sparse_pattern():
     model, ids = build(), tokens(300)
     dense = generate(model, ids)
     enable_sparse_attention(model, "a-shape", sink=4, window=30, min_length=0)
-    assert_different(sparse := generate(model, ids, cache=SnapKVCache(model)), dense)
+    assert_different(sparse := generate(model, ids, past_key_values=SnapKVCache(model)), dense)
     assert_same(sparse, generate(model, ids))
 
 
@@ -155,9 +163,9 @@ def test_snap_kv_prefills_with_the_models_sparse_pattern():
 def test_a_padded_batch_over_two_turns_equals_each_row_alone(kind):
     def chat(turns, **options):
         cache, first = kind(model, **SMALL[kind]), left_padded(turns[0])
-        logits = generate(model, first, cache=cache, **options)
+        logits = generate(model, first, past_key_values=cache, **options)
         second = torch.cat([first, logits[:, :, 1:].argmax(-1) + 1, left_padded(turns[1])], dim=1)
-        return torch.cat([logits, generate(model, second, cache=cache)], dim=1)
+        return torch.cat([logits, generate(model, second, past_key_values=cache)], dim=1)
 
     model, turns = build(), [[tokens(70), tokens(42, seed=1)], [tokens(5, seed=2), tokens(21, seed=3)]]
     alone = torch.cat([chat([[turn[row]] for turn in turns]) for row in range(2)])
@@ -169,23 +177,23 @@ def test_a_padded_batch_over_two_turns_equals_each_row_alone(kind):
 def test_beams_copies_and_resets(kind):
     model, ids = build(), tokens(60, batch=2)
     options = {"attention_mask": torch.ones_like(ids), "num_beams": 3, "max_new_tokens": 5}
-    assert torch.equal(model.generate(ids, cache=kind(model), **options), model.generate(ids, **options))
+    assert torch.equal(model.generate(ids, past_key_values=kind(model), **options), model.generate(ids, **options))
 
     cache, following = kind(model, **SMALL[kind]), tokens(20, seed=1, batch=4)
-    first = model(ids, cache=cache).logits
+    first = model(ids, past_key_values=cache).logits
     duplicate = copy.deepcopy(cache)
     cache.batch_repeat_interleave(2)
     duplicate.reorder_cache(torch.tensor([1, 0]))
     assert_same(read(model, following, cache, 1)[[3, 1]], read(model, following[[3, 1]], duplicate, 1))
     cache.reset()
-    assert torch.equal(model(ids, cache=cache).logits, first)
+    assert torch.equal(model(ids, past_key_values=cache).logits, first)
 
 
 @each_cache
 def test_half_precision(kind):
     model = build().bfloat16()
-    logits = generate(model, tokens(60), cache=kind(model, **SMALL[kind]))
-    exact = generate(model.float(), tokens(60), 1, cache=kind(model, **SMALL[kind]))
+    logits = generate(model, tokens(60), past_key_values=kind(model, **SMALL[kind]))
+    exact = generate(model.float(), tokens(60), 1, past_key_values=kind(model, **SMALL[kind]))
     assert torch.cosine_similarity(logits[0, 0], exact[0, 0], dim=0) > 0.95
 
 
@@ -197,10 +205,10 @@ def test_a_cache_leaves_the_model_as_it_was_even_after_ctrl_c(kind):
     model, ids = build(attention="eager"), tokens(60)
     before, dense = snapshot(model), model(ids).logits
     cache = kind(model, **SMALL[kind])
-    model(ids, cache=cache)
+    model(ids, past_key_values=cache)
     assert snapshot(model)[1] == before[1]
     with model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        model(ids, cache=kind(model))
+        model(ids, past_key_values=kind(model))
     assert torch.equal(model(ids).logits, dense)
     del cache
     gc.collect(1)
@@ -211,20 +219,20 @@ def test_a_cache_leaves_the_model_as_it_was_even_after_ctrl_c(kind):
 def test_misuse_is_refused(kind, sensenova):
     model, ids = build(), tokens(20)
     with pytest.raises(ValueError, match="made for another model"):
-        build()(ids, cache=kind(model))
+        build()(ids, past_key_values=kind(model))
     with pytest.raises(ValueError, match="custom mask"):
-        model(ids, attention_mask=torch.ones(1, 1, 20, 20, dtype=torch.bool), cache=kind(model))
-    model(ids, cache=(cache := kind(model)))
+        model(ids, attention_mask=torch.ones(1, 1, 20, 20, dtype=torch.bool), past_key_values=kind(model))
+    model(ids, past_key_values=(cache := kind(model)))
     with pytest.raises(ValueError, match="cannot take tokens back"):
         cache.crop(-1)
     with pytest.raises(ValueError, match="holds 1 sequences, and the batch 2"):
-        model(tokens(1, batch=2), cache=cache)
+        model(tokens(1, batch=2), past_key_values=cache)
     with pytest.raises(ValueError, match="`window` is 0"):
         kind(model, window=0)
     with pytest.raises(ValueError, match=f"{kind.__name__} does not support"):
         kind(sensenova)
     with pytest.raises(ValueError, match="sees 10 tokens back"):
-        (windowed := build("mistral", sliding_window=10))(ids, cache=kind(windowed))
+        (windowed := build("mistral", sliding_window=10))(ids, past_key_values=kind(windowed))
 
 
 def test_budgets_that_cannot_work_are_refused():

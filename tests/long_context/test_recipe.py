@@ -1,7 +1,8 @@
 import re
 
+import pytest
 import torch
-from transformers import QuantizedCache
+from transformers import QuantizedCache, cache_utils
 
 from diffusers_unified import enable_sparse_attention
 from tests.long_context.language_models import build, generate, save_with_tokenizer, tokens
@@ -34,13 +35,17 @@ def test_chunks_bound_the_mlp_and_norms_and_only_last_tokens_get_logits():
     assert [max(part.shape[1] for part in inputs) for inputs in (mlp, norm, head)] == [200, 200, 1]
 
 
+@pytest.mark.skipif(not hasattr(cache_utils, "Fp8QuantizedLayer"), reason="this transformers has no fp8 cache")
 def test_an_fp8_cache_under_a_sparse_prefill():
     model, ids = sparse_model(), tokens(600)
-    exact, rounded = generate(model, ids, 2), generate(model, ids, 2, cache=QuantizedCache("fp8", model.config))
+    exact, rounded = (
+        generate(model, ids, 2),
+        generate(model, ids, 2, past_key_values=QuantizedCache("fp8", model.config)),
+    )
     assert_same(rounded[:, 0], exact[:, 0])
     assert_different(rounded[:, 1], exact[:, 1])
     assert torch.cosine_similarity(rounded[0, 1], exact[0, 1], dim=0) > 0.95
-    chunked = generate(model, ids, 1, cache=QuantizedCache("fp8", model.config), prefill_chunk_size=200)
+    chunked = generate(model, ids, 1, past_key_values=QuantizedCache("fp8", model.config), prefill_chunk_size=200)
     assert_different(chunked[:, 0], exact[:, 0])  # later chunks read the rounded keys
     assert torch.cosine_similarity(chunked[0, 0], exact[0, 0], dim=0) > 0.95
 

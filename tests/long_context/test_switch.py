@@ -74,9 +74,9 @@ def test_padded_rows_over_several_turns_equal_each_row_alone(seed, never_dense):
             row[(start := rng.randint(0, width - count)) : start + count] = True
         ids, mask = tokens(width, turn, batch=3), torch.cat([mask, real], dim=1)
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -width:]
-        logits = model(ids, attention_mask=mask, position_ids=positions, cache=cache).logits
+        logits = model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache).logits
         for row, own in enumerate(real):
-            assert_same(logits[row, own], alone(ids[row, own][None], cache=caches[row]).logits[0], 1e-3)
+            assert_same(logits[row, own], alone(ids[row, own][None], past_key_values=caches[row]).logits[0], 1e-3)
         assert logits.isfinite().all()
 
 
@@ -168,7 +168,7 @@ def test_streamed_weights_give_the_same_sparse_result(tmp_path):
     streamed = load_streamed(tmp_path, max_memory={"cpu": size * 3 // 4})
     assert streamed.streamed_weights
     results = [
-        generate(enable(each, "vertical-slash"), ids, cache=SnapKVCache(each, capacity=100))
+        generate(enable(each, "vertical-slash"), ids, past_key_values=SnapKVCache(each, capacity=100))
         for each in (model, streamed)
     ]
     assert_same(*results)

@@ -150,7 +150,10 @@ class _Hooks:
         cache = next((value for value in (*arguments, *inputs.values()) if isinstance(value, AttendingCache)), None)
         if cache is None or cache._lease.hooks is not self:
             return arguments, inputs
-        inputs = {**dict(zip(signature(decoder.forward).parameters, arguments, strict=False)), **inputs}
+        parameters = signature(decoder.forward).parameters
+        inputs = {**dict(zip(parameters, arguments, strict=False)), **inputs}
+        if "cache" in inputs and "cache" not in parameters:  # its newer name, which an older transformers would ignore
+            inputs["past_key_values"] = inputs.pop("cache")
         cache._start_pass(decoder, inputs)
         self.borrowed = decoder.config, decoder.config._attn_implementation
         decoder.config._attn_implementation = IMPLEMENTATION
