@@ -52,6 +52,7 @@ def test_the_gpu_benchmark_reports_every_section_on_the_cpu(tmp_path):
     assert column("Sparse attention", "Pattern") == ["a-shape", "vertical-slash", "block-sparse"]
     assert column("The planner", "Figure") == ["Step", "Token", "Peak memory"] * 3 * len(names)
 
+    assert re.search(r"(?s)## Warnings and log.*int4 matmul", report)
     weights = {row["Model"]: number(row["Weights"]) for row in found["Models"]}
     assert all(0 < number(row["Moved a step"]) < weights[row["Model"]] for row in found["Streaming"])
     assert all(0 < number(share) < 50 for share in column("Sparse attention", "Share of the keys"))

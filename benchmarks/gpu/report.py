@@ -16,8 +16,8 @@ SECTIONS = {
         "from pinned memory, or direct reads of the same files. The page cache helps neither side."
     ),
     "Quantised kernels": (
-        "One linear layer, with the kernel that the package chooses. The error is relative to the unpacked matrix "
-        "in float32, so with 4-bit activations it includes their rounding."
+        "One linear layer, with the kernel that the package chooses; the log below has each choice and its timings. "
+        "The error is relative to the unpacked matrix in float32, so with 4-bit activations it includes their rounding."
     ),
     "Sparse attention": (
         "One layer's causal attention, with the estimate of the pattern included, beside torch's dense kernel. Random "

@@ -18,7 +18,7 @@ def device(request):
     torch.set_float32_matmul_precision("highest")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), warnings.catch_warnings():
         # A fallback gives the right answer too, and would hide the fault that caused it.
-        warnings.filterwarnings("error", "(?s).*(kernel failed|lock no more)")
+        warnings.filterwarnings("error", "(?s).*(slower kernel|kernel failed|lock no more)")
         yield chosen
     torch.set_float32_matmul_precision(precision)
 

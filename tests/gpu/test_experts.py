@@ -1,11 +1,11 @@
-"""The experts layer, by whichever kernel it takes, against every expert on every token in float64."""
+"""The experts layer, by each of its kernels, against every expert on every token in float64."""
 
 import copy
 
 import pytest
 import torch
 
-from diffusers_unified.layers.experts import Experts, route
+from diffusers_unified.layers.experts import Experts, choose_experts_kernel, route
 from diffusers_unified.layers.feed_forward import FusedSwiGLU, SwiGLU
 from tests.gpu.checks import TOLERANCES, assert_rows_close
 
@@ -34,6 +34,22 @@ def test_inference(tokens, kind, dtype, device):
     expected = exact_output(layer, *inputs)
     found = layer.to(device)(*(part.to(device) for part in inputs))
     assert_rows_close(found, expected, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("kind", [SwiGLU, FusedSwiGLU])
+@pytest.mark.parametrize("tokens", [2, 50, 4100])
+@pytest.mark.parametrize("grouped", [False, True])
+@torch.no_grad()
+def test_each_kernel_whichever_is_the_faster(grouped, tokens, kind, device):
+    candidates = choose_experts_kernel(device, torch.bfloat16).operation.candidates
+    obstacle = next(candidate.obstacle for candidate in candidates if candidate.kernel == grouped)
+    if obstacle and device.type != "cpu":  # there, torch emulates the grouped matmul
+        pytest.skip(obstacle)
+    layer, *inputs = random_layer(kind, tokens, torch.bfloat16)
+    expected = exact_output(layer, *inputs)
+    found = layer.to(device).run_tokens(*(part.to(device) for part in inputs), grouped=grouped)
+    assert_rows_close(found, expected, TOLERANCES[torch.bfloat16])
+    assert layer.store.stacked(layer) is not None  # or else the grouped matmul was passed over
 
 
 @pytest.mark.parametrize("kind", [SwiGLU, FusedSwiGLU])

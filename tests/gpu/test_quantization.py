@@ -49,6 +49,15 @@ def test_the_triton_kernel(format, triton_dtype, device):
         assert_rows_close(found, inputs.double() @ matrix.T, TOLERANCES[triton_dtype])
 
 
+@pytest.mark.parametrize("format", FORMATS[:-1], ids=repr)
+def test_unpacking(format, dtype, device):
+    """Called directly, as a layer may choose a fused kernel instead."""
+    parts, matrix = packed(format)
+    inputs = torch.randn(17, format.inputs).to(dtype)
+    found = format.multiply_unpacked(inputs.to(device), {name: part.to(device) for name, part in parts.items()})
+    assert_rows_close(found, inputs.double() @ matrix.T, TOLERANCES[dtype])
+
+
 @pytest.mark.parametrize("format", FORMATS, ids=repr)
 def test_packing_on_the_device_is_as_good_as_on_the_cpu(format, device):
     weight = torch.randn(format.outputs, format.inputs)
