@@ -245,15 +245,17 @@ def test_an_images_record_says_which_prompt_was_used(hub, name, folder, official
     def used(*options):
         call = ["generate", "a fox", "-m", str(folder), "--size=32x32", "--steps=1", "--no-think", *options]
         assert main([*call, "-o", str(tmp_path / "out.png")]) == 0
-        record = json.loads(Image.open(tmp_path / "out.png").info["diffusers-unified"])
-        assert record["format_version"] == 1
-        return record["system_prompt_used"]["origin"], record["system_prompt_used"]["sha256"]
+        with Image.open(tmp_path / "out.png") as image:
+            record = json.loads(image.info["diffusers-unified"])
+            summary = json.loads(image.info["diffusers-unified-system-prompt"])
+        assert record["format_version"] == summary["format_version"] == 1
+        return summary["origin"], summary["sha256"], record["system_prompt"]
 
-    assert used() == ("official", sha256(official[name].text))
-    assert used("--system-prompt=Mine.") == ("given", sha256("Mine."))
+    assert used() == ("official", sha256(official[name].text), None)
+    assert used("--system-prompt=Mine.") == ("given", sha256("Mine."), "Mine.")
     hub.reset()
     restart()
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "empty"))
-    assert used() == ("stand-in" if name == tiny.SENSENOVA else "none", sha256(FALLBACKS[name]))
+    assert used() == ("stand-in" if name == tiny.SENSENOVA else "none", sha256(FALLBACKS[name]), FALLBACKS[name])
     Path(folder, official[name].pin.file_name).write_bytes(source_code(official[name].pin, "Tuned."))
-    assert used() == ("checkpoint", sha256("Tuned."))
+    assert used() == ("checkpoint", sha256("Tuned."), None)

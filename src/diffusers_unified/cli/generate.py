@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from .picture_files import choose_output, recorded_seed, save_picture, system_prompt_record
+    from .picture_files import choose_output, recorded_seed, save_picture, used_system_prompt
 
     parallel = distributed.parallel_config(arguments, "sequence" if arguments.transformer else "tensor")
     output = choose_output(arguments.output) if distributed.is_first() else None
@@ -52,8 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.model and not os.path.exists(os.path.expanduser(arguments.model)):
         chosen["revision"] = pipeline._folder.name  # the Hub's cache names a folder after its commit
     setup |= {name: value for name, value in (chosen | {"parallel": parallel}).items() if value}
-    setup |= system_prompt_record(pipeline, call["think"], arguments.system_prompt)
-    save_picture(result.images[0], output, {**setup, "seed": arguments.seed, **call})
+    system_prompt = used_system_prompt(pipeline, call["think"], arguments.system_prompt)
+    save_picture(result.images[0], output, {**setup, "seed": arguments.seed, **call}, system_prompt)
     print(f"seed {arguments.seed}", file=sys.stderr)
     print(output)
 

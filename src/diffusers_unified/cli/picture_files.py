@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,25 @@ from ..checkpoints.writing import staged_file
 from ..pipelines.request import Task
 
 RECORD_KEY = "diffusers-unified"
+# A chunk of its own, because readers of version 1 pass the record's unknown keys on to the pipeline.
+SYSTEM_PROMPT_KEY = "diffusers-unified-system-prompt"
 RECORD_VERSION = 1
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+
+
+@dataclass(frozen=True)
+class UsedSystemPrompt:
+    origin: str
+    text: str
+
+
+def used_system_prompt(pipeline: Any, think: bool | str, given: str | None = None) -> UsedSystemPrompt | None:
+    if not hasattr(pipeline, "_default_system_prompt"):  # FLUX.1
+        return None
+    if given is not None:
+        return UsedSystemPrompt("given", given)
+    text = pipeline._default_system_prompt(Task.DRAWING, think)
+    return UsedSystemPrompt(pipeline._system_prompt_origin(text), text)
 
 
 def choose_output(name: str | None) -> Path:
@@ -30,22 +48,21 @@ def choose_output(name: str | None) -> Path:
     return path
 
 
-def save_picture(image: Image.Image, path: Path, record: dict[str, Any]) -> None:
+def save_picture(
+    image: Image.Image, path: Path, record: dict[str, Any], system_prompt: UsedSystemPrompt | None = None
+) -> None:
     """Only a PNG keeps the record."""
     info = PngInfo()
+    if system_prompt:
+        summary = {"origin": system_prompt.origin, "sha256": text_sha256(system_prompt.text)}
+        info.add_itxt(SYSTEM_PROMPT_KEY, json.dumps({"format_version": RECORD_VERSION, **summary}))
+        # A fallback is spelled out, so that the record gives the same image once the official prompt can be had.
+        if system_prompt.origin in ("stand-in", "none"):
+            record = record | {"system_prompt": system_prompt.text}
     text = json.dumps({"format_version": RECORD_VERSION, **record}, ensure_ascii=False)
     info.add_itxt(RECORD_KEY, text.encode("utf-8", "backslashreplace").decode())  # a file's name may not be UTF-8
     with staged_file(path) as staging:
         image.save(staging, _FORMATS[path.suffix.lower()], pnginfo=info, quality=95)
-
-
-def system_prompt_record(pipeline: Any, think: bool | str, given: str | None = None) -> dict[str, dict[str, str]]:
-    """Which system prompt an image was made with. The text is the publisher's, so the record has its hash."""
-    if not hasattr(pipeline, "_default_system_prompt"):  # FLUX.1
-        return {}
-    text = pipeline._default_system_prompt(Task.DRAWING, think) if given is None else given
-    origin = pipeline._system_prompt_origin(text) if given is None else "given"
-    return {"system_prompt_used": {"origin": origin, "sha256": text_sha256(text)}}
 
 
 def recorded_seed(path: str) -> int | None:

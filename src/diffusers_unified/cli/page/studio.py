@@ -19,7 +19,7 @@ from ...pipelines.arguments import real_number, warn
 from ...pipelines.placement import describe_placement
 from ...pipelines.schedule import Schedule
 from .. import options
-from ..picture_files import recorded_seed, save_picture, system_prompt_record
+from ..picture_files import recorded_seed, save_picture, used_system_prompt
 from .jobs import Job, JobQueue, Progress
 from .picker import Choice, use_adapters
 from .previews import Palette, forecast
@@ -133,9 +133,8 @@ class Studio:
         self.palette.learn(watcher.latents, picture)
         lora = [(label, self.choices[label].scale * form.strength) for label in form.adapters]
         record = {**self.setup, "lora": lora, "seed": seed, "image": [Path(own).name for own in form.pictures], **call}
-        record |= system_prompt_record(self.pipeline, call["think"])
         file = self._new_file(seed)
-        save_picture(picture, file, record)
+        save_picture(picture, file, record, used_system_prompt(self.pipeline, call["think"]))
         status = f"Done in {time.monotonic() - start:.1f} s: {picture.width} x {picture.height}, seed {seed}"
         job.report(status=status, picture=str(file), finished=True)
 
