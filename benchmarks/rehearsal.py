@@ -1,6 +1,6 @@
 """Run a full-size model from sparse files, and compare its memory and reads with the planner's forecast.
 
-python -m benchmarks.rehearsal FOLDER --budget 9GiB [--int4] [--train]
+python -m benchmarks.rehearsal FOLDER --budget 9GiB [--int4] [--train] [--layers N]
 
 FOLDER holds a release's config.json, its generation_config.json if it has one, and tensors.json.gz, which maps each
 tensor's name to its dtype and shape. Most weights are holes that read as zeros and cost no disk time, so this shows
@@ -10,6 +10,7 @@ memory and byte counts, never speed. Unix only.
 import argparse
 import gzip
 import json
+import re
 import resource
 import shutil
 import subprocess
@@ -37,12 +38,16 @@ from .checkpoints import DEFAULT_FOLDER, copy_small_files, random_weight
 # Real bytes for whatever makes tokens differ, so that routing spreads.
 _RANDOM = ("gate.wg.weight", "gate.weight", "patch_embed.model.0.weight", "patch_embed.model.1.skip_connection.weight")
 _RANDOM_AT_FIRST = ("wte.weight", "embed_tokens.weight", "lm_head.weight")
+_DECODER_LAYER = re.compile(r"(?:language_model\.)?model\.layers\.(\d+)\.")
 _TOKENS = 512  # of the tests' tokenizers
 _GIB = 2**30
 
 
-def write_sparse_checkpoint(release: Path, folder: Path) -> None:
+def write_sparse_checkpoint(release: Path, folder: Path, layers: int | None = None) -> None:
+    """With `layers`, the decoder has only its first ones."""
     listed = json.loads(gzip.decompress((release / "tensors.json.gz").read_bytes()))
+    if layers:
+        listed = {name: entry for name, entry in listed.items() if _layer_index(name) < layers}
     shapes = {name: torch.empty(shape, dtype=DTYPES[dtype], device="meta") for name, (dtype, shape) in listed.items()}
     split = split_torch_state_dict_into_shards(shapes, max_shard_size="5GB")
     torch.manual_seed(0)
@@ -52,6 +57,8 @@ def write_sparse_checkpoint(release: Path, folder: Path) -> None:
         )
         for config in release.glob("*config.json"):
             shutil.copyfile(config, staging / config.name)
+        if layers:
+            _shorten_config(staging / "config.json", layers)
         for file, names in split.filename_to_tensors.items():
             with (staging / file).open("wb") as stream:
                 stream.write(encode_header({name: shapes[name] for name in names}))
@@ -62,6 +69,22 @@ def write_sparse_checkpoint(release: Path, folder: Path) -> None:
                 stream.truncate()
         index = json.dumps({"weight_map": split.tensor_to_filename})
         (staging / "model.safetensors.index.json").write_text(index, encoding="utf-8")
+
+
+def _layer_index(name: str) -> int:
+    """-1 for a tensor outside the decoder's layers."""
+    match = _DECODER_LAYER.match(name)
+    return int(match[1]) if match else -1
+
+
+def _shorten_config(file: Path, layers: int) -> None:
+    config = json.loads(file.read_text(encoding="utf-8"))
+    decoder = config.get("llm_config", config)
+    decoder["num_hidden_layers"] = min(layers, decoder["num_hidden_layers"])
+    for key in ("moe_intermediate_size", "moe_topk", "num_shared_expert"):  # HunyuanImage-3.0 has one for each layer
+        if isinstance(decoder.get(key), list):
+            decoder[key] = decoder[key][:layers]
+    file.write_text(json.dumps(config), encoding="utf-8")
 
 
 def write_sparse_int4(original: Path, folder: Path) -> None:
@@ -140,13 +163,16 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where to keep the checkpoint")
     parser.add_argument("--side", type=int, default=64, help="of the picture")
     parser.add_argument("--tokens", type=int, default=5)
+    parser.add_argument("--layers", type=int, help="how many of the decoder's to keep (default: all)")
     parser.add_argument("--int4", action="store_true", help="on the quantised checkpoint")
     parser.add_argument("--train", action="store_true", help="take one step of LoRA training instead")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", ".*far from the area")
     folder = args.folder / f"sparse-{args.release.name}"
+    if args.layers:
+        folder = folder.with_name(f"{folder.name}-{args.layers}-layers")
     if not folder.exists():
-        write_sparse_checkpoint(args.release, folder)
+        write_sparse_checkpoint(args.release, folder, args.layers)
     if args.int4:
         original, folder = folder, folder.with_name(f"{folder.name}-int4")
         if not folder.exists():
