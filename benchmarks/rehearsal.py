@@ -136,7 +136,7 @@ def rehearse_training(folder: Path, args: argparse.Namespace) -> None:
     pipeline = UnifiedPipeline.from_pretrained(folder, max_memory={"cpu": args.budget})
     model = pipeline.transformer
     model.add_adapter(LoraConfig(r=16, target_modules=r".*(self_attn|shared_mlp)\.\w+_proj(_mot_gen)?"))
-    model.activation_checkpointing_enable()
+    model.gradient_checkpointing_enable()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     for weight in weights:
         weight.data = weight.data.float()

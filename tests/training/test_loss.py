@@ -139,7 +139,7 @@ def test_gradients_do_not_depend_on_streaming_checkpointing_or_the_batch(name, q
         streamed = tiny.load(name, **placement, **options)
         own = adapt(streamed.transformer)
         if checkpointing:
-            streamed.transformer.activation_checkpointing_enable()
+            streamed.transformer.gradient_checkpointing_enable()
         assert_equal_to_rounding(gradients(loss_of(streamed), own), expected)
     assert_same(tiny.draw(streamed), tiny.draw(pipe))
 
@@ -171,7 +171,7 @@ def test_plain_peft_trains_a_streamed_language_model(model_type, tmp_path):
     for model in (save(tmp_path, model_type), load_streamed(tmp_path, device_map="disk")):
         torch.manual_seed(0)
         wrapped = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False))
-        wrapped.train().activation_checkpointing_enable()
+        wrapped.train().gradient_checkpointing_enable()
         weights = [weight for weight in wrapped.parameters() if weight.requires_grad]
         found.append(gradients(wrapped(IDS, labels=IDS).loss, weights))
     assert_equal_to_rounding(*found)
@@ -184,7 +184,7 @@ def test_a_half_precision_base_with_checkpointing_gives_float32_adapters_their_g
         torch.manual_seed(0)
         config = LoraConfig(r=2, target_modules=r".*o_proj(_mot_gen)?", init_lora_weights=False)
         pipe.transformer = get_peft_model(pipe.transformer, config)
-        pipe.transformer.activation_checkpointing_enable()
+        pipe.transformer.gradient_checkpointing_enable()
         weights = [weight for weight in pipe.transformer.parameters() if weight.requires_grad]
         found.append(gradients(loss_of(pipe), weights))
         assert all(weight.dtype == torch.float32 and weight.grad.any() for weight in weights)
@@ -196,7 +196,7 @@ def test_checkpointing_saves_memory_and_a_long_answer_is_cut_into_slices(senseno
     whole = peak_bytes(lambda: loss_of(sensenova, examples).backward())
     expected = torch.cat([weight.grad.flatten() for weight in weights if weight.grad is not None])
     sensenova.transformer.zero_grad()
-    sensenova.transformer.activation_checkpointing_enable()
+    sensenova.transformer.gradient_checkpointing_enable()
     monkeypatch.setattr(loss_module, "_LOGIT_ROWS", 16)
     assert peak_bytes(lambda: loss_of(sensenova, examples).backward()) < 0.8 * whole
     assert_equal_to_rounding(torch.cat([own.grad.flatten() for own in weights if own.grad is not None]), expected)

@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -90,7 +91,9 @@ def train(
     targets = choose_targets(model, settings.modules, stages)
     weights = add_trainable_adapter(model, targets, settings, stream.objective.runner.device)
     if settings.gradient_checkpointing:
-        model.activation_checkpointing_enable()
+        with warnings.catch_warnings():  # the name that replaces it is missing from the oldest transformers
+            warnings.filterwarnings("ignore", "`gradient_checkpointing_enable` is deprecated")
+            model.gradient_checkpointing_enable()
         model.disable_input_require_grads()  # or a frozen text pathway would get a backward pass
     trainer = Trainer(stream, weights, accelerator, identity, digest)
     if progress:
