@@ -64,8 +64,9 @@ class Source:
     def safetensors_files(self, folder: Path) -> list[str]:
         """Their names in a folder of the cache, downloaded or not. Any download leaves the listing in the cache."""
         snapshot = next(path for path in (folder, *folder.parents) if path.parent.name == "snapshots")
+        cache_dir = None if self.cache_dir is None else Path(self.cache_dir)
         try:
-            tree = get_cached_repo_tree(os.fspath(self.name), revision=snapshot.name, cache_dir=self.cache_dir)
+            tree = get_cached_repo_tree(os.fspath(self.name), revision=snapshot.name, cache_dir=cache_dir)
             files = [snapshot / entry.path for entry in tree]
         except CachedRepoTreeNotFoundError:  # offline, in a cache that was filled a file at a time
             files = list(folder.glob("*"))

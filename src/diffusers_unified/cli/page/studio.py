@@ -113,13 +113,14 @@ class Studio:
         guidance = options.read_field(options.number, form.guidance, "Guidance")
         if seed in map(recorded_seed, form.pictures):
             warn("An input picture was made with this seed, which tends to ruin an edit. Use another.")
+        think = form.think and (self.defaults.get("think") or True)
         call = {
             "prompt": form.text,
             "width": width,
             "height": height,
             "num_inference_steps": steps,
             "guidance_scale": self.defaults["guidance_scale"] if guidance is None else guidance,
-            "think": form.think and (self.defaults.get("think") or True),
+            "think": think,
         }
         job.report(status="Thinking" if form.think else "Reading the prompt")
         watcher = _Watcher(job, self, steps, width)
@@ -134,7 +135,7 @@ class Studio:
         lora = [(label, self.choices[label].scale * form.strength) for label in form.adapters]
         record = {**self.setup, "lora": lora, "seed": seed, "image": [Path(own).name for own in form.pictures], **call}
         file = self._new_file(seed)
-        save_picture(picture, file, record, used_system_prompt(self.pipeline, call["think"]))
+        save_picture(picture, file, record, used_system_prompt(self.pipeline, think))
         status = f"Done in {time.monotonic() - start:.1f} s: {picture.width} x {picture.height}, seed {seed}"
         job.report(status=status, picture=str(file), finished=True)
 
