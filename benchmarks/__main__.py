@@ -30,6 +30,7 @@ INPUTS = {
     "peer_python": "a Python that can run the publishers' code",
     "llama_cpp": "the folder of llama.cpp's programs",
     "vllm_python": "a Python with vLLM's CPU build",
+    "omni_wheel": "the wheel of vllm-omni 0.30.0, which holds the official system prompts",
 }
 
 
@@ -60,6 +61,8 @@ COMMANDS = {
         Command(_DISTIL, "--budget 10GiB", f"--budget 2GiB {_BRIEF_REHEARSAL}"),
         Command(f"{_DISTIL} --int4", "--budget 6GiB", f"--budget 1GiB {_BRIEF_REHEARSAL}"),
         Command(_DENSE, "--budget 4.5GiB", f"--budget 300MB {_BRIEF_REHEARSAL}"),
+        Command("benchmarks.rehearsal_cli {releases}/SenseNova-U1.5-8B-MoT --wheel {omni_wheel}", "--layers 2", ""),
+        Command("benchmarks.rehearsal_cli {releases}/HunyuanImage-3.0-Instruct-Distil --wheel {omni_wheel}", small=""),
         Command("benchmarks.precision"),
     ],
     "gpu": [Command("benchmarks.gpu -o {folder}/gpu-report.md", small="--small --device {device}")],
