@@ -20,7 +20,7 @@ from tests.lora.test_adapters import keyed, random_pairs
 
 PAGES = {page.name: page for page in [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]}
 UNIFIED = ["tencent/HunyuanImage-3.0-Instruct", "tencent/HunyuanImage-3.0-Instruct-Distil"]
-UNIFIED += ["sensenova/SenseNova-U1.5-8B-MoT"]
+UNIFIED += ["sensenova/SenseNova-U1.5-8B-MoT", "sensenova/SenseNova-U1.6-8B-MoT"]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # These wait for a browser, or need a file that only their own tests can make.
 ONLY_PARSED = re.compile(r"^app|--transformer|--parallel|FOLDER")
@@ -65,6 +65,7 @@ def test_the_python_snippets_run_in_order(page, workplace, stand_ins):
     names = {}
     for snippet in snippets(page, "python"):
         small = snippet.replace('dusk")', 'dusk", height=16, width=16)') if page == "flux.md" else snippet
+        small = small.replace("a poster of the water cycle", "draw a green square and describe it")  # the toy can
         exec(small, names)
     if page == "api.md":
         assert "blue circle" in names["edited"].texts[0] and len(names["story"].images) == 1
