@@ -58,8 +58,8 @@ COMMANDS = {
         Command("benchmarks.overhead"),
         Command("benchmarks.streamed_decoding", "--tokens 32"),
         Command("benchmarks.streamed_step", "--repeats 3"),
-        Command(_DISTIL, "--budget 10GiB", f"--budget 2GiB {_BRIEF_REHEARSAL}"),
-        Command(f"{_DISTIL} --int4", "--budget 6GiB", f"--budget 1GiB {_BRIEF_REHEARSAL}"),
+        Command(_DISTIL, "--budget 10GiB", f"--budget 500MB {_BRIEF_REHEARSAL}"),
+        Command(f"{_DISTIL} --int4", "--budget 6GiB", f"--budget 500MB {_BRIEF_REHEARSAL}"),
         Command(_DENSE, "--budget 4.5GiB", f"--budget 300MB {_BRIEF_REHEARSAL}"),
         Command("benchmarks.rehearsal_cli {releases}/SenseNova-U1.5-8B-MoT --wheel {omni_wheel}", "--layers 2", ""),
         Command("benchmarks.rehearsal_cli {releases}/HunyuanImage-3.0-Instruct-Distil --wheel {omni_wheel}", small=""),
@@ -77,7 +77,7 @@ COMMANDS = {
     "training": [
         Command("benchmarks.toy_training"),
         Command("benchmarks.streamed_training {book}"),
-        Command(f"{_DISTIL} --train", "--budget 6GiB", f"--budget 2GiB {_BRIEF_REHEARSAL}"),
+        Command(f"{_DISTIL} --train", "--budget 6GiB", f"--budget 500MB {_BRIEF_REHEARSAL}"),
     ],
     "parallel": [
         Command(f"{_RANKS} sensenova-u1-dense --modes guidance tensor sequence --steps 2", "--side 32"),
