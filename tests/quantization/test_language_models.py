@@ -2,10 +2,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+from transformers.integrations.accelerate import compute_module_sizes
 
 from diffusers_unified import QuantizationConfig, load_streamed, streaming_stats
 from diffusers_unified.cli.main import main
 from diffusers_unified.quantization.layers import quantized_layers
+from diffusers_unified.quantization.quantizer import Quantizer
 from tests import tiny
 from tests.models.test_causal_lm import IDS, save
 
@@ -35,6 +37,14 @@ def test_every_loader_gives_the_same_quantised_model(model_type, tmp_path):
     for other in others:
         assert set(quantized_layers(other)) == set(quantized_layers(model))
         tiny.assert_same(logits(other), expected)
+
+
+def test_transformers_places_weights_by_their_quantised_size(tmp_path):
+    model, quantizer = save(tmp_path, "llama"), Quantizer(QuantizationConfig("int8"), pre_quantized=False)
+    quantizer.preprocess_model(model)
+    sizes, _ = compute_module_sizes(model, quantizer)
+    assert sizes["model.layers.0.mlp.up_proj"] == model.model.layers[0].mlp.up_proj.weight.numel()
+    assert sizes["model.norm"] == model.model.norm.weight.nbytes
 
 
 @pytest.mark.parametrize("model_type", ["granitemoe", "gpt_oss"])

@@ -6,6 +6,7 @@ This module is imported in the middle of transformers' import, so it leaves the 
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
@@ -29,8 +30,9 @@ class Quantizer(HfQuantizer):
         if isinstance(device_map, dict) and "disk" in device_map.values():
             raise ValueError("transformers cannot offload these quantised weights to disk. Use load_streamed.")
 
-    @property
-    def quantized_element_size(self) -> float:
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if not self.param_needs_quantization(model, param_name):
+            return param.element_size()
         config = self.quantization_config
         return 1 if config.format == INT8 else 0.5 + 4 / config.group_size
 
