@@ -1,6 +1,7 @@
 """HunyuanImage-3.0's VAE: a video autoencoder, used on single pictures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from itertools import product
 from typing import Any
 
@@ -18,6 +19,11 @@ from .vae_layers import Decoder, Encoder
 
 _TILE_OVERLAP = 1 / 8
 _LIVE_ACTIVATIONS = 6  # of the largest size, at the decoder's peak
+
+
+def _with_forward_hook(method: Callable) -> Callable:
+    """The decorator of diffusers 0.40 loses the method's signature and docstring."""
+    return wraps(method)(apply_forward_hook(method))
 
 
 class AutoencoderKLHunyuanImage3(CheckedLoading, ModelMixin, ConfigMixin):
@@ -75,13 +81,13 @@ class AutoencoderKLHunyuanImage3(CheckedLoading, ModelMixin, ConfigMixin):
         values = self.config.block_out_channels[0] * self.config.ffactor_temporal * height * width
         return _LIVE_ACTIVATIONS * values * self.dtype.itemsize
 
-    @apply_forward_hook
+    @_with_forward_hook
     def encode(self, pictures: Tensor, return_dict: bool = True) -> Any:
         video = pictures.to(self.dtype)[:, :, None].expand(-1, -1, self.config.ffactor_temporal, -1, -1)
         posterior = DiagonalGaussianDistribution(self.encoder(video)[:, :, 0])
         return AutoencoderKLOutput(latent_dist=posterior) if return_dict else (posterior,)
 
-    @apply_forward_hook
+    @_with_forward_hook
     def decode(self, latents: Tensor, return_dict: bool = True, *, tiled: bool | None = None) -> Any:
         decode = self._decode_tiles if (self.use_tiling if tiled is None else tiled) else self._decode_whole
         pictures = torch.cat([decode(one) for one in latents.to(self.dtype).split(1)])
