@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from diffusers_unified.checkpoints.hub import Source
+from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.checkpoints.writing import lay_out_shards, staged_folder, write_tensor
 from diffusers_unified.pipelines.loading import read_blueprint
 
@@ -87,7 +87,7 @@ def copy_small_files(template: str, folder: Path, config_changes: dict) -> None:
 
 
 def published_shapes(folder: Path) -> dict[str, torch.Tensor]:
-    blueprint = read_blueprint(Source(folder))
+    blueprint = read_blueprint(Repository(folder))
     prefixes = blueprint.pipeline._traits.published_prefixes
     return {
         prefixes[component] + name: weight.data if component == "vae" else weight.data.bfloat16()

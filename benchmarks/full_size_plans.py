@@ -7,9 +7,9 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from diffusers_unified.checkpoints.hub import Source
+from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.memory.units import DENOISING
-from diffusers_unified.pipelines.planning import describe_plan, read_subject
+from diffusers_unified.tools.plan import describe_plan, read_subject
 from diffusers_unified.training.footprint import step_bytes
 from diffusers_unified.training.settings import TrainingSettings
 
@@ -33,7 +33,7 @@ def main() -> None:
     for name in args.names:
         if not (folder := args.folder / f"sparse-{name}").exists():
             write_sparse_checkpoint(args.releases / name, folder)
-        read = partial(read_subject, Source(folder), None, None)
+        read = partial(read_subject, Repository(folder), None, None)
         for format in (None, "int4"):
             subject = read(format)
             plan = describe_plan(subject, {"cuda:0": args.gpu, "cpu": args.host})

@@ -18,7 +18,7 @@ from torch import distributed
 from diffusers_unified import UnifiedPipeline
 from diffusers_unified.checkpoints.writing import staged_folder
 from diffusers_unified.parallel.config import MODES
-from diffusers_unified.parallel.devices import own_device
+from diffusers_unified.parallel.devices import rank_device
 from diffusers_unified.parallel.group import Group
 from tests import tiny_flux
 
@@ -90,7 +90,7 @@ def main() -> None:
     if is_first:
         checkpoint()
     distributed.barrier()
-    load = partial(UnifiedPipeline.from_pretrained, checkpoint(), dtype=args.dtype, device_map=own_device(None))
+    load = partial(UnifiedPipeline.from_pretrained, checkpoint(), dtype=args.dtype, device_map=rank_device(None))
     divided = {mode: Contender(load(parallel_config={mode: ranks}), args) for mode in args.modes}
     alone = Contender(load(), args) if is_first else None
     one, *several = in_turns([partial(together, own) for own in (alone, *divided.values())], args.repeats)

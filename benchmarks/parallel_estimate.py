@@ -19,18 +19,18 @@ from torch import Tensor, distributed
 from torch.utils.flop_counter import FlopCounterMode
 
 from diffusers_unified import HunyuanImage3Config, HunyuanImage3Model, SenseNovaU1Config, SenseNovaU1Model
+from diffusers_unified.engine.prediction import Predictor
+from diffusers_unified.engine.prefix import ModelRunner, Prefix
+from diffusers_unified.engine.step_cache import Moment
+from diffusers_unified.engine.template import Branch, Size
 from diffusers_unified.layers.experts import Experts
-from diffusers_unified.models.flux import division
-from diffusers_unified.models.loading import empty_model, set_dtype
+from diffusers_unified.loading.component import empty_model, set_dtype
+from diffusers_unified.models.flux import sharding
 from diffusers_unified.parallel.group import Group
 from diffusers_unified.parallel.ranks import Ranks
-from diffusers_unified.parallel.sharding import divide_unified
-from diffusers_unified.pipelines.hunyuan_image_3.canvas import HunyuanImage3Canvas
-from diffusers_unified.pipelines.layout import Branch, Size
-from diffusers_unified.pipelines.prediction import Predictor
-from diffusers_unified.pipelines.prefix import Prefix, Runner
-from diffusers_unified.pipelines.sensenova_u1.canvas import SenseNovaU1Canvas
-from diffusers_unified.pipelines.step_cache import Moment
+from diffusers_unified.parallel.sharding import shard_unified
+from diffusers_unified.pipelines.hunyuan_image_3.diffusion_head import HunyuanImage3Head
+from diffusers_unified.pipelines.sensenova_u1.diffusion_head import SenseNovaU1Head
 
 from .small import parse_arguments
 
@@ -54,30 +54,30 @@ class CountingGroup(Group):
             self.sent.append(rows.nbytes * (1 - counts[self.rank] / len(rows)))
 
 
-def unified_step(model: Any, ranks: Ranks, canvas: Callable[[Runner], Any], latents: tuple[int, ...]) -> Step:
+def unified_step(model: Any, ranks: Ranks, canvas: Callable[[ModelRunner], Any], latents: tuple[int, ...]) -> Step:
     set_dtype(model, torch.bfloat16)
-    divide_unified(model, model.sharding_plan(), ranks).connect(model)
+    shard_unified(model, model.sharding_plan(), ranks).connect(model)
     branches = [Branch.CONDITIONAL, Branch.UNCONDITIONAL]
     prefixes = {branch: [Prefix([0] * PREFIX_TOKENS, PREFIX_TOKENS)] for branch in branches}
-    predictor = Predictor(canvas(Runner(model, torch.device("meta"))), prefixes, branches, None)
+    predictor = Predictor(canvas(ModelRunner(model, torch.device("meta"))), prefixes, branches, None)
     return partial(predictor.velocities, torch.empty(1, *latents, device="meta"), Moment(0.5, False), 0.4, branches)
 
 
 def sensenova(ranks: Ranks) -> tuple[Any, Step]:
     model = empty_model(SenseNovaU1Model, SenseNovaU1Config())
-    return model, unified_step(model, ranks, partial(SenseNovaU1Canvas, size=Size(2048, 2048)), (3, 2048, 2048))
+    return model, unified_step(model, ranks, partial(SenseNovaU1Head, size=Size(2048, 2048)), (3, 2048, 2048))
 
 
 def hunyuan(ranks: Ranks) -> tuple[Any, Step]:
     model = empty_model(HunyuanImage3Model, HunyuanImage3Config())
-    canvas = partial(HunyuanImage3Canvas, size=Size(1024, 1024), vae=None, guidance_scale=2.5)
+    canvas = partial(HunyuanImage3Head, size=Size(1024, 1024), vae=None, guidance_scale=2.5)
     return model, unified_step(model, ranks, canvas, (model.config.latent_channels, 64, 64))
 
 
 def flux(ranks: Ranks) -> tuple[Any, Step]:
     model = empty_model(FluxTransformer2DModel, {"guidance_embeds": True})
     set_dtype(model, torch.bfloat16)
-    division.divide_flux(model, division.sharding_plan(model), ranks).connect(model)
+    sharding.shard_flux(model, sharding.sharding_plan(model), ranks).connect(model)
     shapes = {"hidden_states": (1, 4096, 64), "img_ids": (4096, 3), "timestep": (1,), "guidance": (1,)}
     shapes |= {"encoder_hidden_states": (1, 512, 4096), "txt_ids": (512, 3), "pooled_projections": (1, 768)}
     inputs = {name: torch.empty(shape, dtype=torch.bfloat16, device="meta") for name, shape in shapes.items()}
@@ -96,7 +96,7 @@ def count(build: Callable[[Ranks], tuple[Any, Step]], degrees: dict[str, int]) -
     """A rank's bytes of weights, its operations in a step, and the bytes of each of its collectives."""
     sent: list[float] = []
     groups = {mode: CountingGroup(size - 1, size, sent=sent) for mode, size in degrees.items() if mode != "expert"}
-    model, step = build(Ranks(**groups, sequence_divides_experts="expert" in degrees))
+    model, step = build(Ranks(**groups, sequence_shards_experts="expert" in degrees))
     with mock.patch.object(Experts, "_run_in_turn", evenly_routed), FlopCounterMode(display=False) as counter:
         step()
     return sum(weight.nbytes for weight in model.parameters()), counter.get_total_flops(), sent

@@ -69,7 +69,7 @@ def hunyuan():
 @pytest.fixture
 def dictate(monkeypatch):
     """Makes the model write a given text."""
-    from diffusers_unified.pipelines.sampling import Sampler
+    from diffusers_unified.engine.sampling import Sampler
 
     def set_text(pipe, text):
         tokens = iter(pipe.tokenizer.encode(text))

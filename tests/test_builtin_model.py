@@ -11,8 +11,8 @@ from builtin_model import examples, language, score, train
 from builtin_model.checker import read_scene
 from builtin_model.scenes import HELD_OUT, picture, random_scene
 from diffusers_unified import UnifiedPipeline
+from diffusers_unified.engine.text_codec import TextCodec
 from diffusers_unified.pipelines.loading import BUILTIN_MODEL
-from diffusers_unified.pipelines.text_codec import TextCodec
 from tests import tiny
 
 

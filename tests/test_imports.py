@@ -7,15 +7,17 @@ from tests.tiny import ROOT
 PACKAGE = ROOT / "src" / "diffusers_unified"
 LAYERS = (
     {"cli", "__main__"},
-    {"training"},
+    {"training", "tools"},
     {"pipelines"},
+    {"engine"},
     {"models"},
+    {"loading"},
     {"lora"},
     {"parallel", "long_context"},
     {"quantization"},
     {"memory"},
     {"layers", "checkpoints"},
-    {"_registration"},
+    {"registration"},
 )
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -9,7 +9,7 @@ from diffusers import DiffusionPipeline
 from safetensors.torch import load_file
 
 from diffusers_unified import UnifiedPipeline
-from diffusers_unified.cli.picture_files import recorded_seed
+from diffusers_unified.cli.image_files import recorded_seed
 from tests import tiny
 
 KEPT = tiny.CHECKPOINTS.parent / "formats"

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from tokenizers import AddedToken
 from transformers import Qwen2Tokenizer
 
-from diffusers_unified.pipelines.conversation import parse_prompts
-from diffusers_unified.pipelines.layout import Branch, Size
-from diffusers_unified.pipelines.prefix import Block, Item
-from diffusers_unified.pipelines.sensenova_u1.layout import SenseNovaU1Layout
-from diffusers_unified.pipelines.text_codec import TextCodec
+from diffusers_unified.engine.conversation import parse_prompts
+from diffusers_unified.engine.prefix import ImageTokens, Item
+from diffusers_unified.engine.template import Branch, Size
+from diffusers_unified.engine.text_codec import TextCodec
+from diffusers_unified.pipelines.sensenova_u1.template import SenseNovaU1Template
 
 from . import language
 from .scenes import SIDE, Scene, random_scene
@@ -68,11 +68,11 @@ def _script(rng: random.Random, task: str, scene: Scene) -> Script:
     return script
 
 
-def lay_out(rng: random.Random, script: Script, codec: TextCodec, seen: Block | None) -> list[Example]:
+def lay_out(rng: random.Random, script: Script, codec: TextCodec, seen: ImageTokens | None) -> list[Example]:
     picture = [codec.control("<img>"), seen, codec.control("</img>")] if seen else []
     has_input = script.task in ("edit", "ask")
     think = script.task != "illustrate" and rng.random() < 0.15
-    layout = SenseNovaU1Layout(codec, [picture], system="", think=think)
+    layout = SenseNovaU1Template(codec, [picture], system="", think=think)
     (conversation,), _ = parse_prompts(script.messages, int(has_input))
     subject = script.drawn or script.seen
     thought = f"{language.caption(subject) if subject else language.NO_PICTURE}\n</think>"

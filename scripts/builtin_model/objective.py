@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from diffusers_unified import SenseNovaU1Model
-from diffusers_unified.pipelines.prefix import Block, Pass, Prefix, count_tokens
-from diffusers_unified.pipelines.text_codec import TextCodec
+from diffusers_unified.engine.prefix import BatchBuilder, ImageTokens, Prefix, count_tokens
+from diffusers_unified.engine.text_codec import TextCodec
 
 from .examples import Example, Script, lay_out
 from .probes import Probes
@@ -54,7 +54,7 @@ def losses(
     model: SenseNovaU1Model, probes: Probes, codec: TextCodec, scripts: list[Script], rng: random.Random
 ) -> dict[str, Tensor]:
     examples = _examples(model, codec, scripts, rng)
-    work = Pass(model, CPU)
+    work = BatchBuilder(model, CPU)
     for example in examples:
         work.append(Prefix(), example.items)
     embeddings, positions = work.inputs()
@@ -81,7 +81,7 @@ def _picture_rows(examples: list[Example], lengths: list[int]) -> Tensor:
         (start + i, item)
         for example, start in starts
         for i, item in enumerate(example.items)
-        if isinstance(item, Block)
+        if isinstance(item, ImageTokens)
     )
     return torch.cat([start + torch.arange(len(block.embeddings)) for start, block in pictures])
 
@@ -92,7 +92,7 @@ def _examples(model: SenseNovaU1Model, codec: TextCodec, scripts: list[Script], 
     strength = 0.04 * torch.rand(len(seen), 1, 1, 1)
     grids = model.embed_image(seen + strength * (torch.randn_like(seen) + torch.randn(len(seen), 3, 1, 1)))
     offsets = model.grid_offsets(*grids.shape[1:3])
-    blocks = (Block(grid, offsets) for grid in grids.flatten(1, 2))
+    blocks = (ImageTokens(grid, offsets) for grid in grids.flatten(1, 2))
     return [e for script in scripts for e in lay_out(rng, script, codec, next(blocks) if script.seen else None)]
 
 

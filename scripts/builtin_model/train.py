@@ -15,8 +15,8 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor, nn
 
 from diffusers_unified import SenseNovaU1Config, SenseNovaU1Model, SenseNovaU1Pipeline
-from diffusers_unified.pipelines.request import split_words
-from diffusers_unified.pipelines.text_codec import TextCodec
+from diffusers_unified.engine.request import split_words
+from diffusers_unified.engine.text_codec import TextCodec
 
 from .examples import corpus, random_script, train_tokenizer
 from .muon import Muon

@@ -3,9 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import _registration
+from . import registration
 
 if TYPE_CHECKING:
+    from .engine.output import UnifiedOutput
+    from .loading.causal_lm import load_streamed
     from .long_context.inf_llm import InfLLMCache
     from .long_context.loss import chunked_lm_loss
     from .long_context.search import search_attention_patterns
@@ -14,7 +16,6 @@ if TYPE_CHECKING:
     from .long_context.switch import disable_sparse_attention, enable_sparse_attention
     from .memory.stats import StreamingStats
     from .memory.streaming import streaming_stats
-    from .models.causal_lm import load_streamed
     from .models.hunyuan_image_3.config import HunyuanImage3Config
     from .models.hunyuan_image_3.model import HunyuanImage3Model
     from .models.hunyuan_image_3.vae import AutoencoderKLHunyuanImage3
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from .models.sensenova_u1.model import SenseNovaU1Model
     from .parallel.config import ParallelConfig
     from .pipelines.hunyuan_image_3.pipeline import HunyuanImage3Pipeline
-    from .pipelines.output import UnifiedOutput
     from .pipelines.sensenova_u1.pipeline import SenseNovaU1Pipeline
     from .pipelines.unified import UnifiedPipeline
     from .quantization.config import QuantizationConfig
@@ -61,7 +61,7 @@ _MODULES = {
     "HunyuanImage3VisionModel": ".models.hunyuan_image_3.vision",
     "ParallelConfig": ".parallel.config",
     "StreamingStats": ".memory.stats",
-    "load_streamed": ".models.causal_lm",
+    "load_streamed": ".loading.causal_lm",
     "streaming_stats": ".memory.streaming",
     "AutoencoderKLHunyuanImage3": ".models.hunyuan_image_3.vae",
     "HunyuanImage3Config": ".models.hunyuan_image_3.config",
@@ -70,7 +70,7 @@ _MODULES = {
     "SenseNovaU1Config": ".models.sensenova_u1.config",
     "SenseNovaU1Model": ".models.sensenova_u1.model",
     "SenseNovaU1Pipeline": ".pipelines.sensenova_u1.pipeline",
-    "UnifiedOutput": ".pipelines.output",
+    "UnifiedOutput": ".engine.output",
     "UnifiedPipeline": ".pipelines.unified",
     "QuantizationConfig": ".quantization.config",
     "training_loss": ".training.loss",
@@ -94,4 +94,4 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-_registration.register([name for name in __all__ if name.endswith("Pipeline")])
+registration.register([name for name in __all__ if name.endswith("Pipeline")])

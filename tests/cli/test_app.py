@@ -11,11 +11,11 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from diffusers_unified.cli.main import main
-from diffusers_unified.cli.page import jobs
-from diffusers_unified.cli.page.picker import list_choices
-from diffusers_unified.cli.page.previews import Palette, forecast
-from diffusers_unified.cli.page.studio import Exchange, Form, Studio
-from diffusers_unified.pipelines.image_input import to_tensor
+from diffusers_unified.cli.webui import jobs
+from diffusers_unified.cli.webui.picker import list_choices
+from diffusers_unified.cli.webui.previews import Palette, forecast
+from diffusers_unified.cli.webui.studio import Exchange, Form, Studio
+from diffusers_unified.engine.image_input import to_tensor
 from tests import tiny, tiny_flux
 
 SMALL = {"size": "64x32", "steps": "3", "seed": "0"}

@@ -26,7 +26,7 @@ def environment(monkeypatch):
 
 @pytest.mark.filterwarnings("default:The page takes only")
 def test_a_proxy_and_gradios_variables_change_nothing(environment, tmp_path, monkeypatch, capsys):
-    from diffusers_unified.cli.page import server
+    from diffusers_unified.cli.webui import server
 
     pages, build_page = [], server.build_page
     monkeypatch.setattr(server, "build_page", lambda studio: pages.append(build_page(studio)) or pages[-1])

@@ -12,7 +12,7 @@ from diffusers_unified.checkpoints import scanning
 from diffusers_unified.checkpoints.header import read_header
 from diffusers_unified.cli.main import main
 from diffusers_unified.memory.reading import Reader
-from diffusers_unified.pipelines.checking import QUESTION, Checkup
+from diffusers_unified.tools.check import QUESTION, Checkup
 from tests import tiny
 
 STAGES = ("files", "weights", "layer", "load", "picture", "answer")

@@ -12,11 +12,11 @@ from torch import nn
 
 from diffusers_unified.checkpoints.folder import list_tensors
 from diffusers_unified.checkpoints.header import read_header
-from diffusers_unified.checkpoints.hub import Source
-from diffusers_unified.cli.picture_files import RECORD_KEY, recorded_seed, save_picture
+from diffusers_unified.checkpoints.hub import Repository
+from diffusers_unified.cli.image_files import RECORD_KEY, recorded_seed, save_image
+from diffusers_unified.engine.image_input import load_image
 from diffusers_unified.lora.dialects import parse_adapter
 from diffusers_unified.lora.files import AdapterFile, read_adapter
-from diffusers_unified.pipelines.image_input import load_image
 from diffusers_unified.training.folders import FolderReader
 from tests import tiny
 from tests.fuzz.harness import TEXTS, damaged_bytes, damaged_file, fuzz
@@ -111,7 +111,7 @@ def test_an_adapters_file_and_config(tmp_path, place):
             (tmp_path / "adapter_config.json").write_bytes(text)
         data = save(PAIRS, {"lora_adapter_metadata": text.decode("latin-1"), "diffusers_unified_format_version": "1"})
         (tmp_path / "style.safetensors").write_bytes(with_damaged_header(rng, data) if place == "header" else data)
-        check_updates(read_adapter(Source(tmp_path), None))
+        check_updates(read_adapter(Repository(tmp_path), None))
 
     fuzz(case, 200)
 
@@ -149,7 +149,7 @@ def test_captions_and_metadata(tmp_path, file, good):
 
 def test_a_png_and_its_record(tmp_path):
     record, picture, file = {"seed": 7, "prompt": "a fox"}, tiny.photo(4, 4), tmp_path / "a.png"
-    save_picture(picture, file, record)
+    save_image(picture, file, record)
     good = file.read_bytes()
     assert recorded_seed(str(file)) == 7
 

@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 
 from diffusers_unified.checkpoints import header, settings, text
 from diffusers_unified.checkpoints.folder import list_tensors
-from diffusers_unified.cli.page import jobs, studio
+from diffusers_unified.cli.webui import jobs, studio
+from diffusers_unified.engine import limits
+from diffusers_unified.engine.image_input import load_image
+from diffusers_unified.engine.text_codec import TextCodec
 from diffusers_unified.memory.budget import parse_device
 from diffusers_unified.models import config
-from diffusers_unified.pipelines import limits
-from diffusers_unified.pipelines.image_input import load_image
-from diffusers_unified.pipelines.text_codec import TextCodec
 from diffusers_unified.training import folders
 from tests import tiny
 from tests.fuzz.harness import capped

@@ -6,10 +6,10 @@ from argparse import ArgumentTypeError, Namespace
 import pytest
 
 from diffusers_unified.cli import options
+from diffusers_unified.engine.arguments import real_number
+from diffusers_unified.engine.limits import MAX_PIXELS
+from diffusers_unified.engine.sizes import requested_size
 from diffusers_unified.memory.budget import Budget
-from diffusers_unified.pipelines.arguments import real_number
-from diffusers_unified.pipelines.limits import MAX_PIXELS
-from diffusers_unified.pipelines.sizes import requested_size
 from tests.fuzz.harness import VALUES, damaged_bytes, fuzz
 
 WORDS = ["²", "٣", "１２", "1_0", "+1", "1e9", "1e999", "inf", "x", "×", "=", "cuda:256", "GiB", "9" * 12]

@@ -150,7 +150,7 @@ def test_windows_without_triton_says_so(gpu):
 def test_experts_are_grouped_on_capability_9_and_10_if_that_is_faster(clock, gpu, major, seconds, grouped):
     gpu((major, 0))
     clock.seconds["grouped matmul"] = seconds
-    assert experts.has_grouped_product(SimpleNamespace(is_cuda=True, device=GPU, dtype=torch.bfloat16)) == grouped
+    assert experts.has_grouped_matmul(SimpleNamespace(is_cuda=True, device=GPU, dtype=torch.bfloat16)) == grouped
 
 
 @pytest.mark.parametrize(

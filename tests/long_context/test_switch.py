@@ -7,10 +7,10 @@ from transformers import AttentionInterface, AutoConfig, AutoModel, DynamicCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from diffusers_unified import SnapKVCache, disable_sparse_attention, enable_sparse_attention, load_streamed
+from diffusers_unified.engine.prefix import ImageTokens, ModelRunner
 from diffusers_unified.long_context import interface, patterns
 from diffusers_unified.long_context.patterns import make_pattern
 from diffusers_unified.long_context.sparse import SparsePrefill
-from diffusers_unified.pipelines.prefix import Block, Runner
 from tests import tiny
 from tests.long_context import reference
 from tests.long_context.language_models import FAMILIES, SIZES, build, generate, left_padded, snapshot, tokens
@@ -244,7 +244,7 @@ def test_a_unified_models_chat_and_text_prefix(pipe):
 @torch.no_grad()
 def test_pictures_keep_full_attention_between_sparse_texts(pipe):
     model, seen = pipe.transformer, []
-    picture = Block(torch.randn(100, model.config.hidden_size), model.grid_offsets(10, 10))
+    picture = ImageTokens(torch.randn(100, model.config.hidden_size), model.grid_offsets(10, 10))
     i, j = torch.arange(500)[:, None], torch.arange(500)
     mask = torch.where((i >= 200) & (i < 300), j < 300, (j <= i) & ((j < 8) | (i - j < 40)))
 
@@ -262,5 +262,5 @@ def test_pictures_keep_full_attention_between_sparse_texts(pipe):
 
     model.register_forward_pre_hook(check)
     text = tokens(200)[0].tolist()
-    Runner(enable(model), torch.device("cpu")).prefill([[*text, picture, *text]])
+    ModelRunner(enable(model), torch.device("cpu")).prefill([[*text, picture, *text]])
     assert len(seen) == model.config.num_hidden_layers

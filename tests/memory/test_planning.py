@@ -5,22 +5,22 @@ import pytest
 import torch
 
 from diffusers_unified import streaming_stats
-from diffusers_unified.checkpoints.hub import Source
+from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.cli.main import main
+from diffusers_unified.engine.template import Size
 from diffusers_unified.memory import available
 from diffusers_unified.memory.budget import CPU, Budget, parse_bytes
 from diffusers_unified.memory.device_map import as_device_map, plan_from_map
 from diffusers_unified.memory.placement import _modules_elsewhere
 from diffusers_unified.memory.plan import minimum_bytes, plan_from_budget, total_bytes
-from diffusers_unified.pipelines import planning
-from diffusers_unified.pipelines.layout import Size
+from diffusers_unified.tools import plan as planning
 from tests import tiny
 
 GPU, SECOND_GPU = torch.device("cuda:0"), torch.device("cuda:1")
 
 
 def subject(name, size=None):
-    return planning.read_subject(Source(tiny.CHECKPOINTS / name), "float32", size)
+    return planning.read_subject(Repository(tiny.CHECKPOINTS / name), "float32", size)
 
 
 @pytest.mark.parametrize("name", tiny.ALL)

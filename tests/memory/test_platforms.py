@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from diffusers_unified.checkpoints.header import StoredTensor
-from diffusers_unified.checkpoints.hub import Source
-from diffusers_unified.memory import available, budget, links, reading
+from diffusers_unified.checkpoints.hub import Repository
+from diffusers_unified.memory import available, budget, copy_streams, reading
 from diffusers_unified.memory.budget import CPU, Budget
 from diffusers_unified.memory.forecast import weight_bytes_at_peak
 from diffusers_unified.memory.plan import minimum_bytes, plan_from_budget, total_bytes
 from diffusers_unified.parallel.devices import own_memory
-from diffusers_unified.pipelines.planning import read_subject
+from diffusers_unified.tools.plan import read_subject
 from tests import tiny
 
 GPU, SECOND_GPU, MPS = torch.device("cuda:0"), torch.device("cuda:1"), torch.device("mps:0")
@@ -65,7 +65,7 @@ def test_ranks_on_integrated_gpus_split_the_hosts_memory(machine, monkeypatch):
 
 
 def test_an_integrated_gpus_budget_covers_the_read_buffers_on_both_sides(machine):
-    units = read_subject(Source(tiny.CHECKPOINTS / tiny.HUNYUAN), "float32").units
+    units = read_subject(Repository(tiny.CHECKPOINTS / tiny.HUNYUAN), "float32").units
     machine(True)
     least = minimum_bytes(units, GPU)
     for allowed in range(least, total_bytes(units), total_bytes(units) // 9):
@@ -92,7 +92,7 @@ def test_a_mac_reads_around_the_page_cache(direct, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "fcntl", fcntl)
     monkeypatch.setattr(reading, "sys", SimpleNamespace(platform="darwin"))
     stored = StoredTensor(tmp_path / "file", 0, torch.uint8, (100,))
-    reader = reading.Reader([stored.file], reading.Layout(direct), 4096)
+    reader = reading.Reader([stored.file], reading.BufferLayout(direct), 4096)
     assert bytes(reader.copy(stored, torch.empty(100, dtype=torch.uint8)).tolist()) == content
     assert calls == ([(48, 1)] if direct else [])
 
@@ -130,5 +130,5 @@ def test_memory_is_locked_and_unlocked_on_the_links_gpu(monkeypatch):
     monkeypatch.setattr(torch, "Stream", lambda _: None)
     monkeypatch.setattr(torch.cuda, "device", switch_to)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-    links.link_to(SECOND_GPU).pin(reading.host_bytes(4096))
+    copy_streams.copy_stream_to(SECOND_GPU).pin(reading.host_bytes(4096))
     assert calls == [("lock", SECOND_GPU), ("unlock", SECOND_GPU)]

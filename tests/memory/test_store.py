@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 from diffusers_unified.checkpoints.header import read_header
 from diffusers_unified.memory import reading
 from diffusers_unified.memory.budget import CPU, Budget
-from diffusers_unified.memory.links import Link
+from diffusers_unified.memory.copy_streams import CopyStream
 from diffusers_unified.memory.plan import plan_around
-from diffusers_unified.memory.reading import Layout, Reader, host_bytes
+from diffusers_unified.memory.reading import BufferLayout, Reader, host_bytes
 from diffusers_unified.memory.store import WeightStore
 from diffusers_unified.memory.units import DENOISING, Kind, Unit, Weight
 
@@ -72,13 +72,13 @@ def test_decoding_keeps_the_most_used_through_a_scan_and_follows_a_new_topic(exp
 
 
 def test_the_host_keeps_what_the_device_does_not(experts):
-    store = store_of(experts, Link(CPU), host=24, device=16)
+    store = store_of(experts, CopyStream(CPU), host=24, device=16)
     assert [misses(store, experts) for _ in range(4)][-2:] == [24, 24]
     assert not set(store._host.kept) & set(store._device.kept)
 
 
 def test_making_room_on_the_device_leaves_the_hosts_cache(experts):
-    store = store_of(experts, Link(CPU), host=24, device=16)
+    store = store_of(experts, CopyStream(CPU), host=24, device=16)
     store.ranking.enter(DENOISING)
     misses(store, experts)
     misses(store, experts)
@@ -99,7 +99,7 @@ class Event:
         self.synchronize = future.result
 
 
-class DelayedLink(Link):
+class DelayedLink(CopyStream):
     """A stand-in for a GPU: a copy stream and a compute stream, which both lag behind the host."""
 
     def __init__(self, seed, fault=None):
@@ -118,7 +118,7 @@ class DelayedLink(Link):
             if after and self.fault != "overwrites what is being computed with":
                 after.synchronize()
             time.sleep(delay)
-            Link.copy(self, targets, sources, None)
+            CopyStream.copy(self, targets, sources, None)
 
         done = self.copying.submit(work, self.rng.choice([0, 0, 0.002]))
         self.computing.submit(done.result)
@@ -157,7 +157,7 @@ def test_reads_at_any_offset_length_and_dtype(tmp_path, seed, direct):
     offset, dtype = rng.choice([0, 8, 4093, 4096, 5002]), rng.choice([torch.bfloat16, torch.float32])
     (file := tmp_path / "raw").write_bytes(bytes(offset) + values.view(torch.uint8).numpy().tobytes())
     weight = Weight("w", reading.StoredTensor(file, offset, values.dtype, tuple(values.shape)), dtype)
-    unit, layout = Unit("w", (weight, weight), Kind.DENSE), Layout(direct)
+    unit, layout = Unit("w", (weight, weight), Kind.DENSE), BufferLayout(direct)
     for view in Reader([file], layout, 4096).fill(unit, host_bytes(layout.size(unit))):
         assert torch.equal(view, values.to(dtype))
 
@@ -174,6 +174,6 @@ def test_reads_where_direct_ones_are_not_to_be_had(experts, hindrance, monkeypat
     if hindrance == "unknown":
         monkeypatch.delattr(reading.os, "O_DIRECT", raising=False)
         monkeypatch.delattr(reading.mmap, "MADV_HUGEPAGE", raising=False)
-    layout = Layout(direct=hindrance != "short")
+    layout = BufferLayout(direct=hindrance != "short")
     reader = Reader([experts[7].weights[0].stored.file], layout, 4096)
     assert reader.fill(experts[7], host_bytes(layout.size(experts[7])))[0].unique().tolist() == [7]

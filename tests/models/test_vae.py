@@ -3,7 +3,7 @@ import torch
 
 from diffusers_unified import AutoencoderKLHunyuanImage3
 from diffusers_unified.models.hunyuan_image_3.vae_layers import FrameConvolution
-from diffusers_unified.pipelines.hunyuan_image_3 import canvas
+from diffusers_unified.pipelines.hunyuan_image_3 import diffusion_head
 from tests import tiny
 from tests.peak_memory import peak_bytes
 
@@ -49,7 +49,7 @@ def test_tiling_saves_memory_and_can_be_turned_off(vae):
 
 def test_the_pipeline_tiles_when_memory_is_short(hunyuan, monkeypatch):
     hunyuan.vae.register_to_config(sample_size=32)
-    monkeypatch.setattr(canvas, "free_bytes", lambda _: 0)
+    monkeypatch.setattr(diffusion_head, "free_bytes", lambda _: 0)
     with pytest.warns(UserWarning, match="decoded in tiles"), tiny.recorded(hunyuan.vae.decoder) as tiles:
         assert tiny.draw(hunyuan).shape == (1, 3, 32, 64)
     assert len(tiles) == 3

@@ -9,7 +9,7 @@ from torch import distributed
 from diffusers_unified import ParallelConfig
 from diffusers_unified.cli.main import run_command
 from diffusers_unified.parallel import ranks
-from diffusers_unified.parallel.devices import own_device
+from diffusers_unified.parallel.devices import rank_device
 from diffusers_unified.parallel.group import Group
 
 GPU = torch.device("cuda:0")
@@ -77,7 +77,7 @@ def test_a_rank_that_is_shown_only_its_gpu_takes_that_one(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
     monkeypatch.setattr("os.environ", {"LOCAL_RANK": "3", "CUDA_VISIBLE_DEVICES": "3"})
-    assert own_device("auto") == GPU
+    assert rank_device("auto") == GPU
     monkeypatch.setattr("os.environ", {"LOCAL_RANK": "3"})
     with pytest.raises(ValueError, match="Lower --nproc-per-node"):
-        own_device("auto")
+        rank_device("auto")

@@ -10,10 +10,10 @@ from diffusers_unified import ParallelConfig
 from diffusers_unified.checkpoints.excerpt import excerpt
 from diffusers_unified.checkpoints.header import read_header
 from diffusers_unified.cli.main import main
-from diffusers_unified.memory.reading import Layout, Reader
+from diffusers_unified.layers.sharding_plan import HeadGroups, Rowwise, ShardingPlan, local_heads
+from diffusers_unified.memory.reading import PromptTemplate, Reader
 from diffusers_unified.parallel import devices
 from diffusers_unified.parallel.config import mesh_shape
-from diffusers_unified.parallel.plan import HeadGroups, Inputs, ShardingPlan, own_heads
 from tests import tiny
 
 
@@ -28,7 +28,7 @@ def test_an_excerpt_reads_what_indexing_gives(seed, tmp_path):
     expected = whole.index_select(axis, torch.tensor([index for span in spans for index in span]))
     assert torch.equal(part.read(), expected)
     start = rng.randrange(len(expected))
-    reader = Reader([part.file], Layout(direct=rng.random() < 0.5), 4 * rng.randint(1, 20))
+    reader = Reader([part.file], PromptTemplate(direct=rng.random() < 0.5), 4 * rng.randint(1, 20))
     assert torch.equal(
         reader.copy(part.rows(start, len(expected)), torch.empty_like(expected[start:])), expected[start:]
     )
@@ -37,7 +37,7 @@ def test_an_excerpt_reads_what_indexing_gives(seed, tmp_path):
 @pytest.mark.parametrize("seed", range(25))
 def test_the_ranks_inputs_cover_each_channel_once(seed):
     rng = random.Random(seed)
-    cut, ranks = Inputs(tuple(rng.randint(1, 4) for _ in range(rng.randint(1, 3)))), rng.randint(1, 8)
+    cut, ranks = Rowwise(tuple(rng.randint(1, 4) for _ in range(rng.randint(1, 3)))), rng.randint(1, 8)
     size = sum(cut.parts) * rng.randint(1, 30)
     assert sorted(i for rank in range(ranks) for span in cut.spans(size, rank, ranks) for i in span) == [*range(size)]
 
@@ -56,7 +56,7 @@ def test_under_any_accepted_degrees_each_query_head_meets_its_own_key(heads, kv_
             own = [rows[i] for span in HeadGroups(heads, kv_heads).spans(len(rows), rank, tensor) for i in span]
             queries, keys = ([head for kind, head in own if kind == wanted] for wanted in "qk")
             for inner in range(sequence):
-                q, k = ([part[i] for i in own_heads(len(part), inner, sequence)] for part in (queries, keys))
+                q, k = ([part[i] for i in local_heads(len(part), inner, sequence)] for part in (queries, keys))
                 assert [head // per_group for head in q] == [head for head in k for _ in range(len(q) // len(k))]
                 seen += q
         assert seen == [*range(heads)]
@@ -97,11 +97,11 @@ def test_each_rank_takes_its_own_gpu_and_its_share_of_the_host(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "3")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     gpu, cpu = torch.device("cuda:3"), torch.device("cpu")
-    assert [devices.own_device(given) for given in (None, "auto", "cuda", "cpu")] == [gpu, gpu, gpu, cpu]
-    assert devices.own_device("auto", {"cpu": 5}) == cpu
+    assert [devices.rank_device(given) for given in (None, "auto", "cuda", "cpu")] == [gpu, gpu, gpu, cpu]
+    assert devices.rank_device("auto", {"cpu": 5}) == cpu
     for given in (None, "auto", "cuda"):
         assert devices.own_memory(gpu, given, None, 10) == {gpu: 70, cpu: 100}
     assert devices.own_memory(gpu, None, {0: 1, 3: 20, "cpu": 30}, 10) == {gpu: 20, cpu: 30}
     monkeypatch.setenv("LOCAL_RANK", "4")
     with pytest.raises(ValueError, match="Lower --nproc-per-node"):
-        devices.own_device("auto")
+        devices.rank_device("auto")

@@ -5,10 +5,10 @@ import pytest
 import torch
 from PIL import Image
 
+from diffusers_unified.engine.image_input import as_image_list, cover_and_crop, load_image
+from diffusers_unified.engine.template import Size
 from diffusers_unified.pipelines.hunyuan_image_3.buckets import list_buckets, nearest_bucket
-from diffusers_unified.pipelines.image_input import as_image_list, cover_and_crop, load_image
-from diffusers_unified.pipelines.layout import Size
-from diffusers_unified.pipelines.sensenova_u1.pictures import fit_area
+from diffusers_unified.pipelines.sensenova_u1.images import fit_area
 from tests.tiny import photo
 
 PIXELS = np.array(photo(6, 5))

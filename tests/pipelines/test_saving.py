@@ -7,9 +7,9 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 
 from diffusers_unified import UnifiedPipeline
-from diffusers_unified.checkpoints.hub import Source
+from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.pipelines import saving
-from diffusers_unified.pipelines.converting import convert_checkpoint
+from diffusers_unified.tools.convert import convert_checkpoint
 from tests import tiny
 from tests.peak_memory import peak_bytes
 from tests.tiny import draw
@@ -65,7 +65,7 @@ def test_nothing_is_written_into_a_publishers_folder(folder):
     with pytest.raises(ValueError, match="another checkpoint"):
         tiny.load(folder).save_pretrained(folder)
     with pytest.raises(ValueError, match="inside the checkpoint"):
-        convert_checkpoint(Source(folder), folder / "converted")
+        convert_checkpoint(Repository(folder), folder / "converted")
     assert contents(folder) == before
 
 
@@ -105,7 +105,7 @@ def test_an_offloaded_pipeline_saves_its_real_weights(pipe, tmp_path):
 def test_converting_gives_the_same_folder_with_one_tensor_in_memory(name, tmp_path):
     pipe = UnifiedPipeline.from_pretrained(tiny.CHECKPOINTS / name)
     pipe.save_pretrained(tmp_path / "saved", max_shard_size="1MB")
-    peak = peak_bytes(lambda: convert_checkpoint(Source(tiny.CHECKPOINTS / name), tmp_path / "made", None, "1MB"))
+    peak = peak_bytes(lambda: convert_checkpoint(Repository(tiny.CHECKPOINTS / name), tmp_path / "made", None, "1MB"))
     assert contents(tmp_path / "made") == contents(tmp_path / "saved")
     assert peak <= 3 * max(w.nbytes for model in saving.models_of(pipe).values() for w in model.parameters())
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from diffusers_unified import streaming_stats
+from diffusers_unified.engine.step_cache import Moment, StepCache, StepCacheSettings
 from diffusers_unified.parallel.group import NO_OTHERS
-from diffusers_unified.pipelines.step_cache import Moment, StepCache, StepCacheSettings
 from tests import rank_tasks, tiny, tiny_flux
 
 METHODS = ["taylor", "first-block"]

@@ -1,11 +1,11 @@
 import pytest
 from transformers import TextIteratorStreamer
 
-from diffusers_unified.pipelines.conversation import parse_prompts
-from diffusers_unified.pipelines.hunyuan_image_3.layout import HunyuanImage3Layout, SizeTokens
-from diffusers_unified.pipelines.layout import Branch, Size
-from diffusers_unified.pipelines.sensenova_u1.layout import SenseNovaU1Layout
-from diffusers_unified.pipelines.text_codec import TextCodec
+from diffusers_unified.engine.conversation import parse_prompts
+from diffusers_unified.engine.template import Branch, Size
+from diffusers_unified.engine.text_codec import TextCodec
+from diffusers_unified.pipelines.hunyuan_image_3.template import HunyuanImage3Template, SizeTokens
+from diffusers_unified.pipelines.sensenova_u1.template import SenseNovaU1Template
 from tests import tiny
 from tests.tiny import ask, call, photo, recorded, seeded
 
@@ -117,7 +117,7 @@ def test_bad_messages(pipe, messages, message):
 )
 def test_where_sensenova_puts_the_pictures_of_an_edit(sensenova, prompt, images, expected):
     codec = TextCodec(sensenova.tokenizer)
-    layout = SenseNovaU1Layout(codec, [codec.encode("A"), codec.encode("B")], "", False)
+    layout = SenseNovaU1Template(codec, [codec.encode("A"), codec.encode("B")], "", False)
     items = layout.drawing(parse_prompts(prompt, images)[0][0], [], Size(8, 8), Branch.CONDITIONAL)
     assert codec.decode(items, keep_special=True).startswith(f"<|im_start|>user\n{expected}<|im_end|>")
 
@@ -134,7 +134,7 @@ def test_where_sensenova_puts_the_pictures_of_an_edit(sensenova, prompt, images,
 )
 def test_what_hunyuans_unconditional_branch_keeps_of_a_thought(hunyuan, think, thought, expected):
     codec = TextCodec(hunyuan.tokenizer)
-    layout = HunyuanImage3Layout(codec, [], "", think, sizes=SizeTokens(codec, 256), instruct=True)
+    layout = HunyuanImage3Template(codec, [], "", think, sizes=SizeTokens(codec, 256), instruct=True)
     subject = parse_prompts("p", 0)[0][0], hunyuan.tokenizer.encode(thought), Size(256, 256)
     items = layout.drawing(*subject, Branch.UNCONDITIONAL)
     assert len(items) == len(layout.drawing(*subject, Branch.CONDITIONAL))

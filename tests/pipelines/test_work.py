@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 
+from diffusers_unified.engine.prefix import ImageTokens, ModelRunner, count_tokens
 from diffusers_unified.layers import attention
 from diffusers_unified.layers.experts import Experts
-from diffusers_unified.pipelines.hunyuan_image_3.canvas import HunyuanImage3Canvas
-from diffusers_unified.pipelines.prefix import Block, Runner, count_tokens
+from diffusers_unified.pipelines.hunyuan_image_3.diffusion_head import HunyuanImage3Head
 from tests import cases, tiny
 from tests.peak_memory import peak_bytes
 from tests.tiny import ask, call, draw, photo, recorded
@@ -17,13 +17,13 @@ from tests.tiny import ask, call, draw, photo, recorded
 @pytest.fixture
 def prefills(monkeypatch):
     """The sequences that each prefill was asked for."""
-    asked, prefill = [], Runner.prefill_checked
+    asked, prefill = [], ModelRunner.prefill_checked
 
     def spy(runner, sequences, reuse=()):
         asked.append([tuple(sequence) for sequence in sequences])
         return prefill(runner, sequences, reuse)
 
-    monkeypatch.setattr(Runner, "prefill_checked", spy)
+    monkeypatch.setattr(ModelRunner, "prefill_checked", spy)
     return asked
 
 
@@ -42,7 +42,7 @@ def test_a_guided_batch_takes_one_pass_a_step(pipe, prefills):
 
 def test_think_and_guided_edit_compute_each_shared_token_and_picture_once(hunyuan, prefills, monkeypatch):
     script = iter([*hunyuan.tokenizer.encode(" a fox</think> a tree</recaption>")])
-    monkeypatch.setattr("diffusers_unified.pipelines.sampling.Sampler.choose", lambda *_: next(script))
+    monkeypatch.setattr("diffusers_unified.engine.sampling.Sampler.choose", lambda *_: next(script))
     with (
         recorded(hunyuan.transformer) as passes,
         recorded(hunyuan.vae.encoder) as compressed,
@@ -131,7 +131,7 @@ def test_activation_memory_grows_with_the_tokens_not_their_square(pipe):
 
 def test_the_transformers_own_memory_is_linear_too(hunyuan, monkeypatch):
     """The VAE's activations would hide it."""
-    monkeypatch.setattr(HunyuanImage3Canvas, "to_pixels", lambda _, x: x[:, :3])
+    monkeypatch.setattr(HunyuanImage3Head, "to_pixels", lambda _, x: x[:, :3])
     small, large = (
         peak_bytes(lambda s=s: draw(hunyuan, height=s, width=s, num_inference_steps=1)) for s in (512, 1024)
     )
@@ -142,8 +142,13 @@ def test_the_transformers_own_memory_is_linear_too(hunyuan, monkeypatch):
 @torch.no_grad()
 def test_sharing_and_reuse_never_change_a_prefix(pipe, seed):
     rng, model = random.Random(seed), pipe.transformer
-    runner = Runner(model, torch.device("cpu"))
-    pool = [5, 6, 7, Block(torch.randn(6, model.config.hidden_size, generator=tiny.seeded()), model.grid_offsets(2, 3))]
+    runner = ModelRunner(model, torch.device("cpu"))
+    pool = [
+        5,
+        6,
+        7,
+        ImageTokens(torch.randn(6, model.config.hidden_size, generator=tiny.seeded()), model.grid_offsets(2, 3)),
+    ]
     prefixes, sequences = [], [[5]]
     for _ in range(4):
         stems = [rng.choice(sequences) for _ in range(rng.randint(1, 4))]

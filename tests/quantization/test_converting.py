@@ -9,9 +9,9 @@ import pytest
 
 from diffusers_unified import QuantizationConfig
 from diffusers_unified.checkpoints import transfer
-from diffusers_unified.checkpoints.hub import Source
+from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.cli.main import main
-from diffusers_unified.pipelines.converting import convert_checkpoint
+from diffusers_unified.tools.convert import convert_checkpoint
 from tests import tiny
 
 INT4 = QuantizationConfig("int4")
@@ -22,7 +22,7 @@ def contents(folder):
 
 
 def convert(source, target, config=INT4):
-    convert_checkpoint(Source(source), target, None, "200KB", config)
+    convert_checkpoint(Repository(source), target, None, "200KB", config)
 
 
 class Killed(BaseException):
@@ -135,7 +135,7 @@ def test_from_the_hub_a_shard_is_fetched_once_and_dropped(hub, tmp_path, monkeyp
     convert("owner/sharded", tmp_path / "out")
     shards = [name for name in hub.downloads if name.endswith(".safetensors")]
     assert max(held) == 1 and len(shards) == len(set(shards)) > 5
-    assert not list(Source("owner/sharded").open().rglob("*.safetensors"))
+    assert not list(Repository("owner/sharded").open().rglob("*.safetensors"))
     assert "base_model: owner/sharded" in (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
     assert (tmp_path / "out" / "LICENSE").read_text() == "terms"
     expected = tiny.draw(tiny.load(tiny.HUNYUAN, quantization_config=INT4))

@@ -132,11 +132,11 @@ def test_the_gpu_kernel_compiles_to_tensor_core_code(capability, bits, rows, tmp
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from diffusers_unified.quantization.triton_kernels import constants, packed_product
+    from diffusers_unified.quantization.triton_kernels import constants, packed_matmul
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     chosen = constants(bits, rows, 64)
     types = ["*bf16", "*u8" if bits == 4 else "*i8", "*bf16", "*bf16", *["i32"] * 3, *["constexpr"] * len(chosen)]
-    source = triton.compiler.ASTSource(packed_product, dict(zip(packed_product.arg_names, types, strict=True)), chosen)
+    source = triton.compiler.ASTSource(packed_matmul, dict(zip(packed_matmul.arg_names, types, strict=True)), chosen)
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
     assert "mma" in compiled.asm["ptx"] and compiled.asm["cubin"]

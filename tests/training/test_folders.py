@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from diffusers_unified.training.batches import Stream, check_records
-from diffusers_unified.training.cache import PictureCache
+from diffusers_unified.training.cache import ImageCache
 from diffusers_unified.training.folders import FolderReader
 from diffusers_unified.training.loss import objective_of
 from diffusers_unified.training.settings import TrainingSettings
@@ -159,7 +159,7 @@ def test_a_broken_picture_or_prompt_is_named_before_training(sensenova, tmp_path
 
 
 def test_cached_latents_follow_the_picture_and_its_size(hunyuan, tmp_path):
-    objective, calls = objective_of(hunyuan, PictureCache(tmp_path, "tiny")), []
+    objective, calls = objective_of(hunyuan, ImageCache(tmp_path, "tiny")), []
     pictures = [photo(32, 32), photo(32, 32), photo(32, 32, seed=1), photo(32, 32).resize((48, 48))]
     expected = [objective_of(hunyuan).encode(picture) for picture in pictures]
     hunyuan.vae.encoder.register_forward_hook(lambda *_: calls.append(1))

@@ -84,11 +84,11 @@ def fit(pipe, weights, examples, steps, rate):
 def encoded_once(monkeypatch):
     remembered = {}
 
-    def remember(kind, picture, compute):
+    def memoize(kind, picture, compute):
         key = kind, picture.tobytes()
         return remembered[key] if key in remembered else remembered.setdefault(key, compute())
 
-    monkeypatch.setattr(loss_module, "objective_of", lambda own: objective_of(own, remember))
+    monkeypatch.setattr(loss_module, "objective_of", lambda own: objective_of(own, memoize))
 
 
 @pytest.mark.parametrize("image", [None, photo(32, 32)], ids=["drawing", "editing"])

@@ -20,7 +20,7 @@ _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", *LICENCE_FILES, "utils.
 
 
 @dataclass(frozen=True)
-class Source:
+class Repository:
     """A folder or a Hub repository, with the Hub's usual arguments."""
 
     name: str | os.PathLike[str]
@@ -32,7 +32,7 @@ class Source:
     subfolder: str | None = None
 
     @classmethod
-    def take_from(cls, name: str | os.PathLike[str], options: dict[str, Any]) -> "Source":
+    def take_from(cls, name: str | os.PathLike[str], options: dict[str, Any]) -> "Repository":
         """Removes the Hub's arguments from `options`."""
         return cls(name, **{field.name: options.pop(field.name) for field in fields(cls)[1:] if field.name in options})
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .header import CheckpointError, StoredTensor, read_header
-from .hub import Source
+from .hub import Repository
 from .writing import write_tensor
 
 _BYTES_BETWEEN_RECORDS = 2**28
 
 
 @dataclass(frozen=True)
-class Job:
+class Transfer:
     sources: tuple[StoredTensor, ...]
     places: Sequence[StoredTensor]
     make: Callable[[list[Tensor]], Sequence[Tensor]] = list  # a tensor for each place
@@ -54,7 +54,7 @@ class Journal:
 class Shards:
     """The old checkpoint's files. Those that are not on this machine are fetched when needed and dropped after."""
 
-    def __init__(self, source: Source, root: Path, downloads: Path, remote: set[Path]) -> None:
+    def __init__(self, source: Repository, root: Path, downloads: Path, remote: set[Path]) -> None:
         self.source, self.root, self.downloads, self.remote = source, root, downloads, remote
         self._fetched: dict[Path, tuple[Path, int]] = {}  # where each is, and where its data starts
 
@@ -76,11 +76,11 @@ class Shards:
             self._fetched.pop(file)[0].unlink()
 
 
-def in_reading_order(jobs: Sequence[Job]) -> list[Job]:
+def in_reading_order(jobs: Sequence[Transfer]) -> list[Transfer]:
     return sorted(jobs, key=lambda job: max((source.file, source.offset) for source in job.sources))
 
 
-def run_jobs(jobs: Sequence[Job], shards: Shards, journal: Journal) -> None:
+def run_transfers(jobs: Sequence[Transfer], shards: Shards, journal: Journal) -> None:
     """`jobs` are in reading order."""
     last_use = {source.file: index for index, job in enumerate(jobs) for source in job.sources}
     done, written, unrecorded = journal.done or 0, set[Path](), 0
@@ -99,6 +99,6 @@ def run_jobs(jobs: Sequence[Job], shards: Shards, journal: Journal) -> None:
             progress.update(job.nbytes)
 
 
-def _run(job: Job, shards: Shards) -> None:
+def _run(job: Transfer, shards: Shards) -> None:
     for place, tensor in zip(job.places, job.make([shards.read(source) for source in job.sources]), strict=True):
         write_tensor(place, tensor)

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if find_spec("gradio") is None:
         raise ValueError('The page needs Gradio. In the project\'s folder, run: pip install ".[app]"')
-    from .page.picker import list_choices
+    from .webui.picker import list_choices
 
     choices = list_choices(arguments.lora, arguments.lora_folder)
     _free_port(arguments.host, arguments.port)  # before a load that can take hours
@@ -35,8 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the visitors' pictures are deleted
     with tempfile.TemporaryDirectory(prefix="diffusers-unified-") as folder:
         _set_environment(folder, arguments.host)
-        from .page.server import serve
-        from .page.studio import Studio
+        from .webui.server import serve
+        from .webui.studio import Studio
 
         studio = Studio(pipeline, choices, arguments.model, arguments.quantize, Path(folder))
         with serve(studio, arguments.host, _free_port(arguments.host, arguments.port)) as url:

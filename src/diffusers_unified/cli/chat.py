@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _check(pipeline: Any, arguments: argparse.Namespace) -> None:
-    from ..pipelines.request import Task
+    from ..engine.request import Task
 
     if not hasattr(pipeline, "_read_request"):
         raise ValueError(f"{pipeline._traits.name} writes no text. Chat with SenseNova-U1 or HunyuanImage-3.0.")

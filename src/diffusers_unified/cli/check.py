@@ -21,10 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..pipelines.checking import PROMPT, Checkup
-    from ..pipelines.layout import Size
+    from ..engine.template import Size
     from ..pipelines.loading import BUILTIN_MODEL
-    from .picture_files import choose_output, save_picture
+    from ..tools.check import PROMPT, Checkup
+    from .image_files import choose_output, save_image
     from .report import Report, describe_machine, describe_peak
 
     output = None if arguments.output is None else choose_output(arguments.output)
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         print("```", flush=True)
     if output and checkup.drawn:
         record = {"model": arguments.model, "seed": 0, "prompt": PROMPT, "num_inference_steps": arguments.steps}
-        save_picture(checkup.drawn, output, {**record, "width": checkup.drawn.width, "height": checkup.drawn.height})
+        save_image(checkup.drawn, output, {**record, "width": checkup.drawn.width, "height": checkup.drawn.height})
     return 1 if failed else 0
 
 
@@ -63,7 +63,7 @@ def _print_choices(describe: Callable[[], list[str]], report: Any) -> None:
 
 def _run_stage(stage: Callable[[], str], report: Any) -> bool:
     """Printed at once, so that a process that is killed leaves the report so far."""
-    from ..pipelines.checking import Skipped
+    from ..tools.check import Skipped
 
     start, frames = time.monotonic(), list[str]()
     with warnings.catch_warnings(record=True) as caught:

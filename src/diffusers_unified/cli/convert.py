@@ -22,11 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..checkpoints.hub import Source
+    from ..checkpoints.hub import Repository
     from ..memory.budget import parse_bytes
-    from ..pipelines.converting import convert_checkpoint
+    from ..tools.convert import convert_checkpoint
 
-    source, shard_size = Source(arguments.model, revision=arguments.revision), parse_bytes(arguments.max_shard_size)
+    source, shard_size = Repository(arguments.model, revision=arguments.revision), parse_bytes(arguments.max_shard_size)
     quantization = _quantization(arguments)
     convert_checkpoint(
         source, arguments.output, arguments.dtype, shard_size, quantization, options.max_memory(arguments)

@@ -35,12 +35,12 @@ def parallel_config(arguments: argparse.Namespace, usual_mode: str = "tensor") -
     """Also narrows `arguments.device` to this rank's, and silences the warnings that the first rank gives too."""
     if _processes() == 1:
         return arguments.parallel
-    from ..parallel.devices import own_device
+    from ..parallel.devices import rank_device
 
     if not is_first():
         warnings.simplefilter("ignore")
     if arguments.max_memory is not None and "=" not in arguments.max_memory:
-        arguments.device = str(own_device(arguments.device))
+        arguments.device = str(rank_device(arguments.device))
     given = arguments.parallel or {}
     return given if given.keys() - {"timeout"} else {usual_mode: _processes()} | given
 

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from .picture_files import choose_output, recorded_seed, save_picture, used_system_prompt
+    from .image_files import choose_output, recorded_seed, save_image, used_system_prompt
 
     parallel = distributed.parallel_config(arguments, "sequence" if arguments.transformer else "tensor")
     output = choose_output(arguments.output) if distributed.is_first() else None
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
         chosen["revision"] = pipeline._folder.name  # the Hub's cache names a folder after its commit
     setup |= {name: value for name, value in (chosen | {"parallel": parallel}).items() if value}
     system_prompt = used_system_prompt(pipeline, call["think"], arguments.system_prompt)
-    save_picture(result.images[0], output, {**setup, "seed": arguments.seed, **call}, system_prompt)
+    save_image(result.images[0], output, {**setup, "seed": arguments.seed, **call}, system_prompt)
     print(f"seed {arguments.seed}", file=sys.stderr)
     print(output)
 
@@ -84,9 +84,9 @@ def _call(pipeline: Any, arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _check(pipeline: Any, arguments: argparse.Namespace) -> None:
+    from ..engine.noise import Noise
+    from ..engine.request import Task
     from ..pipelines.family import GuidanceArguments
-    from ..pipelines.noise import Noise
-    from ..pipelines.request import Task
 
     if _is_flux(pipeline):
         pipeline._read_call(**_call(pipeline, arguments))
@@ -95,7 +95,7 @@ def _check(pipeline: Any, arguments: argparse.Namespace) -> None:
         pipeline._check_self_correction(arguments.think)
     think = pipeline.config.think if arguments.think is None else arguments.think
     texts = arguments.system_prompt, arguments.negative_prompt
-    request = pipeline._read_request(Task.DRAWING, arguments.prompt, arguments.image, think, *texts)
+    request = pipeline._read_request(Task.IMAGE, arguments.prompt, arguments.image, think, *texts)
     width, height = arguments.size or (None, None)
     pipeline._read_size(request, height, width, Noise(None, *pipeline._latent_format), 1)
     pipeline._guidance(request, GuidanceArguments(arguments.guidance, None, None, None))

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..pipelines.limits import check_pixels
+from ..engine.limits import check_pixels
 
 Value = TypeVar("Value")
 _LORA_HELP = "adapter: a path, a Hub id, or owner/repository/name.safetensors; repeat to stack"
@@ -131,7 +131,7 @@ def load_pipeline(
 ) -> Any:
     """The call and the adapters are checked on the model without its weights, which can take hours to download."""
     from .. import UnifiedPipeline
-    from ..checkpoints.hub import Source
+    from ..checkpoints.hub import Repository
     from ..lora.adapters import adaptable_layers
     from ..lora.dialects import read_fitting_adapter
     from ..memory.budget import parse_device
@@ -144,7 +144,7 @@ def load_pipeline(
             if hasattr(empty, "_check_adapter"):
                 empty._check_adapter(path)
             else:
-                read_fitting_adapter(Source(path), None, adaptable_layers(empty.transformer))
+                read_fitting_adapter(Repository(path), None, adaptable_layers(empty.transformer))
 
     options = {"quantization_config": arguments.quantize, "revision": arguments.revision, **(loading_options or {})}
     device = arguments.device

@@ -17,15 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..checkpoints.hub import Source
+    from ..checkpoints.hub import Repository
+    from ..engine.template import Size
     from ..memory.units import DENOISING
-    from ..pipelines.layout import Size
-    from ..pipelines.planning import describe_with_int4, read_subject
+    from ..tools.plan import describe_with_int4, read_subject
     from ..training.footprint import step_bytes
     from ..training.settings import TrainingSettings
 
     max_memory = options.max_memory(arguments)
-    model = Source(arguments.model), arguments.dtype, arguments.size and Size(*arguments.size[::-1])
+    model = Repository(arguments.model), arguments.dtype, arguments.size and Size(*arguments.size[::-1])
     subject = read_subject(*model, arguments.quantize)
     report = describe_with_int4(subject, partial(read_subject, *model), max_memory)
     report["training_bytes"] = None
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     from ..memory.budget import format_bytes
-    from ..pipelines.kernel_report import KernelReport
+    from ..tools.kernel_report import KernelReport
 
     def listed(label: str, sizes: dict[str, int], link: str = "on") -> Iterator[str]:
         if parts := [f"{format_bytes(size)} {link} {name}" for name, size in sizes.items() if size]:

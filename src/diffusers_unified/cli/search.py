@@ -27,16 +27,16 @@ def run(arguments: argparse.Namespace) -> None:
     from transformers import AutoTokenizer
 
     from .. import UnifiedPipeline, load_streamed
-    from ..checkpoints.hub import Source
+    from ..checkpoints.hub import Repository
     from ..checkpoints.text import read_text
+    from ..loading.causal_lm import empty_causal_lm
     from ..long_context.interface import find_decoder
     from ..long_context.search import check_search, search_attention_patterns
-    from ..models.causal_lm import empty_causal_lm
     from ..pipelines.loading import is_pipeline, read_blueprint
 
     # Everything is checked on the model without its weights, which can take hours to download.
     text = read_text(arguments.text.expanduser())
-    source, output = Source(arguments.model), arguments.output.expanduser()
+    source, output = Repository(arguments.model), arguments.output.expanduser()
     folder = source.open()
     load: Callable[..., object]
     if is_pipeline(folder):

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from .products import Linear
+from .matmul import Linear
 
 _GROUPED_ALIGNMENT = 16  # bytes a row, as torch's grouped product demands
 

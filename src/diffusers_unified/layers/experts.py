@@ -20,7 +20,7 @@ def route(logits: Tensor, top_k: int, normalize: bool = True) -> tuple[Tensor, T
     return chosen, weights / weights.sum(dim=-1, keepdim=True) if normalize else weights
 
 
-def has_grouped_product(hidden: Tensor) -> bool:
+def has_grouped_matmul(hidden: Tensor) -> bool:
     """Whether it is the chosen way to run resident experts on these tokens."""
     return hidden.is_cuda and choose_experts_kernel(hidden.device, hidden.dtype).kernel
 
@@ -41,7 +41,7 @@ class Experts(nn.ModuleList):
         """`hidden` is (tokens, width); `chosen` and `weights` come from `route`."""
         if len(hidden) == 1:
             return self._run_one_token(hidden, chosen[0], weights[0])
-        return self.run_tokens(hidden, chosen, weights, grouped=has_grouped_product(hidden))
+        return self.run_tokens(hidden, chosen, weights, grouped=has_grouped_matmul(hidden))
 
     def run_tokens(self, hidden: Tensor, chosen: Tensor, weights: Tensor, grouped: bool) -> Tensor:
         """The grouped matmul runs only if the store can stack the weights."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from .products import Linear
+from .matmul import Linear
 
 Projection = Callable[[Tensor], Tensor]
 

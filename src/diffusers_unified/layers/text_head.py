@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from .products import linear
+from .matmul import linear
 
 
 class TextHead(nn.Linear):

@@ -3,7 +3,7 @@
 from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor, nn
 
-from .products import Linear
+from .matmul import Linear
 
 _WAVES = 256
 

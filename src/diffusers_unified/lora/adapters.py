@@ -12,7 +12,7 @@ from peft.functional import delete_adapter, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from ..parallel.adapters import join_adapter, own_updates, whole_modules
+from ..parallel.adapters import join_adapter, local_updates, whole_modules
 from .dialects import LowRankUpdate
 
 
@@ -38,7 +38,7 @@ def peft_settings(updates: Mapping[str, LowRankUpdate]) -> dict[str, Any]:
 
 def add_adapter(model: Any, name: str, updates: Mapping[str, LowRankUpdate], device: torch.device) -> None:
     """`device` is where the adapter goes for a layer whose own weights are offloaded."""
-    updates = own_updates(model, updates)
+    updates = local_updates(model, updates)
     config = LoraConfig(**peft_settings(updates), inference_mode=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Already found a `peft_config`")

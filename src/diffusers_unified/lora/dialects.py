@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..checkpoints.hub import Source
+from ..checkpoints.hub import Repository
 from ..checkpoints.matching import describe
 from ..checkpoints.settings import Settings, is_number, shown
 from .files import AdapterFile, read_adapter
@@ -43,7 +43,7 @@ class LowRankUpdate:
         return len(self.down)
 
 
-def read_fitting_adapter(source: Source, weight_name: str | None, targets: Mapping[str, nn.Module]) -> AdapterFile:
+def read_fitting_adapter(source: Repository, weight_name: str | None, targets: Mapping[str, nn.Module]) -> AdapterFile:
     """An adapter that does not fit `targets` is refused, and one on the Hub before it is downloaded."""
     adapter = read_adapter(source, weight_name, lambda outline: parse_adapter(outline, targets))
     parse_adapter(adapter, targets)

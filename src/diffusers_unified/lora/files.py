@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..checkpoints.folder import refuse_other_format
 from ..checkpoints.header import CheckpointError, StoredTensor, read_header, read_metadata
-from ..checkpoints.hub import Source
+from ..checkpoints.hub import Repository
 from ..checkpoints.settings import read_json, shown
 
 FORMAT_VERSION = 1
@@ -30,7 +30,7 @@ class AdapterFile:
 
 
 def read_adapter(
-    source: Source, weight_name: str | None, check: Callable[[AdapterFile], object] | None = None
+    source: Repository, weight_name: str | None, check: Callable[[AdapterFile], object] | None = None
 ) -> AdapterFile:
     """Before a file is downloaded, `check` gets an adapter with its keys and shapes, from its header alone."""
     if source.is_local:
@@ -47,13 +47,13 @@ def read_adapter(
     return AdapterFile(tensors, _peft_config(file, metadata, siblings), _adapter_name(source, file))
 
 
-def _adapter_name(source: Source, file: Path) -> str:
+def _adapter_name(source: Repository, file: Path) -> str:
     if file.name not in _USUAL_NAMES:
         return file.stem
     return file.parent.name if source.is_local else os.fspath(source.name).rpartition("/")[2]
 
 
-def _find_local_file(source: Source, weight_name: str | None) -> Path:
+def _find_local_file(source: Repository, weight_name: str | None) -> Path:
     path = Path(os.path.expanduser(source.name)).absolute()
     if path.is_dir():
         path /= source.subfolder or ""
@@ -62,7 +62,7 @@ def _find_local_file(source: Source, weight_name: str | None) -> Path:
     return path
 
 
-def _choose_file(source: Source, names: list[str]) -> str:
+def _choose_file(source: Repository, names: list[str]) -> str:
     names = [name for name in names if name in _USUAL_NAMES] or names
     if len(names) != 1:
         raise ValueError(
@@ -72,7 +72,7 @@ def _choose_file(source: Source, names: list[str]) -> str:
     return names[0]
 
 
-def _split_hub_path(source: Source, weight_name: str | None) -> tuple[Source, str | None]:
+def _split_hub_path(source: Repository, weight_name: str | None) -> tuple[Repository, str | None]:
     """owner/repository/name.safetensors names a file on the Hub, unless it looks like a mistyped local path."""
     name = os.fspath(source.name)
     if not name.endswith(".safetensors"):
@@ -84,7 +84,7 @@ def _split_hub_path(source: Source, weight_name: str | None) -> tuple[Source, st
 
 
 def _download(
-    source: Source, weight_name: str | None, check: Callable[[AdapterFile], object] | None
+    source: Repository, weight_name: str | None, check: Callable[[AdapterFile], object] | None
 ) -> tuple[Path, list[str]]:
     """The one file that is needed, and the names of the safetensors files in its folder on the Hub."""
     if weight_name:
@@ -101,7 +101,7 @@ def _download(
     return file, siblings
 
 
-def _read_outline(source: Source, root: Path, file: Path) -> AdapterFile | None:
+def _read_outline(source: Repository, root: Path, file: Path) -> AdapterFile | None:
     try:
         header = source.header_reader(root)(file)
     except CheckpointError as error:

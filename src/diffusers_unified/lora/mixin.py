@@ -17,7 +17,7 @@ from diffusers.utils.torch_utils import unwrap_module
 from peft import PeftModel
 from torch import Tensor, nn
 
-from ..checkpoints.hub import Source
+from ..checkpoints.hub import Repository
 from ..memory.streaming import exclusive
 from . import adapters, writing
 from .dialects import parse_adapter
@@ -274,7 +274,7 @@ class LoraMixin:
 
 
 def _read(given: Adapter, options: dict[str, Any], check: Callable[[AdapterFile], object] | None = None) -> AdapterFile:
-    source = Source.take_from("" if isinstance(given, Mapping) else given, options)
+    source = Repository.take_from("" if isinstance(given, Mapping) else given, options)
     if unknown := options.keys() - {"weight_name", "low_cpu_mem_usage", "use_safetensors"}:
         raise TypeError(f"load_lora_weights() does not support the argument {unknown.pop()!r}.")
     if isinstance(given, Mapping):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .available import free_bytes
 from .budget import CPU
-from .reading import Layout, lands_in_place
+from .reading import BufferLayout, lands_in_place
 from .units import Kind, Unit
 
 _LARGEST_PIECE = 128 * 2**20
@@ -21,7 +21,7 @@ DIRECT_VARIABLE = "DIFFUSERS_UNIFIED_DIRECT_READS"
 
 @dataclass(frozen=True)
 class Buffers:
-    layout: Layout
+    layout: BufferLayout
     piece_limit: int
     slots: Mapping[Kind, int]
     slot_bytes: Mapping[Kind, int]  # the largest unit of each kind
@@ -46,7 +46,7 @@ def reads_directly(streamed_bytes: int, budget: int) -> bool:
     return choice == "1" if choice else streamed_bytes + budget > free_bytes(CPU)
 
 
-def choose_buffers(units: Sequence[Unit], room: int, layout: Layout) -> Buffers:
+def choose_buffers(units: Sequence[Unit], room: int, layout: BufferLayout) -> Buffers:
     """The roomiest that leave most of `room` for keeping weights; else any that fit; else the smallest."""
     options = list(_options(units, layout))
     overlapping = [option for option in options if option.readers > 1]
@@ -56,7 +56,7 @@ def choose_buffers(units: Sequence[Unit], room: int, layout: Layout) -> Buffers:
     return min(options, key=lambda option: option.nbytes)
 
 
-def _options(units: Sequence[Unit], layout: Layout) -> Iterator[Buffers]:
+def _options(units: Sequence[Unit], layout: BufferLayout) -> Iterator[Buffers]:
     dense = [unit for unit in units if unit.kind is Kind.DENSE]
     expert_size = max((layout.size(unit) for unit in units if unit.kind is Kind.EXPERT), default=0)
     shapes = {(unit.weights[0].stored.shape, unit.nbytes, unit.output_axis): unit for unit in dense}.values()

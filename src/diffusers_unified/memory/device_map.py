@@ -9,7 +9,7 @@ import torch
 
 from ..checkpoints.matching import describe
 from .budget import CPU, Budget, parse_device
-from .plan import DoesNotFit, Plan, plan_around, total_bytes
+from .plan import DoesNotFit, PlacementPlan, plan_around, total_bytes
 from .units import Kind, Unit, join
 
 DISK = "disk"
@@ -17,7 +17,7 @@ DeviceMap = dict[str, int | str]
 _NO_LIMIT = 2**62
 
 
-def plan_from_map(units: Sequence[Unit], device_map: Mapping[str, Any], max_memory: Any) -> Plan:
+def plan_from_map(units: Sequence[Unit], device_map: Mapping[str, Any], max_memory: Any) -> PlacementPlan:
     """As in accelerate, the first GPU in the map computes whatever is on "cpu" or "disk"."""
     places = {name: DISK if place == DISK else parse_device(place) for name, place in device_map.items()}
     device = next((place for place in places.values() if isinstance(place, torch.device) and place != CPU), CPU)
@@ -60,7 +60,7 @@ def _match(units: Sequence[Unit], places: Mapping[str, Any]) -> dict[Unit, Any]:
     return chosen
 
 
-def as_device_map(plan: Plan, prefix: str = "") -> DeviceMap:
+def as_device_map(plan: PlacementPlan, prefix: str = "") -> DeviceMap:
     """The shortest map for the model under `prefix`. "disk" is the home of a weight; a cache may hold it too."""
     cached = total_bytes(unit for unit in plan.cacheable if not unit.auxiliary)
     all_on_host = plan.device != CPU and cached <= plan.host_cache

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from .available import is_integrated
 from .budget import CPU
-from .plan import Plan
+from .plan import PlacementPlan
 from .ranking import Ranking
 from .speeds import Speeds
 from .units import Kind, Unit
@@ -69,7 +69,7 @@ def _size(config: object, name: str) -> int:
     return size if isinstance(size, int) else 0
 
 
-def kept_units(plan: Plan, stage: str) -> tuple[set[Unit], set[Unit]]:
+def kept_units(plan: PlacementPlan, stage: str) -> tuple[set[Unit], set[Unit]]:
     """What the device's cache and the host's settle on in a stage."""
     ranking = Ranking(plan.cacheable)
     ranking.enter(stage)
@@ -82,7 +82,7 @@ def kept_units(plan: Plan, stage: str) -> tuple[set[Unit], set[Unit]]:
     return kept
 
 
-def pass_cost(plan: Plan, stage: str, tokens: int, extra_operations: int = 0) -> PassCost:
+def pass_cost(plan: PlacementPlan, stage: str, tokens: int, extra_operations: int = 0) -> PassCost:
     on_device, on_host = kept_units(plan, stage)
     disk = link = used = operations = 0.0
     for unit in _in_stage([*plan.resident, *plan.streamed], stage):
@@ -95,7 +95,7 @@ def pass_cost(plan: Plan, stage: str, tokens: int, extra_operations: int = 0) ->
     return PassCost(round(disk), round(link), round(used), round(operations) + extra_operations)
 
 
-def weight_bytes_at_peak(plan: Plan) -> int:
+def weight_bytes_at_peak(plan: PlacementPlan) -> int:
     """On the device that computes. A cache fills up only if there is enough to keep."""
     cache = plan.host_cache if plan.device == CPU else plan.device_cache
     keepable = sum(plan.buffers.layout.size(unit) for unit in plan.cacheable if not unit.auxiliary)

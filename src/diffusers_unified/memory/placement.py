@@ -13,8 +13,8 @@ from ..checkpoints.header import CheckpointError, StoredTensor
 from .available import free_bytes
 from .budget import CPU, Budget, check_usable, format_bytes, parse_device
 from .device_map import DISK, as_device_map, plan_from_map
-from .plan import Plan, plan_from_budget, total_bytes
-from .reading import Layout, Reader
+from .plan import PlacementPlan, plan_from_budget, total_bytes
+from .reading import BufferLayout, Reader
 from .streaming import stream
 from .units import Unit
 
@@ -22,7 +22,7 @@ AUTOMATIC = ("auto", "balanced", "sequential")
 _LOADING_STRETCH = 8 * 2**20
 
 # Makes the weights that no file holds yet, and returns the names of those that it has put in their place.
-Fill = Callable[[Mapping[str, nn.Module], Plan], set[str]]
+Fill = Callable[[Mapping[str, nn.Module], PlacementPlan], set[str]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Only:
     device: torch.device
 
 
-def plan_placement(units: Sequence[Unit], device_map: Any, max_memory: Any, activations: int) -> Plan:
+def plan_placement(units: Sequence[Unit], device_map: Any, max_memory: Any, activations: int) -> PlacementPlan:
     """`activations` is the room to leave where no `max_memory` is given."""
     if isinstance(device_map, Only):
         only = device_map.device
@@ -72,7 +72,9 @@ def plan_before_download(
         check_usable(device)
 
 
-def place(models: Mapping[str, nn.Module], units: Sequence[Unit], plan: Plan, fill: Fill | None = None) -> None:
+def place(
+    models: Mapping[str, nn.Module], units: Sequence[Unit], plan: PlacementPlan, fill: Fill | None = None
+) -> None:
     """A model's key is the prefix of its units' names."""
     devices = {plan.device, *plan.resident.values()}
     for device in devices:
@@ -93,11 +95,11 @@ def place(models: Mapping[str, nn.Module], units: Sequence[Unit], plan: Plan, fi
         model.hf_device_map = as_device_map(plan, prefix)  # type: ignore[assignment]
 
 
-def _read_resident(root: nn.Module, plan: Plan, filled: set[str]) -> None:
+def _read_resident(root: nn.Module, plan: PlacementPlan, filled: set[str]) -> None:
     """Straight into each parameter, so that no weight is ever held twice."""
     weights = [(w, device) for unit, device in plan.resident.items() for w in unit.weights if w.name not in filled]
     stretch = plan.buffers.staging if plan.streamed else _LOADING_STRETCH
-    reader = Reader((weight.stored.file for weight, _ in weights), Layout(direct=False), stretch)
+    reader = Reader((weight.stored.file for weight, _ in weights), BufferLayout(direct=False), stretch)
     read: dict[tuple[StoredTensor, torch.device], nn.Parameter] = {}
     total = sum({weight.stored: weight.nbytes for weight, _ in weights}.values())
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, delay=2) as progress:
@@ -115,7 +117,7 @@ def _read_resident(root: nn.Module, plan: Plan, filled: set[str]) -> None:
             progress.update(weight.nbytes)
 
 
-def _modules_elsewhere(plan: Plan) -> dict[str, torch.device]:
+def _modules_elsewhere(plan: PlacementPlan) -> dict[str, torch.device]:
     """The largest modules that lie wholly on a GPU other than the first. Their inputs go to them and come back."""
     elsewhere = {unit: device for unit, device in plan.resident.items() if device != plan.device}
     layers: dict[str, set[torch.device | None]] = {}

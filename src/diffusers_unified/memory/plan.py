@@ -9,7 +9,7 @@ import torch
 from .available import is_integrated, shares_host_memory
 from .budget import CPU, Budget, format_bytes
 from .buffers import Buffers, choose_buffers, reads_directly
-from .reading import Layout
+from .reading import BufferLayout
 from .units import Kind, Unit
 
 Residence = Mapping[Unit, torch.device]
@@ -25,7 +25,7 @@ class DoesNotFit(ValueError):
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlacementPlan:
     device: torch.device  # computes whatever is not resident elsewhere
     resident: Residence
     streamed: Sequence[Unit]  # large ones in pieces
@@ -47,7 +47,7 @@ def total_bytes(units: Iterable[Unit]) -> int:
     return sum({weight.stored: weight.nbytes for unit in units for weight in unit.weights}.values())
 
 
-def plan_from_budget(units: Sequence[Unit], budget: Budget) -> Plan:
+def plan_from_budget(units: Sequence[Unit], budget: Budget) -> PlacementPlan:
     """Keep resident what is always needed, as far as the budget goes, and stream the rest."""
     elsewhere = _fill_other_devices(units, budget)
     own = [unit for unit in units if unit not in elsewhere]
@@ -73,14 +73,14 @@ def minimum_bytes(units: Sequence[Unit], device: torch.device) -> int:
     return 0
 
 
-def plan_around(units: Sequence[Unit], resident: Residence, budget: Budget) -> Plan:
+def plan_around(units: Sequence[Unit], resident: Residence, budget: Budget) -> PlacementPlan:
     """Share what the resident units leave between read buffers and caches."""
     device, allowed = budget.main, budget.devices[budget.main]
     streamed = [unit for unit in units if unit not in resident]
     held = total_bytes(unit for unit, own in resident.items() if own == device)
     stored = sum(weight.stored.nbytes for unit in streamed for weight in unit.weights)
     taken_from_host = (budget.host or 0) + (allowed if shares_host_memory(device) else 0)
-    layout = Layout(reads_directly(stored, taken_from_host))
+    layout = BufferLayout(reads_directly(stored, taken_from_host))
     # A GPU's read buffers have twins on the host, which an integrated GPU pays for unless the host has a budget.
     pays_twice = budget.host is None and is_integrated(device)
     room = (allowed - held) // 2 if pays_twice else allowed - held
@@ -95,11 +95,11 @@ def plan_around(units: Sequence[Unit], resident: Residence, budget: Budget) -> P
     pieces = [piece for unit in streamed for piece in unit.pieces(buffers.piece_limit)]
     spare = allowed - needed
     if device == CPU:
-        return Plan(device, resident, pieces, buffers, host_cache=spare)
-    return Plan(device, resident, pieces, buffers, spare, (budget.host or buffers.nbytes) - buffers.nbytes)
+        return PlacementPlan(device, resident, pieces, buffers, host_cache=spare)
+    return PlacementPlan(device, resident, pieces, buffers, spare, (budget.host or buffers.nbytes) - buffers.nbytes)
 
 
-def _own_cache(plan: Plan) -> int:
+def _own_cache(plan: PlacementPlan) -> int:
     return plan.host_cache if plan.device == CPU else plan.device_cache
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .links import Event
+from .copy_streams import Event
 
 
 @dataclass(eq=False)

@@ -54,7 +54,7 @@ def _round_up(size: int, multiple: int) -> int:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BufferLayout:
     """Where a unit's weights lie in a buffer. A direct read brings the whole pages around each."""
 
     direct: bool
@@ -125,7 +125,7 @@ class _FileMark:
 class Reader:
     """Any thread may read. A file is open only during a read, so one that is deleted or changed is noticed."""
 
-    def __init__(self, files: Iterable[Path], layout: Layout, staging_bytes: int) -> None:
+    def __init__(self, files: Iterable[Path], layout: BufferLayout, staging_bytes: int) -> None:
         self.layout, self.staging_bytes = layout, staging_bytes
         self._marks = {file: _FileMark.of(file) for file in set(files)}
         self._direct = layout.direct

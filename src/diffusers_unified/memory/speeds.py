@@ -11,10 +11,10 @@ import torch
 
 from ..checkpoints.header import StoredTensor
 from ..layers.kernel_choice import best_seconds
-from ..layers.products import linear
+from ..layers.matmul import linear
 from .budget import CPU
-from .links import link_to
-from .reading import Layout, Reader, host_bytes
+from .copy_streams import copy_stream_to
+from .reading import BufferLayout, Reader, host_bytes
 from .units import Kind, Unit, Weight
 
 _SAMPLE_BYTES = 128 * 2**20
@@ -37,7 +37,7 @@ def measure_speeds(
     weight = torch.ones(_SAMPLE_BYTES // dtype.itemsize // 4096, 4096, dtype=dtype, device=device)
     token, tokens, block = weight[:1].clone(), weight[:512].clone(), weight[:4096]
     link = math.inf
-    if to_device := link_to(device):
+    if to_device := copy_stream_to(device):
         source = host_bytes(weight.nbytes).fill_(1)
         to_device.pin(source)
         link = weight.nbytes / best_seconds(lambda: weight.copy_(source.view(dtype).view_as(weight)), device)
@@ -60,7 +60,7 @@ def _disk_speed(files: Sequence[Path], folder: Path, direct: bool) -> float:
 
 
 def _read_speed(file: Path, direct: bool) -> float:
-    size, layout = min(file.stat().st_size, _SAMPLE_BYTES), Layout(direct)
+    size, layout = min(file.stat().st_size, _SAMPLE_BYTES), BufferLayout(direct)
     sample = Unit("", (Weight("", StoredTensor(file, 0, torch.uint8, (size,)), torch.uint8),), Kind.DENSE)
     reader, buffer = Reader([file], layout, 0), host_bytes(layout.size(sample))
     return size / best_seconds(lambda: reader.fill(sample, buffer), CPU)

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrize
 from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
 
 from ..checkpoints.header import StoredTensor
-from .borrowing import Borrowed
+from .streamed_tensor import StreamedTensor
 from .units import Kind, Unit, Weight
 
 IMPLEMENTATION = "diffusers_unified_streamed"
@@ -102,7 +102,7 @@ def _project(layer: Any, name: str, parts: Sequence[Tensor], expert: int, rows: 
 def _product(rows: Tensor, part: Tensor, transposed: bool) -> Tensor:
     if not transposed:
         return nn.functional.linear(rows, part)
-    return nn.functional.linear(rows, part.transposed()) if isinstance(part, Borrowed) else rows @ part
+    return nn.functional.linear(rows, part.transposed()) if isinstance(part, StreamedTensor) else rows @ part
 
 
 ExpertsInterface.register(IMPLEMENTATION, streamed_experts_forward)

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .borrowing import Borrowed
-from .links import Link
-from .plan import Plan
+from .copy_streams import CopyStream
+from .plan import PlacementPlan
 from .pool import Buffer, Pool
 from .ranking import Ranking
 from .reading import Reader, as_weight, host_bytes
 from .stats import StreamingStats
+from .streamed_tensor import StreamedTensor
 from .tier import Loaded, Tier
 from .units import Kind, Unit, Weight
 
@@ -52,7 +52,7 @@ class _Lane:
 class WeightStore:
     """One thread at a time may use it: hold `lock`. Other threads only read files into buffers."""
 
-    def __init__(self, plan: Plan, link: Link | None) -> None:
+    def __init__(self, plan: PlacementPlan, link: CopyStream | None) -> None:
         self.plan, self.link = plan, link
         self.lock = threading.RLock()
         self.ranking = Ranking(plan.cacheable)
@@ -85,7 +85,7 @@ class WeightStore:
         lent = self._lanes[unit.kind].lent
         earlier = tuple(lent)  # the backward pass will need them in this order
         lent.appendleft(unit)
-        return [Borrowed.of(weight, partial(self._again, unit, earlier, i)) for i, weight in enumerate(weights)]
+        return [StreamedTensor.of(weight, partial(self._again, unit, earlier, i)) for i, weight in enumerate(weights)]
 
     def _again(self, unit: Unit, upcoming: Sequence[Unit], index: int) -> Tensor:
         with self.lock:
@@ -264,5 +264,5 @@ class WeightStore:
         self._device_pool.give_back(buffer)
 
 
-def _reading_threads(plan: Plan) -> ThreadPoolExecutor:
+def _reading_threads(plan: PlacementPlan) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(plan.buffers.readers, thread_name_prefix=_THREAD_NAME)

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from ..layers.experts import Experts
 from .available import free_bytes
 from .binding import ExpertFeed, StreamedExperts, StreamedModule, StreamedTable
-from .links import link_to
-from .plan import Plan
+from .copy_streams import copy_stream_to
+from .plan import PlacementPlan
 from .state import Absent, leave_out_streamed
 from .stats import StreamingStats
 from .store import WeightStore
@@ -34,9 +34,9 @@ class Streaming:
         weakref.finalize(self, store.close).atexit = False
 
 
-def stream(root: nn.Module, models: Mapping[str, Any], plan: Plan, units: Sequence[Unit]) -> None:
+def stream(root: nn.Module, models: Mapping[str, Any], plan: PlacementPlan, units: Sequence[Unit]) -> None:
     """`root` has the `models` as its children, or is the only one. `units` are those that were planned."""
-    streaming = Streaming(store := WeightStore(plan, link_to(plan.device)))
+    streaming = Streaming(store := WeightStore(plan, copy_stream_to(plan.device)))
     _stand_in(root, plan)
     _attach_dense(store, root, [unit for unit in plan.streamed if unit.kind is Kind.DENSE])
     _attach_experts(store, root, [unit for unit in units if unit.kind is Kind.EXPERT])
@@ -88,7 +88,7 @@ def read_streamed(model: Any, name: str) -> Tensor | None:
     return None if weight is None else weight.stored.read()
 
 
-def _stand_in(root: nn.Module, plan: Plan) -> None:
+def _stand_in(root: nn.Module, plan: PlacementPlan) -> None:
     for name in {weight.name for unit in plan.streamed for weight in unit.weights if not weight.index}:
         owner, _, leaf = name.rpartition(".")
         root.get_submodule(owner).register_parameter(leaf, Absent.of(root.get_parameter(name), plan.device))

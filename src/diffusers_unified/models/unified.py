@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from ..layers.attention import Attention
 from ..layers.compiling import compile_blocks, for_layers
 from ..layers.rotary import Rotary
-from ..parallel.plan import ShardingPlan
-from .loading import CheckedLoading
+from ..layers.sharding_plan import ShardingPlan
+from ..loading.component import CheckedLoading
 
 ALL_LAYERS = slice(None)
 

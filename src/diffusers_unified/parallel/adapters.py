@@ -17,13 +17,13 @@ def whole_modules(model: nn.Module) -> Mapping[str, nn.Module]:
     return shard.modules if (shard := shard_of(model)) else dict(model.named_modules())
 
 
-def own_updates(model: nn.Module, updates: Mapping[str, Update]) -> Mapping[str, Update]:
+def local_updates(model: nn.Module, updates: Mapping[str, Update]) -> Mapping[str, Update]:
     if (shard := shard_of(model)) is None:
         return updates
     own = {
-        name: replace(u, down=shard.own_channels(module, 1, u.down, 1), up=shard.own_channels(module, 0, u.up, 0))
+        name: replace(u, down=shard.local_channels(module, 1, u.down, 1), up=shard.local_channels(module, 0, u.up, 0))
         for module, u in updates.items()
-        if (name := shard.own_name(module))
+        if (name := shard.local_name(module))
     }
     if own:
         return own

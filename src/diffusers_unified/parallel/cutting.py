@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..layers.products import Linear
+from ..layers.matmul import Linear
+from ..layers.sharding_plan import Cut
 from ..quantization.formats import TILE, Int4, Int8
 from ..quantization.layers import QuantizedLinear
 from ..quantization.svdquant import SvdQuant
 from .group import Group
-from .plan import Cut
 
 
 class Spans(NamedTuple):

@@ -13,7 +13,7 @@ from ..memory.placement import AUTOMATIC
 _VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
 
-def own_device(device_map: Any, max_memory: Any = None) -> torch.device:
+def rank_device(device_map: Any, max_memory: Any = None) -> torch.device:
     """The GPU with the rank's number on this machine, unless the arguments ask for something else."""
     if isinstance(device_map, Mapping) or device_map == "disk":
         raise ValueError(

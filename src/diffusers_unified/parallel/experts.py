@@ -4,22 +4,22 @@ import torch
 from torch import Tensor
 
 from ..layers.experts import Experts
-from .group import share
+from ..layers.sharding_plan import share
 from .ranks import Ranks
 from .sequence import TokenSplit
 
 
-def own_experts(count: int, ranks: Ranks) -> range:
+def local_experts(count: int, ranks: Ranks) -> range:
     """Experts are dealt out whole, between tensor ranks too: a whole one is one read, and may be quantised."""
     rank, owners = 0, 1
-    for group in (ranks.expert, *([ranks.sequence] if ranks.sequence_divides_experts else []), ranks.tensor):
+    for group in (ranks.expert, *([ranks.sequence] if ranks.sequence_shards_experts else []), ranks.tensor):
         rank, owners = rank * group.size + group.rank, owners * group.size
     if count < owners:
         raise ValueError(f"A layer has {count} experts, too few for {owners} ranks. Lower `expert` or `tensor`.")
     return share(count, rank, owners)
 
 
-class OwnExperts(Experts):
+class LocalExperts(Experts):
     """They are numbered from 0 here. The sum over the tensor ranks is left to the module around this one."""
 
     def __init__(self, whole: Experts, own: range, ranks: Ranks, tokens: TokenSplit) -> None:
@@ -27,7 +27,7 @@ class OwnExperts(Experts):
         self.first, self.ranks, self.tokens = own.start, ranks, tokens
 
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        if not self.ranks.sequence_divides_experts:
+        if not self.ranks.sequence_shards_experts:
             return self.ranks.expert.sum(self._run_own(hidden, chosen, weights))
         group, lengths = self.ranks.sequence, self.tokens.lengths
         if lengths is None:

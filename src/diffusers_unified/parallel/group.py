@@ -7,12 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from ..layers.sharding_plan import share
+
 Value = TypeVar("Value")
-
-
-def share(total: int, rank: int, ranks: int) -> range:
-    """A rank's stretch of `total` things. Lengths differ by at most one."""
-    return range(total * rank // ranks, total * (rank + 1) // ranks)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class Ranks:
     sequence: Group = NO_OTHERS
     guidance: Group = NO_OTHERS
     expert: Group = NO_OTHERS  # ranks that differ in nothing but their experts
-    sequence_divides_experts: bool = False
+    sequence_shards_experts: bool = False
     world: Group = NO_OTHERS
     # These carry decisions, on the CPU.
     control: Group = NO_OTHERS
@@ -71,7 +71,7 @@ def join(config: ParallelConfig, device: torch.device) -> Ranks:
     timeout, in_a_branch = timedelta(seconds=config.timeout), process_count() // config.guidance
     return Ranks(
         **dict(zip(shape, groups(device.type, timeout, *shape.values()), strict=True)),
-        sequence_divides_experts=shape["expert"] == 1 and config.expert not in (1, config.tensor),
+        sequence_shards_experts=shape["expert"] == 1 and config.expert not in (1, config.tensor),
         world=groups(device.type, timeout, process_count())[0],
         control=groups("cpu", timeout, process_count())[0],
         branch_control=groups("cpu", timeout, config.guidance, in_a_branch)[1],

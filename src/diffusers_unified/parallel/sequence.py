@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.attention import Attention
+from ..layers.sharding_plan import local_heads
 from .group import Group
-from .plan import own_heads
 
 
 class TokenSplit:
@@ -25,7 +25,7 @@ class TokenSplit:
         hidden, positions, attention, *others = arguments
         group, self.lengths = self.group, None
         if not options.get("denoising") or len(hidden) < group.size:
-            return (hidden, positions, OwnHeads(attention, group), *others), options
+            return (hidden, positions, LocalHeads(attention, group), *others), options
         own, self.lengths = group.own(len(hidden)), group.lengths(len(hidden))
         rows = slice(own.start, own.stop)
         return (hidden[rows], positions[rows], Ulysses(attention, group, self.lengths), *others), options
@@ -34,7 +34,7 @@ class TokenSplit:
         return hidden if self.lengths is None else self.group.gather(hidden, 0, self.lengths)
 
 
-class OwnHeads:
+class LocalHeads:
     """Attention on tokens that every rank has. Each attends with its own heads, and so caches only those."""
 
     def __init__(self, attention: Attention, group: Group) -> None:
@@ -67,7 +67,7 @@ class Ulysses:
 
 
 def _heads_of(part: Tensor, rank: int, ranks: int) -> Tensor:
-    own = own_heads(part.shape[1], rank, ranks)
+    own = local_heads(part.shape[1], rank, ranks)
     return part[:, own.start : own.stop]
 
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from ..checkpoints.excerpt import excerpt
 from ..checkpoints.folder import Tensors
 from ..layers.experts import Experts
+from ..layers.sharding_plan import ShardingPlan, local_heads, matching
 from .cutting import Spans, cut_layer
-from .experts import OwnExperts, own_experts
+from .experts import LocalExperts, local_experts
 from .group import Group
-from .plan import ShardingPlan, matching, own_heads
 from .ranks import Ranks
 from .sequence import RowSplit, TokenSplit
 
@@ -37,20 +37,20 @@ class Shard:
         for name, join in self.joins.items():
             model.get_submodule(name).register_forward_hook(join)
 
-    def own_name(self, name: str) -> str | None:
+    def local_name(self, name: str) -> str | None:
         """Of a module or a parameter. None if it is in another rank's expert."""
         if not (match := _IN_EXPERT.fullmatch(name)) or (own := self.experts.get(match[1])) is None:
             return name
         return f"{match[1]}.{int(match[2]) - own.start}.{match[3]}" if int(match[2]) in own else None
 
-    def own_tensors(self, stored: Tensors) -> Tensors:
+    def local_tensors(self, stored: Tensors) -> Tensors:
         return {
             own: excerpt(tensor, *self.parameters[name]) if name in self.parameters else tensor
             for name, tensor in stored.items()
-            if (own := self.own_name(name))
+            if (own := self.local_name(name))
         }
 
-    def own_channels(self, module: str, side: int, tensor: Tensor, axis: int) -> Tensor:
+    def local_channels(self, module: str, side: int, tensor: Tensor, axis: int) -> Tensor:
         """That `axis` has an entry for each of the layer's outputs (`side` 0) or inputs (1)."""
         if module not in self.layers or self.layers[module].axis != side:
             return tensor
@@ -61,7 +61,7 @@ def shard_of(model: Any) -> Shard | None:
     return getattr(model, "shard", None)
 
 
-def divide_weights(model: Any, plan: ShardingPlan, ranks: Ranks) -> Shard:
+def shard_weights(model: Any, plan: ShardingPlan, ranks: Ranks) -> Shard:
     """Gives the model the attributes `ranks` and `shard`."""
     shard, group = Shard(dict(list(model.named_modules())[1:])), ranks.tensor
     model.ranks, model.shard = ranks, shard
@@ -72,16 +72,16 @@ def divide_weights(model: Any, plan: ShardingPlan, ranks: Ranks) -> Shard:
         shard.parameters |= {f"{name}.{leaf}": spans for leaf, spans in parameters.items()}
         model.set_submodule(name, part)
     for _, module, attribute in matching(model, plan.head_counts):
-        setattr(module, attribute, len(own_heads(getattr(module, attribute), group.rank, group.size)))
+        setattr(module, attribute, len(local_heads(getattr(module, attribute), group.rank, group.size)))
     joins = dict.fromkeys(plan.summed, partial(_summed, group))
     joins |= dict.fromkeys(plan.gathered, partial(_gathered, group))
     shard.joins = {name: join for name, _, join in matching(model, joins)}
     return shard
 
 
-def divide_unified(model: Any, plan: ShardingPlan, ranks: Ranks) -> Shard:
+def shard_unified(model: Any, plan: ShardingPlan, ranks: Ranks) -> Shard:
     """For a model that takes packed tokens."""
-    shard, tokens = divide_weights(model, plan, ranks), TokenSplit(ranks.sequence)
+    shard, tokens = shard_weights(model, plan, ranks), TokenSplit(ranks.sequence)
     _deal_experts(model, ranks, tokens, shard)
     if ranks.sequence.size > 1:
         tokens.attach(model)
@@ -92,9 +92,9 @@ def divide_unified(model: Any, plan: ShardingPlan, ranks: Ranks) -> Shard:
 
 def _deal_experts(model: nn.Module, ranks: Ranks, tokens: TokenSplit, shard: Shard) -> None:
     for name, layer in shard.modules.items():
-        if isinstance(layer, Experts) and len(own := own_experts(len(layer), ranks)) < len(layer):
+        if isinstance(layer, Experts) and len(own := local_experts(len(layer), ranks)) < len(layer):
             shard.experts[name] = own
-            model.set_submodule(name, OwnExperts(layer, own, ranks, tokens))
+            model.set_submodule(name, LocalExperts(layer, own, ranks, tokens))
 
 
 def _summed(group: Group, _: nn.Module, __: Any, term: Tensor) -> Tensor:

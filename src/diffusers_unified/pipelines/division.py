@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from ..checkpoints.folder import Tensors
+from ..engine.arguments import warn
 from ..layers.experts import Experts
 from ..parallel.config import as_parallel_config
-from ..parallel.devices import own_device, own_memory
+from ..parallel.devices import own_memory, rank_device
 from ..parallel.ranks import join
-from .arguments import warn
 
 
-class Division:
+class Sharding:
     """Checks the degrees against the model before it joins the other ranks, and before any weight is fetched."""
 
     def __init__(self, given: Any, pipeline: Any, device_map: Any, max_memory: Any) -> None:
@@ -24,7 +24,7 @@ class Division:
         self.plan.check_degrees(config.tensor, config.sequence)
         if config.expert > 1 and not any(isinstance(module, Experts) for module in model.modules()):
             warn(f"This model has no experts, so expert={config.expert} divides no work. Use tensor or sequence.")
-        self.device, self.asked = own_device(device_map, max_memory), (device_map, max_memory)
+        self.device, self.asked = rank_device(device_map, max_memory), (device_map, max_memory)
         self.ranks = join(config, self.device)
 
     def placement(self, activations: int) -> tuple[Any, Any]:
@@ -35,14 +35,14 @@ class Division:
 
     def divide(self, model: Any, stored: Tensors) -> Tensors:
         """Cut an empty transformer down to this rank's part, and return the tensors of that part."""
-        return self.pipeline._divide(model, self.plan, self.ranks).own_tensors(stored)
+        return self.pipeline._divide(model, self.plan, self.ranks).local_tensors(stored)
 
-    def own_activity(self, activity: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def local_scales(self, activation_scales: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """From a calibration of the whole pipeline."""
         shard, own = self.pipeline.transformer.shard, {}
-        for name, sizes in activity.items():
-            if own_name := shard.own_name(module := name.removeprefix("transformer.")):
-                own[f"transformer.{own_name}"] = shard.own_channels(module, 1, sizes, 0)
+        for name, sizes in activation_scales.items():
+            if local_name := shard.local_name(module := name.removeprefix("transformer.")):
+                own[f"transformer.{local_name}"] = shard.local_channels(module, 1, sizes, 0)
         return own
 
     def finish(self) -> None:

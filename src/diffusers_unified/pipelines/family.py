@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ..checkpoints.settings import Settings
+from ..engine.diffusion_head import DiffusionHead
+from ..engine.guidance import Guidance
+from ..engine.prefix import ModelRunner
+from ..engine.request import Request, Task
+from ..engine.template import PromptTemplate, Size, Think
 from ..memory.forecast import Workload
-from .canvas import Canvas
-from .guidance import Guidance
-from .layout import Layout, Size, Think
-from .prefix import Runner
-from .request import Request, Task
 from .system_prompts import OfficialPrompt
 
 
@@ -115,9 +115,9 @@ class Family:
     def _guidance(self, request: Request, arguments: GuidanceArguments) -> Guidance:
         raise NotImplementedError
 
-    def _layout(self, runner: Runner, request: Request) -> Layout:
+    def _layout(self, runner: ModelRunner, request: Request) -> PromptTemplate:
         """Embeds each input picture, once."""
         raise NotImplementedError
 
-    def _canvas(self, runner: Runner, size: Size, arguments: GuidanceArguments) -> Canvas:
+    def _canvas(self, runner: ModelRunner, size: Size, arguments: GuidanceArguments) -> DiffusionHead:
         raise NotImplementedError

@@ -13,31 +13,31 @@ import diffusers
 import transformers
 from torch import Tensor, nn
 
-from .._registration import LIBRARY
 from ..checkpoints.folder import HeaderReader, Tensors, list_tensors, refuse_other_format
 from ..checkpoints.header import read_header
-from ..checkpoints.hub import Source
+from ..checkpoints.hub import Repository
 from ..checkpoints.settings import Settings, shown
-from ..memory.device_map import DISK, as_device_map
-from ..memory.forecast import reserved_bytes
-from ..memory.placement import Only, place, plan_before_download, plan_placement
-from ..memory.units import Unit, list_units
-from ..models.loading import (
+from ..engine.template import Size
+from ..loading.component import (
     INDEX_FILE,
     checked_tensors,
     empty_from_saved,
     refuse_unknown_options,
     resolve_dtype,
     set_dtype,
-    take_packer,
+    take_quantizer,
 )
+from ..memory.device_map import DISK, as_device_map
+from ..memory.forecast import reserved_bytes
+from ..memory.placement import Only, place, plan_before_download, plan_placement
+from ..memory.units import Unit, list_units
 from ..quantization.config import QuantizationConfig
-from ..quantization.packing import Packer
+from ..quantization.packing import WeightQuantizer
 from ..quantization.stored import check_quantization
+from ..registration import LIBRARY
 from .calibration import calibrate_pipeline
-from .division import Division
-from .layout import Size
 from .saved_settings import building, check_defaults
+from .division import Sharding
 from .system_prompts import PromptFinder
 
 FORMAT_VERSION = 1
@@ -67,16 +67,21 @@ class Blueprint:
             set_dtype(model, resolve_dtype(own))
 
     def list_units(
-        self, read: HeaderReader = read_header, packer: Packer | None = None, division: Division | None = None
+        self,
+        read: HeaderReader = read_header,
+        quantizer: WeightQuantizer | None = None,
+        sharding: Sharding | None = None,
     ) -> list[Unit]:
         """It fits the models to the tensors' formats, so call it once, after `set_dtype`."""
         tensors = self.list_tensors(read)
-        if division:
-            tensors["transformer"] = division.divide(self.models["transformer"], tensors["transformer"])
-        if packer:
+        if sharding:
+            tensors["transformer"] = sharding.divide(self.models["transformer"], tensors["transformer"])
+        if quantizer:
             if "transformer" not in self.models:
                 raise ValueError("A `transformer` that is passed in cannot be quantised. Leave one of the two out.")
-            tensors["transformer"] = packer.prepare(self.models["transformer"], tensors["transformer"], "transformer")
+            tensors["transformer"] = quantizer.prepare(
+                self.models["transformer"], tensors["transformer"], "transformer"
+            )
         return [unit for name, model in self.models.items() for unit in list_units(model, tensors[name], name)]
 
     def list_tensors(self, read: HeaderReader = read_header) -> dict[str, Tensors]:
@@ -107,9 +112,9 @@ def load_pipeline(
     check: Callable[[Any], None] | None = None,
 ) -> Any:
     """`check` gets the pipeline before its weights are downloaded or read."""
-    source = Source.take_from(BUILTIN_MODEL if name is None else name, options)
+    source = Repository.take_from(BUILTIN_MODEL if name is None else name, options)
     torch_dtype = options.pop("torch_dtype", None)
-    dtype, packer = torch_dtype if dtype is None else dtype, take_packer(options)
+    dtype, quantizer = torch_dtype if dtype is None else dtype, take_quantizer(options)
     parallel_config = options.pop("parallel_config", None)
 
     def read_empty() -> Blueprint:
@@ -123,27 +128,33 @@ def load_pipeline(
         check(pipeline)
     workload = pipeline._workload(Size(pipeline.config.image_size, pipeline.config.image_size))
     reserve = reserved_bytes(transformer.config, transformer.dtype.itemsize, workload)
-    division = None if parallel_config is None else Division(parallel_config, pipeline, device_map, max_memory)
-    if division:
-        device_map, max_memory = division.placement(reserve)
+    sharding = None if parallel_config is None else Sharding(parallel_config, pipeline, device_map, max_memory)
+    if sharding:
+        device_map, max_memory = sharding.placement(reserve)
     named_map = _with_component_names(device_map, blueprint.models)
     if source.lacks_weights(blueprint.weight_folders):
         trial = partial(read_empty().list_units, source.header_reader(blueprint.folder))
-        plan_before_download(lambda: trial(packer and Packer(packer.config), division), named_map, max_memory, reserve)
+        plan_before_download(
+            lambda: trial(quantizer and WeightQuantizer(quantizer.config), sharding), named_map, max_memory, reserve
+        )
     source.fetch_weights(blueprint.folder, blueprint.weight_folders)
-    units = blueprint.list_units(packer=packer, division=division)
+    units = blueprint.list_units(quantizer=quantizer, sharding=sharding)
     plan = plan_placement(units, named_map, max_memory, reserve)
-    if packer and packer.calibrates:
+    if quantizer and quantizer.calibrates:
         reload = options | {"cache_dir": source.cache_dir, "local_files_only": source.local_files_only}
-        packer.activity = calibrate(blueprint.folder, packer.config, dtype, max_memory, Only(plan.device), reload)
-        packer.activity = division.own_activity(packer.activity) if division else packer.activity
-    place(blueprint.models, units, plan, packer.fill if packer else None)
+        quantizer.activation_scales = calibrate(
+            blueprint.folder, quantizer.config, dtype, max_memory, Only(plan.device), reload
+        )
+        quantizer.activation_scales = (
+            sharding.local_scales(quantizer.activation_scales) if sharding else quantizer.activation_scales
+        )
+    place(blueprint.models, units, plan, quantizer.fill if quantizer else None)
     if device_map is not None or max_memory is not None:
         pipeline.hf_device_map = as_device_map(plan)
     if len({plan.device, *plan.resident.values()}) > 1:
         pipeline._main_device = plan.device
-    if division:
-        division.finish()
+    if sharding:
+        sharding.finish()
     return pipeline
 
 
@@ -187,7 +198,7 @@ def _families() -> list[Any]:
     return [pipeline for pipeline in pipelines if hasattr(pipeline, "_traits")]
 
 
-def read_blueprint(source: Source, replacements: dict[str, Any] | None = None, base: type = object) -> Blueprint:
+def read_blueprint(source: Repository, replacements: dict[str, Any] | None = None, base: type = object) -> Blueprint:
     """The family comes from the config, never from the name."""
     folder, replacements = source.open(), replacements or {}
     published = not (folder / INDEX_FILE).exists()

@@ -1,4 +1,4 @@
-"""What a family must say about its training: the mirror image of its `Canvas`."""
+"""What a family must say about its training: the mirror image of its `DiffusionHead`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,16 +8,16 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from .layout import Branch, Layout, Size
-from .prefix import Block, Runner
-from .request import Request
-from .sizes import size_with_area
+from ..engine.prefix import ImageTokens, ModelRunner
+from ..engine.request import Request
+from ..engine.sizes import size_with_area
+from ..engine.template import Branch, PromptTemplate, Size
 
 # (what is computed, of which picture, how) -> the tensors, perhaps from a cache
-Remember = Callable[[str, Image.Image, Callable[[], Sequence[Tensor]]], Sequence[Tensor]]
+Memoize = Callable[[str, Image.Image, Callable[[], Sequence[Tensor]]], Sequence[Tensor]]
 
 
-def afresh(kind: str, image: Image.Image, compute: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+def recompute(kind: str, image: Image.Image, compute: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
     return compute()
 
 
@@ -26,10 +26,10 @@ class Objective(ABC):
     """Latents are (n, channels, height, width) in float32, and `sigma` is (n,)."""
 
     pipeline: Any
-    runner: Runner
-    remember: Remember = afresh
+    runner: ModelRunner
+    memoize: Memoize = recompute
 
-    def layout(self, request: Request) -> Layout:
+    def layout(self, request: Request) -> PromptTemplate:
         return self.pipeline._layout(self.runner, request)
 
     @property
@@ -49,7 +49,7 @@ class Objective(ABC):
         """The clean latents of one picture."""
 
     @abstractmethod
-    def embed(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> list[list[Block]]:
+    def embed(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> list[list[ImageTokens]]:
         """For each picture, what follows its prefix. The last block is the noisy picture."""
 
     @abstractmethod

@@ -10,10 +10,10 @@ from diffusers import ModelMixin, SchedulerMixin
 from transformers import ImageProcessingMixin, PreTrainedModel
 
 from ..checkpoints.settings import Settings, shown
+from ..engine.limits import MAX_COUNTS, MAX_PIXELS
+from ..engine.sampling import read_sampling_defaults
 from ..models.config import MAX_LAYERS, CheckedConfig
 from ..models.hunyuan_image_3.config import check_processor, check_tower, check_vae
-from .limits import MAX_COUNTS, MAX_PIXELS
-from .sampling import read_sampling_defaults
 
 _OWN_CHECKS = {
     "AutoencoderKLHunyuanImage3": check_vae,

@@ -20,9 +20,9 @@ from ..checkpoints.folder import Tensors
 from ..checkpoints.hub import LICENCE_FILES
 from ..checkpoints.settings import Settings
 from ..checkpoints.writing import check_disk_space, lay_out_shards, staged_folder, write_tensor
+from ..loading.component import INDEX_FILE
 from ..lora.fusing import with_fused_branches
 from ..memory.streaming import ANCHOR, exclusive, read_streamed, stores_of
-from ..models.loading import INDEX_FILE
 from ..quantization.layers import stored_names
 from ..quantization.stored import under_parameter_names
 from .model_card import model_card

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .output import UnifiedOutput
+from ..engine.output import UnifiedOutput
 
 MAX_ATTEMPTS = 5  # as in the publisher's ComfyUI workflow
 

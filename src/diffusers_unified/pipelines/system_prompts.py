@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..checkpoints.hub import Source
+from ..checkpoints.hub import Repository
 from ..checkpoints.pinned import DownloadError, PinnedText, fetch_pinned, text_sha256
-from .arguments import warn
+from ..engine.arguments import warn
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class PromptFinder:
     """Only a publisher's checkpoint has `downloads`. A saved pipeline keeps to what it was saved with."""
 
     downloads: Mapping[str, OfficialPrompt] = field(default_factory=dict)  # by setting
-    source: Source = field(default_factory=lambda: Source(""))  # for its cache and offline mode
+    source: Repository = field(default_factory=lambda: Repository(""))  # for its cache and offline mode
     _results: dict[str, str | None] = field(default_factory=dict)
 
     def find(self, prompt: OfficialPrompt) -> str | None:

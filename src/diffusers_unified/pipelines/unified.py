@@ -11,32 +11,32 @@ import torch
 from diffusers import DiffusionPipeline
 from torch import Tensor
 
-from .._registration import LIBRARY
+from ..engine.arguments import Generators, generator_for_each, one_of, optional_count, warn
+from ..engine.conversation import Messages, check_text, parse_prompts, split_batch
+from ..engine.decoding import TextStream, text_stream, write
+from ..engine.denoising import Denoiser, StepCallback
+from ..engine.image_input import as_image_list, load_image
+from ..engine.image_job import Subject, choose_sizes, draw
+from ..engine.noise import Noise
+from ..engine.output import OUTPUT_TYPES, UnifiedOutput, convert_images
+from ..engine.prefix import ModelRunner
+from ..engine.request import Request, Task
+from ..engine.sampling import Sampler
+from ..engine.schedule import Schedule
+from ..engine.sizes import requested_size, size_with_area, warn_if_untrained
+from ..engine.step_cache import StepCaching
+from ..engine.template import Branch, Size, Think
+from ..layers.sharding_plan import ShardingPlan
 from ..lora.mixin import LoraMixin
 from ..memory.streaming import exclusive
 from ..parallel.config import ParallelConfig
-from ..parallel.plan import ShardingPlan
 from ..parallel.ranks import ranks_of
-from ..parallel.sharding import divide_unified
+from ..parallel.sharding import shard_unified
+from ..registration import LIBRARY
 from . import loading, saving
-from .arguments import Generators, generator_for_each, one_of, optional_count, warn
-from .conversation import Messages, check_text, parse_prompts, split_batch
-from .decoding import TextStream, text_stream, write
-from .denoising import Denoiser, StepCallback
-from .drawing import Subject, choose_sizes, draw
 from .family import Family, GuidanceArguments
-from .image_input import as_image_list, load_image
-from .layout import Branch, Size, Think
-from .noise import Noise
 from .offloading import OffloadingChecks
-from .output import OUTPUT_TYPES, UnifiedOutput, convert_pictures
-from .prefix import Runner
-from .request import Request, Task
-from .sampling import Sampler
-from .schedule import Schedule
 from .self_correction import MAX_ATTEMPTS, keep_last_images
-from .sizes import requested_size, size_with_area, warn_if_untrained
-from .step_cache import StepCaching
 from .system_prompts import PromptFinder
 
 Prompt = str | Messages | Sequence[str | Messages]
@@ -151,7 +151,7 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
             # 1. Check everything before the model runs.
             self._check_outputs(output_type, callback_on_step_end_tensor_inputs)
             think = self.config.think if think is None else think
-            request = self._read_request(Task.DRAWING, prompt, image, think, system_prompt, negative_prompt)
+            request = self._read_request(Task.IMAGE, prompt, image, think, system_prompt, negative_prompt)
             copies = optional_count(num_images_per_prompt, "num_images_per_prompt", 1)
             conversations = [conversation for conversation in request.conversations for _ in range(copies)]
             generators = generator_for_each(generator, len(conversations))
@@ -190,7 +190,7 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
                 runner, layout, denoiser, noise, lambda size: self._canvas(runner, size, guidance), sized, known
             )
             return UnifiedOutput(
-                convert_pictures(pixels, output_type), list(map(layout.thought_text, thoughts)), thoughts
+                convert_images(pixels, output_type), list(map(layout.thought_text, thoughts)), thoughts
             )
 
     def generate_text(
@@ -246,7 +246,7 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
             copies = optional_count(num_images_per_prompt, "num_images_per_prompt", 1)
             calls = []
             for entry in split_batch(prompt):
-                request = self._read_request(Task.DRAWING, entry, image, False, system_prompt)
+                request = self._read_request(Task.IMAGE, entry, image, False, system_prompt)
                 has_system_message = request.conversations[0].system is not None
                 call = {"prompt": entry, "system_prompt": None if has_system_message else request.system}
                 call |= {"height": height, "width": width}
@@ -289,14 +289,14 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
     def _sharding_plan(self, config: ParallelConfig) -> ShardingPlan:
         return self.transformer.sharding_plan()
 
-    _divide = staticmethod(divide_unified)
+    _divide = staticmethod(shard_unified)
 
     @contextmanager
-    def _call(self, streamer: Any) -> Iterator[tuple[Runner, TextStream]]:
+    def _call(self, streamer: Any) -> Iterator[tuple[ModelRunner, TextStream]]:
         with text_stream(streamer) as stream, exclusive(self), torch.no_grad():
             self._interrupt = False
             try:
-                yield Runner(self.transformer, self._main_device or self._execution_device), stream
+                yield ModelRunner(self.transformer, self._main_device or self._execution_device), stream
             finally:
                 self.maybe_free_model_hooks()
 

@@ -13,7 +13,7 @@ from ..memory.units import join
 from .config import QuantizationConfig
 from .selection import choose_layers
 
-PICTURE_PROMPTS = (
+IMAGE_PROMPTS = (
     "A close portrait of an old fisherman in a yellow raincoat, soft window light",
     "A flat poster with the words OPEN LATE in red above a row of blue and green shapes",
     "A wide valley at dusk with a river, pine trees and a distant town, oil painting",
@@ -49,7 +49,7 @@ class _Sums:
 @contextmanager
 def watched(model: nn.Module, config: QuantizationConfig, prefix: str = "") -> Iterator[dict[str, Tensor]]:
     """On exit, the dict has the root mean square of each input of the layers that ran inside the block."""
-    sums, activity = _Sums(), dict[str, Tensor]()
+    sums, activation_scales = _Sums(), dict[str, Tensor]()
     with ExitStack() as hooks:
         for name in choose_layers(model, config):
             layer, own = model.get_submodule(name), join(prefix, name)
@@ -57,10 +57,10 @@ def watched(model: nn.Module, config: QuantizationConfig, prefix: str = "") -> I
                 hooks.enter_context(_watching_the_gate(layer, partial(sums.add, f"{own}.down_proj")))
                 own = f"{own}.{matrices(layer)[0]}"
             hooks.enter_context(layer.register_forward_pre_hook(partial(sums.before, own)))
-        yield activity
+        yield activation_scales
     for name, squares in sums.squares.items():
-        activity[name] = (squares / max(1, sums.rows[name])).sqrt().cpu()
-        if not activity[name].isfinite().all():
+        activation_scales[name] = (squares / max(1, sums.rows[name])).sqrt().cpu()
+        if not activation_scales[name].isfinite().all():
             raise FloatingPointError(f"The inputs of {name} overflowed in calibration. Use bfloat16 or float32.")
 
 
@@ -77,7 +77,7 @@ def _watching_the_gate(stacked: Any, record: Callable[[Tensor], Tensor]) -> Iter
 
 @torch.no_grad()
 def calibrate_language_model(model: Any, tokenizer: Any, config: QuantizationConfig) -> dict[str, Tensor]:
-    with watched(model, config) as activity:
+    with watched(model, config) as activation_scales:
         for prompt in config.calibration_prompts or TEXT_PROMPTS:
             model.base_model(tokenizer(prompt, return_tensors="pt").input_ids.to(model.device), use_cache=False)
-    return activity
+    return activation_scales

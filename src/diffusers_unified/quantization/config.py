@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .._registration import LIBRARY
 from ..checkpoints.settings import Settings, shown
+from ..registration import LIBRARY
 
 FORMAT_VERSION = 1
 INT8, INT4, SVDQUANT = FORMATS = ("int8", "int4", "svdquant-int4")

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..layers.kernel_choice import Choice
-from ..layers.products import linear, product_dtype
+from ..layers.matmul import linear, matmul_dtype
 from . import kernels
 from .rounding import round_groups
 
@@ -44,8 +44,8 @@ class Format(ABC):
     def unpack(self, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
         """These rows of the matrix. They start at a multiple of `TILE`."""
 
-    def pack(self, weight: Tensor, activity: Tensor | None = None) -> dict[str, Tensor]:
-        """`activity` is the root mean square of each input, for a format that calibrates."""
+    def pack(self, weight: Tensor, activation_scales: Tensor | None = None) -> dict[str, Tensor]:
+        """`activation_scales` is the root mean square of each input, for a format that calibrates."""
         raise NotImplementedError(f"{type(self).__name__} weights are only read.")
 
     def matrix(self, parts: Parts, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -56,13 +56,13 @@ class Format(ABC):
         return self.multiply_unpacked(inputs, parts)
 
     def multiply_unpacked(self, inputs: Tensor, parts: Parts) -> Tensor:
-        wide = inputs.to(product_dtype(inputs))
+        wide = inputs.to(matmul_dtype(inputs))
         blocks = [linear(wide, self.unpack(parts, rows, wide.dtype)) for rows in self._blocks(inputs)]
         return (blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)).to(inputs.dtype)
 
     def multiply_back(self, gradient: Tensor, parts: Parts) -> Tensor:
         """The gradient of the inputs of `multiply`."""
-        wide = gradient.to(product_dtype(gradient))
+        wide = gradient.to(matmul_dtype(gradient))
         total = wide.new_zeros(len(wide), self.inputs)
         for rows in self._blocks(gradient):
             total.addmm_(wide[:, rows], self.unpack(parts, rows, wide.dtype))
@@ -82,7 +82,7 @@ class Int8(Format):
     def layout(self) -> dict[str, Tensor]:
         return {"weight": empty(self.outputs, self.inputs, dtype=torch.int8), "row_scales": empty(self.outputs)}
 
-    def pack(self, weight: Tensor, activity: Tensor | None = None) -> dict[str, Tensor]:
+    def pack(self, weight: Tensor, activation_scales: Tensor | None = None) -> dict[str, Tensor]:
         scales = (weight.abs().amax(dim=1).float() / 127).clamp_min(1e-30).bfloat16()
         codes = (weight / scales.float()[:, None]).round_().clamp_(-127, 127)
         return {"weight": codes.to(torch.int8).contiguous(), "row_scales": scales}
@@ -125,7 +125,7 @@ class Int4(Format):
             "group_scales": empty(inputs // self.group, outputs, 2),
         }
 
-    def pack(self, weight: Tensor, activity: Tensor | None = None) -> dict[str, Tensor]:
+    def pack(self, weight: Tensor, activation_scales: Tensor | None = None) -> dict[str, Tensor]:
         padded = pad(weight, (0, -self.inputs % TILE, 0, -self.outputs % TILE))
         codes, scales = round_groups(padded.reshape(-1, self.group))
         return self.arrange(codes.view(padded.shape), scales.view(len(padded), -1, 2))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..layers.kernel_choice import Candidate, Choice, Operation, Trial, choose, triton_obstacle
-from ..layers.products import product_dtype
+from ..layers.matmul import matmul_dtype
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # (inputs, codes, scales)
 
@@ -92,7 +92,7 @@ def _prefers_unpacking(rows: int, device: torch.device, dtype: torch.dtype) -> b
         return False
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) < (8, 0)  # there, Triton uses no tensor cores
-    has_fast_matmul = product_dtype(torch.empty(0, dtype=dtype, device=device)) == dtype
+    has_fast_matmul = matmul_dtype(torch.empty(0, dtype=dtype, device=device)) == dtype
     return rows == _MANY_ROWS or has_fast_matmul
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..layers.products import frozen_product
+from ..layers.matmul import frozen_matmul
 from .formats import Format, Parts
 
 
@@ -35,7 +35,7 @@ class QuantizedLinear(nn.Linear):
         if not torch.is_grad_enabled():
             outputs = self.format.multiply(rows, self._parameters)  # type: ignore[arg-type]
         else:
-            outputs = frozen_product(rows, self.parts, self.format.multiply, self.format.multiply_back)
+            outputs = frozen_matmul(rows, self.parts, self.format.multiply, self.format.multiply_back)
         outputs = outputs if inputs.ndim == 2 else outputs.reshape(*inputs.shape[:-1], self.out_features)
         bias = self._parameters["bias"]
         return outputs if bias is None else outputs + bias

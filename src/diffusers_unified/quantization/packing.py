@@ -21,7 +21,7 @@ from ..checkpoints.folder import Tensors
 from ..checkpoints.header import StoredTensor
 from ..checkpoints.writing import check_disk_space, write_tensor
 from ..memory.budget import format_bytes
-from ..memory.plan import Plan
+from ..memory.plan import PlacementPlan
 from ..memory.reading import PAGE
 from ..memory.stacked_experts import Parts, expert_parts, matrices
 from ..memory.units import join
@@ -44,21 +44,23 @@ class Packing:
     transposed: bool = False
     watched_as: str | None = None  # the stacked parameter, whose experts share their calibration
 
-    def pack(self, sources: Sequence[Tensor], activity: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def pack(self, sources: Sequence[Tensor], activation_scales: Mapping[str, Tensor]) -> dict[str, Tensor]:
         weight = sources[0] if len(sources) == 1 else torch.cat(list(sources))
         if not all(bound.isfinite() for bound in weight.aminmax()):
             raise ValueError(f"{self.module} in {self.sources[0].file} holds NaN or infinity. Download the file again.")
-        parts = self.format.pack(weight.T if self.transposed else weight, activity.get(self.watched_as or self.module))
+        parts = self.format.pack(
+            weight.T if self.transposed else weight, activation_scales.get(self.watched_as or self.module)
+        )
         return {f"{self.module}.{name}": part for name, part in parts.items()}
 
 
-class Packer:
+class WeightQuantizer:
     """To the planner, packed weights lie in a scratch file. It is written only if some of them are streamed."""
 
     def __init__(self, config: QuantizationConfig, folder: str | os.PathLike[str] | None = None) -> None:
         self.config = config
         self.packings: list[Packing] = []
-        self.activity: dict[str, Tensor] = {}
+        self.activation_scales: dict[str, Tensor] = {}
         self.places: Tensors = {}
         # Not the system's temporary folder, which is often in memory.
         parent = Path(os.path.expanduser(folder or constants.HF_ASSETS_CACHE)).absolute()
@@ -112,7 +114,7 @@ class Packer:
             self._end += math.ceil(part.nbytes / PAGE) * PAGE
         return places
 
-    def fill(self, models: Mapping[str, nn.Module], plan: Plan) -> set[str]:
+    def fill(self, models: Mapping[str, nn.Module], plan: PlacementPlan) -> set[str]:
         """Pack what the plan needs. Returns the names of the resident parameters, which then have their values."""
         root = models.get("") or nn.ModuleDict(models)
         devices = {w.name: d for unit, d in plan.resident.items() for w in unit.weights if w.name in self.places}
@@ -122,7 +124,9 @@ class Packer:
         wanted = [own for own in self.packings if (name := f"{own.module}.weight") in devices or name in streamed]
         try:
             for packing in tqdm(wanted, desc="Quantising", unit=" matrices", delay=2):
-                for name, part in packing.pack([source.read() for source in packing.sources], self.activity).items():
+                for name, part in packing.pack(
+                    [source.read() for source in packing.sources], self.activation_scales
+                ).items():
                     if name in devices:
                         layer: Any = root.get_submodule(packing.module)
                         layer.set_parts({name.rpartition(".")[2]: part.to(devices[name])})

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from .._registration import LIBRARY
+from ..registration import LIBRARY
 from .config import INT8, SVDQUANT, QuantizationConfig
 
 register_quantization_config(LIBRARY)(QuantizationConfig)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..layers.experts import Experts
-from ..layers.products import Linear
+from ..layers.matmul import Linear
 from ..memory.stacked_experts import stacked_layers
 from ..memory.units import DENOISING, NUMBERED_LAYER
 from .config import INT4, INT8, QuantizationConfig

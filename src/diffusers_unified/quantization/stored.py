@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from .._registration import LIBRARY
 from ..checkpoints.folder import Tensors
 from ..checkpoints.header import StoredTensor
 from ..checkpoints.matching import USE_THE_ORIGINAL
 from ..checkpoints.settings import Settings, shown
 from ..memory.stacked_experts import stacked_layers
+from ..registration import LIBRARY
 from .config import GROUP_SIZES, QuantizationConfig
 from .formats import Format, Int4, Int8
 from .layers import replace_linear, stored_names

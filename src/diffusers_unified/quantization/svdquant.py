@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..layers.products import linear
+from ..layers.matmul import linear
 from .formats import Int4, Parts, empty
 
 _SMOOTHING = 0.5  # the share of an input's size that moves into the weights
@@ -27,13 +27,15 @@ class SvdQuant(Int4):
         low_rank = {"down": empty(self.rank, self.inputs), "up": empty(self.outputs, self.rank)}
         return {**super().layout(), "smoothing": empty(self.inputs), **low_rank}
 
-    def pack(self, weight: Tensor, activity: Tensor | None = None) -> dict[str, Tensor]:
+    def pack(self, weight: Tensor, activation_scales: Tensor | None = None) -> dict[str, Tensor]:
         weight = weight.float()
-        activity = torch.ones_like(weight[0]) if activity is None else _relative(activity.to(weight.device))
+        activation_scales = (
+            torch.ones_like(weight[0]) if activation_scales is None else _relative(activation_scales.to(weight.device))
+        )
         smoothing = (
-            activity**_SMOOTHING / _relative(weight.square().mean(dim=0).sqrt()) ** (1 - _SMOOTHING)
+            activation_scales**_SMOOTHING / _relative(weight.square().mean(dim=0).sqrt()) ** (1 - _SMOOTHING)
         ).bfloat16()
-        smoothed, importance = weight * smoothing, activity / smoothing
+        smoothed, importance = weight * smoothing, activation_scales / smoothing
         target = smoothed
         for refit in range(_REFITS):
             up, down = _best_low_rank(target * importance, self.rank)

@@ -11,7 +11,7 @@ BLOCK_OUTPUTS = 64
 
 
 @triton.jit(do_not_specialize=["rows"])
-def packed_product(  # type: ignore[no-untyped-def]  # Triton reads annotations as its own types
+def packed_matmul(  # type: ignore[no-untyped-def]  # Triton reads annotations as its own types
     inputs,
     codes,
     scales,
@@ -62,5 +62,5 @@ def product(inputs: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
     outputs, chosen = inputs.new_empty(rows, width_out), constants(bits, rows, group)
     grid = triton.cdiv(rows, chosen["BLOCK_ROWS"]), triton.cdiv(width_out, BLOCK_OUTPUTS)
     with torch.cuda.device(inputs.device) if inputs.is_cuda else nullcontext():
-        packed_product[grid](inputs.contiguous(), codes, scales, outputs, rows, width_in, width_out, **chosen)
+        packed_matmul[grid](inputs.contiguous(), codes, scales, outputs, rows, width_in, width_out, **chosen)
     return outputs

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.experts import Experts
-from ..layers.products import Linear
+from ..layers.matmul import Linear
 from ..memory.stacked_experts import matrices
 
 

@@ -11,10 +11,10 @@ import torch
 from PIL import Image, ImageOps
 from tqdm.auto import tqdm
 
-from ..pipelines.image_input import cover_and_crop, load_image
-from ..pipelines.layout import Size
+from ..engine.image_input import cover_and_crop, load_image
+from ..engine.request import Task
+from ..engine.template import Size
 from ..pipelines.objective import Objective
-from ..pipelines.request import Task
 from .folders import Record
 from .loss import Example
 from .settings import TrainingSettings
@@ -67,7 +67,7 @@ def check_records(pipeline: Any, records: Sequence[Record], system_prompt: str |
     for record in records:
         inputs = [stand_in] * (len(record.sources) + (record.answer is not None and record.picture is not None))
         try:
-            task = Task.DRAWING if record.answer is None else Task.TEXT
+            task = Task.IMAGE if record.answer is None else Task.TEXT
             pipeline._read_request(task, record.prompt, inputs, False, system_prompt)
         except ValueError as error:
             raise ValueError(f"{record.origin}: {error}") from None

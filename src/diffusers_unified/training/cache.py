@@ -14,7 +14,7 @@ from ..lora.writing import save_atomically
 
 
 @dataclass(frozen=True)
-class PictureCache:
+class ImageCache:
     """An entry is named after the very pixels, so a changed picture, crop or resolution never finds a stale one."""
 
     folder: Path

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..pipelines.layout import Size
+from ..engine.template import Size
 from .settings import TrainingSettings
 from .targets import choose_targets
 

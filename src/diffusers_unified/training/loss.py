@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
+from ..engine.arguments import Generators, generator_for_each, real_number
+from ..engine.conversation import check_text
+from ..engine.image_input import cover_and_crop, load_image
+from ..engine.prefix import ModelRunner
+from ..engine.request import Task
+from ..engine.sizes import on_grid
+from ..engine.template import Branch, Size
 from ..memory.streaming import exclusive
-from ..pipelines.arguments import Generators, generator_for_each, real_number
-from ..pipelines.conversation import check_text
-from ..pipelines.image_input import cover_and_crop, load_image
-from ..pipelines.layout import Branch, Size
-from ..pipelines.objective import Objective, Remember, afresh
-from ..pipelines.prefix import Runner
-from ..pipelines.request import Task
-from ..pipelines.sizes import on_grid
+from ..pipelines.objective import Memoize, Objective, recompute
 from .passes import Lesson, taught_states
 
 _KEYS = ("prompt", "image", "target_image", "target_text")
@@ -56,15 +56,15 @@ def training_loss(
     return example_losses(objective, checked, generator_for_each(generator, len(batch)), system_prompt, shift).mean()
 
 
-def objective_of(pipeline: Any, remember: Remember = afresh) -> Objective:
+def objective_of(pipeline: Any, memoize: Memoize = recompute) -> Objective:
     if not hasattr(pipeline, "_objective"):
         raise ValueError(
             f"A {type(pipeline).__name__} cannot be trained here. Use SenseNova-U1 or HunyuanImage-3.0; for FLUX, "
             "use diffusers' training scripts."
         )
     pipeline._refuse_if_divided("be trained")
-    runner = Runner(pipeline._adapted, pipeline._main_device or pipeline._execution_device)
-    return pipeline._objective(pipeline, runner, remember)
+    runner = ModelRunner(pipeline._adapted, pipeline._main_device or pipeline._execution_device)
+    return pipeline._objective(pipeline, runner, memoize)
 
 
 def _read_example(given: Any, cell: int) -> Example:
@@ -114,7 +114,7 @@ def example_losses(
 def _lay_out(objective: Objective, example: Example, system_prompt: str | None) -> tuple[list[Any], list[Any]]:
     """The sequence, and the tokens at its end that are to be predicted."""
     picture = example.target_image
-    task = Task.TEXT if picture is None else Task.DRAWING
+    task = Task.TEXT if picture is None else Task.IMAGE
     request = objective.pipeline._read_request(task, example.prompt, example.image, False, system_prompt)
     if len(request.conversations) != 1:
         raise ValueError("An example has a list of prompts. Make an example of each.")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..engine.prefix import BatchBuilder, ImageTokens, Item, ModelRunner, Prefix, count_tokens
 from ..layers.attention import KVCache, PackedAttention
 from ..memory.units import DENOISING
-from ..pipelines.prefix import Block, Item, Pass, Prefix, Runner, count_tokens
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Lesson:
     """One example as the transformer sees it. The loss is on the last `taught` tokens."""
 
     items: Sequence[Item]
-    noisy: Sequence[Block]  # the picture being denoised, if there is one
+    noisy: Sequence[ImageTokens]  # the picture being denoised, if there is one
     taught: int
 
 
@@ -37,10 +37,10 @@ class _KeptCache(_GraphCache):
         return stored
 
 
-def taught_states(runner: Runner, lessons: Sequence[Lesson]) -> list[Tensor]:
+def taught_states(runner: ModelRunner, lessons: Sequence[Lesson]) -> list[Tensor]:
     """For each lesson, the last layer's output at its taught tokens. Each weight is used once."""
     separate = _has_denoising_pathway(runner.model)
-    first, second = Pass(runner.model, runner.device), Pass(runner.model, runner.device)
+    first, second = BatchBuilder(runner.model, runner.device), BatchBuilder(runner.model, runner.device)
     taught: tuple[list[int], list[int]] = [], []
     for lesson in lessons:
         later = separate and bool(lesson.noisy)
@@ -62,7 +62,7 @@ def _has_denoising_pathway(model: torch.nn.Module) -> bool:
     return any(model.stage_of(name) == DENOISING for name, _ in inside)  # type: ignore[operator]
 
 
-def _run(work: Pass, taught: list[int], denoising: bool) -> Sequence[Tensor]:
+def _run(work: BatchBuilder, taught: list[int], denoising: bool) -> Sequence[Tensor]:
     hidden, positions = work.inputs()
     rows, end = list[int](), 0
     for segment, count in zip(work.segments, taught, strict=True):

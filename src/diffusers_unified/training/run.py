@@ -14,16 +14,16 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.tracking import get_available_trackers
 from huggingface_hub import create_repo, upload_folder
 
-from ..checkpoints.hub import Source
+from ..checkpoints.hub import Repository
 from ..checkpoints.writing import check_disk_space
+from ..engine.arguments import warn
 from ..lora.writing import PEFT_WEIGHTS
 from ..memory.available import shares_host_memory
 from ..memory.budget import CPU, Budget, format_bytes, parse_bytes, parse_device
 from ..memory.units import DENOISING, TEXT
 from ..pipelines import loading
-from ..pipelines.arguments import warn
 from .batches import Stream, check_records
-from .cache import PictureCache
+from .cache import ImageCache
 from .card import adapter_card, sample_file
 from .folders import FolderReader, Record
 from .footprint import step_bytes
@@ -85,7 +85,7 @@ def train(
     _say(accelerator, f"A step needs about {format_bytes(needed)} besides the base model's weights.")
     pipeline = _load(base, accelerator, needed)
     model = pipeline.transformer
-    cache = PictureCache(output / ".cache", f"{pipeline.name_or_path} {model.dtype}")
+    cache = ImageCache(output / ".cache", f"{pipeline.name_or_path} {model.dtype}")
     repeated = [record for record in records for _ in range(record.repeats)]
     stream = Stream(repeated, objective_of(pipeline, cache), settings)
     targets = choose_targets(model, settings.modules, stages)
@@ -126,7 +126,7 @@ def train(
         adapter_card(pipeline, settings, records, samples, reader.trigger, repository).save(output / "README.md")
         if repository:
             files = [PEFT_WEIGHTS, "adapter_config.json", "README.md", *map(sample_file, range(len(samples)))]
-            Source(repository).ask_hub(
+            Repository(repository).ask_hub(
                 lambda name, **_: upload_folder(repo_id=name, folder_path=output, allow_patterns=files)
             )
         print(output)
@@ -185,7 +185,7 @@ def _check_model(
     base: Base, records: Sequence[Record], settings: TrainingSettings, stages: set[str], output: Path
 ) -> int:
     """Returns the memory that a step needs."""
-    blueprint = loading.read_blueprint(Source(base.name or loading.BUILTIN_MODEL))
+    blueprint = loading.read_blueprint(Repository(base.name or loading.BUILTIN_MODEL))
     blueprint.set_dtype(base.dtype)
     pipeline = blueprint.pipeline
     objective = objective_of(pipeline)

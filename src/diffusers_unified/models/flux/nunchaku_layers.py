@@ -7,7 +7,7 @@ them into (outputs, inputs). Outputs come in tiles of 128 that lie one after ano
 import torch
 from torch import Tensor, nn
 
-from ...layers.products import linear
+from ...layers.matmul import linear
 
 TILE = 128
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

@@ -7,7 +7,7 @@ from ...layers.compiling import LayerAttention, dispatch
 from ...layers.experts import Experts, route
 from ...layers.feed_forward import FusedSwiGLU
 from ...layers.group import group
-from ...layers.products import Linear
+from ...layers.matmul import Linear
 from ...layers.rotary import Rotary
 from .config import HunyuanImage3Config
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ...layers.products import Conv2d, Linear
+from ...layers.matmul import Conv2d, Linear
 from .config import HunyuanImage3Config
 
 

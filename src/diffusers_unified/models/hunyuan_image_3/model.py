@@ -6,12 +6,12 @@ from torch import Tensor, nn
 
 from ...layers.attention import Attention
 from ...layers.group import group
-from ...layers.products import Linear
+from ...layers.matmul import Linear
 from ...layers.rotary import Rotary, rotary_angles
+from ...layers.sharding_plan import Colwise, Cut, HeadGroups, Rowwise, ShardingPlan
 from ...layers.text_head import TextHead, logits_of
 from ...layers.timestep import TimestepEmbedder
 from ...memory.units import DENOISING, TEXT
-from ...parallel.plan import Cut, HeadGroups, Inputs, Outputs, ShardingPlan
 from ..unified import ALL_LAYERS, UnifiedModel
 from .config import HunyuanImage3Config
 from .decoder import HunyuanImage3Layer
@@ -64,11 +64,11 @@ class HunyuanImage3Model(UnifiedModel):
         attention, mlp = "model.layers.*.self_attn", "model.layers.*.mlp"
         cuts: dict[str, Cut] = {
             f"{attention}.qkv_proj": HeadGroups(heads, kv_heads),
-            f"{attention}.o_proj": Inputs(),
-            f"{mlp}.shared_mlp.gate_and_up_proj": Outputs((1, 1)),
-            f"{mlp}.shared_mlp.down_proj": Inputs(),
-            "*_emb*.mlp.0": Outputs(),
-            "*_emb*.mlp.2": Inputs(),
+            f"{attention}.o_proj": Rowwise(),
+            f"{mlp}.shared_mlp.gate_and_up_proj": Colwise((1, 1)),
+            f"{mlp}.shared_mlp.down_proj": Rowwise(),
+            "*_emb*.mlp.0": Colwise(),
+            "*_emb*.mlp.2": Rowwise(),
         }
         return ShardingPlan(heads, kv_heads, cuts, [attention, mlp, "*_emb*.mlp"], head_counts={attention: "kv_heads"})
 

@@ -14,7 +14,7 @@ from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor
 
 from ...checkpoints.settings import Settings
-from ..loading import CheckedLoading
+from ...loading.component import CheckedLoading
 from .vae_layers import Decoder, Encoder
 
 _TILE_OVERLAP = 1 / 8

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from ...layers.products import conv2d, linear
+from ...layers.matmul import conv2d, linear
 
 
 def _norm(channels: int) -> nn.GroupNorm:

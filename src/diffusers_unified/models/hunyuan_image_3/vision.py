@@ -5,7 +5,7 @@ from torch import Tensor
 from transformers import Siglip2VisionConfig, Siglip2VisionModel
 from transformers.models.siglip2.modeling_siglip2 import Siglip2VisionEmbeddings
 
-from ..loading import CheckedLoading
+from ...loading.component import CheckedLoading
 
 
 class OffloadableEmbeddings(Siglip2VisionEmbeddings):

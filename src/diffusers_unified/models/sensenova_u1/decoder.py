@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ...layers.compiling import LayerAttention, dispatch
 from ...layers.experts import Experts, route
 from ...layers.feed_forward import SwiGLU
-from ...layers.products import Linear
+from ...layers.matmul import Linear
 from ...layers.rotary import Rotary
 from .config import SenseNovaU1Config
 

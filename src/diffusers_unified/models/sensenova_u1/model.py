@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from ...layers.attention import Attention
 from ...layers.group import group
 from ...layers.rotary import Rotary, rotary_angles
+from ...layers.sharding_plan import Colwise, Cut, Heads, Rowwise, ShardingPlan
 from ...layers.text_head import TextHead, logits_of
 from ...layers.timestep import TimestepEmbedder
 from ...memory.units import DENOISING, TEXT
-from ...parallel.plan import Cut, Heads, Inputs, Outputs, ShardingPlan
 from ..unified import ALL_LAYERS, UnifiedModel
 from .config import SenseNovaU1Config
 from .decoder import GENERATION, UNDERSTANDING, SenseNovaU1Layer
@@ -62,17 +62,17 @@ class SenseNovaU1Model(UnifiedModel):
             f"{layer}.self_attn.q_proj*": Heads(heads),
             f"{layer}.self_attn.k_proj*": Heads(kv_heads),
             f"{layer}.self_attn.v_proj*": Heads(kv_heads),
-            f"{layer}.self_attn.o_proj*": Inputs(),
-            f"{layer}.mlp*.gate_proj": Outputs(),
-            f"{layer}.mlp*.up_proj": Outputs(),
-            f"{layer}.mlp*.down_proj": Inputs(),
-            "fm_modules.*_embedder.mlp.0": Outputs(),
-            "fm_modules.*_embedder.mlp.2": Inputs(),
+            f"{layer}.self_attn.o_proj*": Rowwise(),
+            f"{layer}.mlp*.gate_proj": Colwise(),
+            f"{layer}.mlp*.up_proj": Colwise(),
+            f"{layer}.mlp*.down_proj": Rowwise(),
+            "fm_modules.*_embedder.mlp.0": Colwise(),
+            "fm_modules.*_embedder.mlp.2": Rowwise(),
         }
         summed = [f"{layer}.self_attn", f"{layer}.mlp*", "fm_modules.*_embedder"]
         if self.config.use_pixel_head:  # its convolutions need the whole grid
             return ShardingPlan(heads, kv_heads, cuts, summed)
-        cuts |= {f"{head}.0": Outputs(), f"{head}.2": Inputs()}
+        cuts |= {f"{head}.0": Colwise(), f"{head}.2": Rowwise()}
         return ShardingPlan(heads, kv_heads, cuts, [*summed, head], tokenwise={head: (1, 2)})
 
     def position(self, index: int, offset: int) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, pixel_shuffle
 
-from ...layers.products import Conv2d, Linear
+from ...layers.matmul import Conv2d, Linear
 from ...layers.rotary import rotary_angles
 from .config import SenseNovaU1Config
 

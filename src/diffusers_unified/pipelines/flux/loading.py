@@ -15,12 +15,12 @@ from transformers.initialization import no_init_weights
 
 from ...checkpoints.folder import HeaderReader, Tensors, list_tensors, refuse_other_format
 from ...checkpoints.header import CheckpointError, read_header
-from ...checkpoints.hub import Source
+from ...checkpoints.hub import Repository
 from ...checkpoints.matching import check_match
 from ...checkpoints.settings import Settings
 from ...layers.compiling import compile_each, repeated_blocks
+from ...loading.component import checked_tensors, refuse_unknown_options
 from ...models.flux.nunchaku import adopt_nunchaku
-from ...models.loading import checked_tensors, refuse_unknown_options
 from ...quantization.config import INT4, SVDQUANT
 from ...quantization.stored import check_quantization
 from ..loading import Blueprint, saved_component
@@ -59,7 +59,9 @@ class FluxBlueprint(Blueprint):
         return tensors
 
 
-def read_flux_blueprint(source: Source, folder: Path, index: Settings, replacements: dict[str, Any]) -> FluxBlueprint:
+def read_flux_blueprint(
+    source: Repository, folder: Path, index: Settings, replacements: dict[str, Any]
+) -> FluxBlueprint:
     """A `transformer` that is a path or a name is a Nunchaku file."""
     refuse_unknown_options({name: value for name, value in replacements.items() if name not in COMPONENTS})
     given = {name: value for name, value in replacements.items() if name in COMPONENTS}
@@ -124,7 +126,7 @@ def _under_own_names(model: nn.Module, stored: Tensors) -> Tensors:
     return tensors
 
 
-def _find_file(name: str | os.PathLike[str], beside: Source) -> Path:
+def _find_file(name: str | os.PathLike[str], beside: Repository) -> Path:
     """A local file, or owner/repository/file on the Hub."""
     path, parts = Path(os.path.expanduser(name)).absolute(), os.fspath(name).split("/", 2)
     refuse_other_format([path])
@@ -134,7 +136,7 @@ def _find_file(name: str | os.PathLike[str], beside: Source) -> Path:
         raise FileNotFoundError(
             f"The transformer {name} is not a file. Give a Nunchaku file's path, or owner/repository/name.safetensors."
         )
-    hub = Source("/".join(parts[:2]), None, beside.token, beside.cache_dir, beside.local_files_only)
+    hub = Repository("/".join(parts[:2]), None, beside.token, beside.cache_dir, beside.local_files_only)
     return hub.download([parts[2]]) / parts[2]
 
 

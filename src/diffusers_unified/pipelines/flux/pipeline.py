@@ -11,22 +11,22 @@ import diffusers
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxIPAdapterAttnProcessor
 from torch import Tensor
 
+from ...engine.arguments import warn, whole_number
+from ...engine.denoising import end_step_together
+from ...engine.limits import check_characters, check_pixels
+from ...engine.output import not_finite
+from ...engine.step_cache import StepCaching
+from ...engine.template import Size
+from ...layers.sharding_plan import ShardingPlan
 from ...memory.forecast import Workload
 from ...memory.streaming import exclusive
-from ...models.flux import division, fusion
+from ...models.flux import fusion, sharding
 from ...models.flux.nunchaku_layers import NunchakuLinear
 from ...parallel.config import ParallelConfig
-from ...parallel.plan import ShardingPlan
 from ...parallel.ranks import ranks_of
 from .. import saving
-from ..arguments import warn, whole_number
-from ..denoising import end_step_together
 from ..family import Listing
-from ..layout import Size
-from ..limits import check_characters, check_pixels
 from ..offloading import OffloadingChecks
-from ..output import not_finite
-from ..step_cache import StepCaching
 from . import adapters
 from .step_cache import cached_steps
 
@@ -198,7 +198,7 @@ class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):
         except BaseException:
             model.set_attn_processor(before)
             raise
-        division.divide_attention(model)
+        sharding.shard_attention(model)
 
     def save_pretrained(
         self,
@@ -228,9 +228,9 @@ class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):
             raise ValueError(
                 f"FLUX.1 has one guidance branch and no experts, so {config} cannot be. Use tensor or sequence."
             )
-        return division.sharding_plan(self.transformer)
+        return sharding.sharding_plan(self.transformer)
 
-    _divide = staticmethod(division.divide_flux)
+    _divide = staticmethod(sharding.shard_flux)
 
     @property
     def _calibration_options(self) -> dict[str, Any]:

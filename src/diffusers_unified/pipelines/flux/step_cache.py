@@ -13,8 +13,8 @@ from diffusers.hooks.hooks import BaseState, StateManager
 from diffusers.utils.torch_utils import unwrap_module
 from torch import Tensor, nn
 
+from ...engine.step_cache import TAYLOR, Moment, StepCache, StepCacheSettings, take
 from ...parallel.ranks import ranks_of
-from ..step_cache import TAYLOR, Moment, StepCache, StepCacheSettings, take
 
 _NAME = "unified_step_cache"
 _BATCHED = ("hidden_states", "encoder_hidden_states", "pooled_projections", "timestep", "guidance", "temb")

@@ -4,14 +4,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..layout import Layout, Size
+from ...engine.prefix import ImageTokens
+from ...engine.request import Request
+from ...engine.sizes import on_grid
+from ...engine.template import PromptTemplate, Size
 from ..objective import Objective
-from ..prefix import Block
-from ..request import Request
-from ..sizes import on_grid
 from .buckets import list_buckets, nearest_bucket
-from .canvas import diagonal
-from .pictures import compress
+from .diffusion_head import diagonal
+from .images import compress
 
 
 class HunyuanImage3Objective(Objective):
@@ -19,8 +19,8 @@ class HunyuanImage3Objective(Objective):
     def is_distilled(self) -> bool:
         return self.pipeline.transformer.config.cfg_distilled
 
-    def layout(self, request: Request) -> Layout:
-        return self.pipeline._layout(self.runner, request, self.remember)
+    def layout(self, request: Request) -> PromptTemplate:
+        return self.pipeline._layout(self.runner, request, self.memoize)
 
     def bucket(self, size: Size, resolution: int) -> Size:
         """One of the shapes that the model has a token for."""
@@ -30,15 +30,15 @@ class HunyuanImage3Objective(Objective):
         return Size(*(on_grid(side * resolution / base, self.pipeline._cell_size) for side in nearest))
 
     def encode(self, image: Image.Image) -> Tensor:
-        return compress(self.runner, self.pipeline.vae, image, self.remember)
+        return compress(self.runner, self.pipeline.vae, image, self.memoize)
 
-    def embed(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> list[list[Block]]:
+    def embed(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> list[list[ImageTokens]]:
         model = self.runner.model
         steps = model.embed_step(sigma, sigma, self.pipeline.config.guidance_scale)
         grids = model.embed_latents(torch.lerp(clean, noise, sigma[:, None, None, None]), sigma)
         offsets = model.grid_offsets(*clean.shape[2:])
         return [
-            [*(Block(token, diagonal(1)) for token in step.split(1)), Block(grid, offsets)]
+            [*(ImageTokens(token, diagonal(1)) for token in step.split(1)), ImageTokens(grid, offsets)]
             for step, grid in zip(steps, grids, strict=True)
         ]
 

@@ -13,29 +13,29 @@ from transformers import (
 )
 
 from ...checkpoints.settings import Settings
+from ...engine.arguments import real_number, warn
+from ...engine.guidance import Guidance
+from ...engine.prefix import ModelRunner
+from ...engine.request import Request, Task
+from ...engine.sampling import read_sampling_defaults
+from ...engine.template import Size, Think
+from ...engine.text_codec import TextCodec
+from ...loading.component import empty_model
 from ...memory.forecast import Workload
 from ...models.hunyuan_image_3.config import HunyuanImage3Config
 from ...models.hunyuan_image_3.model import HunyuanImage3Model
 from ...models.hunyuan_image_3.vae import AutoencoderKLHunyuanImage3
 from ...models.hunyuan_image_3.vision import HunyuanImage3VisionModel
-from ...models.loading import empty_model
-from ..arguments import real_number, warn
 from ..family import GuidanceArguments, Traits
-from ..guidance import Guidance
-from ..layout import Size, Think
 from ..loading import FORMAT_VERSION, check_format_version, load_tokenizer
-from ..objective import Remember, afresh
-from ..prefix import Runner
-from ..request import Request, Task
-from ..sampling import read_sampling_defaults
+from ..objective import Memoize, recompute
 from ..system_prompts import OfficialPrompt
-from ..text_codec import TextCodec
 from ..unified import UnifiedPipeline
 from . import system_prompt as system_prompts
-from .canvas import HunyuanImage3Canvas
-from .layout import HunyuanImage3Layout, SizeTokens
+from .diffusion_head import HunyuanImage3Head
+from .images import ImageEncoder
 from .objective import HunyuanImage3Objective
-from .pictures import PictureEncoder
+from .template import HunyuanImage3Template, SizeTokens
 
 _THINK_BY_TASK = {"think_recaption": True, "think": True, "recaption": "recaption"}
 _TOWER_SIZES = (
@@ -204,7 +204,7 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
     def _check_request(self, request: Request) -> None:
         if request.negative_prompt:
             raise ValueError("HunyuanImage-3.0 has no negative prompt. Say what you want in the prompt instead.")
-        draws_from_text = request.task is Task.DRAWING and not request.images and not request.think
+        draws_from_text = request.task is Task.IMAGE and not request.images and not request.think
         if self.config.sequence_template == "pretrain" and not draws_from_text:
             warn("The base model was trained for text to image. To edit, think or chat, use an Instruct checkpoint.")
 
@@ -223,13 +223,13 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
     def _guidance_token(self, arguments: GuidanceArguments) -> float:
         return real_number(self.config.guidance_scale if arguments.scale is None else arguments.scale, "guidance_scale")
 
-    def _layout(self, runner: Runner, request: Request, remember: Remember = afresh) -> HunyuanImage3Layout:
+    def _layout(self, runner: ModelRunner, request: Request, memoize: Memoize = recompute) -> HunyuanImage3Template:
         codec = TextCodec(self.tokenizer)
         sizes = SizeTokens(codec, self.config.image_size)
-        encoder = PictureEncoder(runner, self.vae, self.image_encoder, self.feature_extractor, sizes, remember)
+        encoder = ImageEncoder(runner, self.vae, self.image_encoder, self.feature_extractor, sizes, memoize)
         instruct = self.config.sequence_template == "instruct"
         pictures = encoder.encode(request.images)
-        return HunyuanImage3Layout(codec, pictures, request.system, request.think, sizes=sizes, instruct=instruct)
+        return HunyuanImage3Template(codec, pictures, request.system, request.think, sizes=sizes, instruct=instruct)
 
-    def _canvas(self, runner: Runner, size: Size, arguments: GuidanceArguments) -> HunyuanImage3Canvas:
-        return HunyuanImage3Canvas(runner, size, self.vae, self._guidance_token(arguments))
+    def _canvas(self, runner: ModelRunner, size: Size, arguments: GuidanceArguments) -> HunyuanImage3Head:
+        return HunyuanImage3Head(runner, size, self.vae, self._guidance_token(arguments))

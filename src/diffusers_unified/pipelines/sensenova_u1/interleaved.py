@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..canvas import Canvas
-from ..conversation import PLACEHOLDER, Conversation
-from ..decoding import Draft, TextStream, decode
-from ..denoising import Denoiser
-from ..layout import Branch
-from ..noise import Noise
-from ..prefix import Item, Prefix
-from ..sampling import Sampler
-from .layout import SenseNovaU1Layout
-from .pictures import embed_picture
+from ...engine.conversation import PLACEHOLDER, Conversation
+from ...engine.decoding import DecodeState, TextStream, decode
+from ...engine.denoising import Denoiser
+from ...engine.diffusion_head import DiffusionHead
+from ...engine.noise import Noise
+from ...engine.prefix import Item, Prefix
+from ...engine.sampling import Sampler
+from ...engine.template import Branch
+from .images import embed_image
+from .template import SenseNovaU1Template
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Interleaver:
-    layout: SenseNovaU1Layout
-    canvas: Canvas
+    layout: SenseNovaU1Template
+    canvas: DiffusionHead
     denoiser: Denoiser
     noise: Noise
     sampler: Sampler
@@ -47,7 +47,7 @@ class Interleaver:
         while True:
             # `told` goes on alone: the other branches catch up only if another picture comes.
             (prefix,) = runner.prefill([told], [prefixes[Branch.CONDITIONAL]] if prefixes else [])
-            draft = Draft(prefix, grammar, generator)
+            draft = DecodeState(prefix, grammar, generator)
             decode(runner, [draft], self.sampler, self.max_new_tokens - (len(tokens) - len(pictures)), self.stream)
             text += layout.answer_text(draft.tokens)
             tokens += draft.tokens
@@ -67,6 +67,6 @@ class Interleaver:
             noise = self.noise.take(self.canvas.size, generator).to(runner.device)[None]
             (pixels,) = self.denoiser.run(self.canvas, noise, {b: [prefixes[b]] for b in branches}, [generator])
             pictures.append(pixels)
-            shown: list[Item] = [embed_picture(runner, pixels / 2 + 0.5), closer]  # neither clamped nor resized
+            shown: list[Item] = [embed_image(runner, pixels / 2 + 0.5), closer]  # neither clamped nor resized
             told += shown
             seen += shown

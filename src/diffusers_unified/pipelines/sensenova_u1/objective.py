@@ -4,11 +4,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..image_input import to_tensor
-from ..layout import Branch
+from ...engine.image_input import to_tensor
+from ...engine.prefix import ImageTokens
+from ...engine.request import Request
+from ...engine.template import Branch
 from ..objective import Objective
-from ..prefix import Block
-from ..request import Request
 
 
 class SenseNovaU1Objective(Objective):
@@ -18,11 +18,11 @@ class SenseNovaU1Objective(Objective):
     def encode(self, image: Image.Image) -> Tensor:
         return to_tensor(image)[None].to(self.runner.device) * 2 - 1
 
-    def embed(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> list[list[Block]]:
+    def embed(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> list[list[ImageTokens]]:
         model, grid = self.runner.model, self._grid(clean)
         noisy = torch.lerp(clean, noise * model.noise_scale(grid[0] * grid[1]), sigma[:, None, None, None])
         offsets = model.grid_offsets(*grid)
-        return [[Block(own, offsets)] for own in model.embed_noisy_image(noisy, 1 - sigma).flatten(1, 2)]
+        return [[ImageTokens(own, offsets)] for own in model.embed_noisy_image(noisy, 1 - sigma).flatten(1, 2)]
 
     def errors(self, hidden: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
         return self.runner.model.predict_image(hidden.unflatten(1, self._grid(clean))).to(clean) - clean

@@ -10,32 +10,32 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase, Qwen2Tokenizer
 
 from ...checkpoints.settings import Settings
+from ...engine.arguments import Generators, generator_for_each, optional_count, warn
+from ...engine.denoising import StepCallback
+from ...engine.guidance import Guidance
+from ...engine.noise import Noise
+from ...engine.output import UnifiedOutput, convert_images
+from ...engine.prefix import ModelRunner
+from ...engine.request import Request, Task
+from ...engine.sampling import Sampler, read_sampling_defaults
+from ...engine.sizes import size_with_area
+from ...engine.template import Size, Think
+from ...engine.text_codec import TextCodec
+from ...loading.component import empty_model
 from ...memory.forecast import Workload
-from ...models.loading import empty_model
 from ...models.sensenova_u1.config import SenseNovaU1Config
 from ...models.sensenova_u1.model import SenseNovaU1Model
-from ..arguments import Generators, generator_for_each, optional_count, warn
-from ..denoising import StepCallback
 from ..family import GuidanceArguments, Traits
-from ..guidance import Guidance
-from ..layout import Size, Think
 from ..loading import FORMAT_VERSION, check_format_version, load_tokenizer
-from ..noise import Noise
-from ..output import UnifiedOutput, convert_pictures
-from ..prefix import Runner
-from ..request import Request, Task
-from ..sampling import Sampler, read_sampling_defaults
-from ..sizes import size_with_area
 from ..system_prompts import OfficialPrompt
-from ..text_codec import TextCodec
 from ..unified import Prompt, UnifiedPipeline
 from . import releases
 from . import system_prompt as system_prompts
-from .canvas import SenseNovaU1Canvas
+from .diffusion_head import SenseNovaU1Head
+from .images import embed_image, resize_input
 from .interleaved import Interleaver
-from .layout import SenseNovaU1Layout
 from .objective import SenseNovaU1Objective
-from .pictures import embed_picture, resize_input
+from .template import SenseNovaU1Template
 
 _INTERLEAVED_TOKENS = 8192
 _INTERLEAVED_IMAGES = 10
@@ -164,7 +164,7 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
                 layout=self._layout(runner, request),
             )
             answers = list(map(interleaver.answer, request.conversations, generators))
-            images = convert_pictures([picture for answer in answers for picture in answer.pictures], output_type)
+            images = convert_images([picture for answer in answers for picture in answer.pictures], output_type)
             return UnifiedOutput(images, [answer.text for answer in answers], [answer.tokens for answer in answers])
 
     @classmethod
@@ -253,13 +253,13 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
 
     def _guidance(self, request: Request, arguments: GuidanceArguments) -> Guidance:
         image_scale = self.config.image_guidance_scale if arguments.image_scale is None else arguments.image_scale
-        if request.task is Task.DRAWING and not request.images:
+        if request.task is Task.IMAGE and not request.images:
             image_scale = None
             if arguments.image_scale not in (None, 1):
                 warn("image_guidance_scale has no effect without an image.")
         return arguments.resolve(self.config.guidance_scale, image_scale, self._cell_size)
 
-    def _layout(self, runner: Runner, request: Request) -> SenseNovaU1Layout:
+    def _layout(self, runner: ModelRunner, request: Request) -> SenseNovaU1Template:
         codec, config = TextCodec(self.tokenizer), self.config
         least, most = config.min_question_pixels, config.max_input_pixels
         # How many pictures share a prompt with each one: a picture of a chat message belongs to one prompt only.
@@ -269,9 +269,9 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
             if request.task is not Task.TEXT:
                 most = min(config.max_input_pixels, config.max_total_input_pixels // company[index])
                 least = min(config.min_edit_pixels, most)
-            block = embed_picture(runner, resize_input(image, self._cell_size, least, most))
+            block = embed_image(runner, resize_input(image, self._cell_size, least, most))
             pictures.append((codec.control("<img>"), block, codec.control("</img>")))
-        return SenseNovaU1Layout(codec, pictures, request.system, request.think, request.negative_prompt)
+        return SenseNovaU1Template(codec, pictures, request.system, request.think, request.negative_prompt)
 
-    def _canvas(self, runner: Runner, size: Size, arguments: GuidanceArguments) -> SenseNovaU1Canvas:
-        return SenseNovaU1Canvas(runner, size)
+    def _canvas(self, runner: ModelRunner, size: Size, arguments: GuidanceArguments) -> SenseNovaU1Head:
+        return SenseNovaU1Head(runner, size)

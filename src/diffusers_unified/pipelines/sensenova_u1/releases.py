@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from ...engine.arguments import warn
 from ...models.sensenova_u1.config import SenseNovaU1Config
-from ..arguments import warn
 
 TIMESTEP_SHIFT = 3.0  # of the publisher's scripts, for every release and adapter. The config's is not used.
 U1_5_SIDES = (512, 4096)  # U1.5 and U1.6 were trained on the areas of these squares, and those between

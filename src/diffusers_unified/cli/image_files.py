@@ -1,0 +1,75 @@
+"""Pictures on disk, with the record of how each was made."""
+
+import json
+import os
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from ..checkpoints.pinned import text_sha256
+from ..checkpoints.writing import staged_file
+from ..engine.request import Task
+
+RECORD_KEY = "diffusers-unified"
+# A chunk of its own, because readers of version 1 pass the record's unknown keys on to the pipeline.
+SYSTEM_PROMPT_KEY = "diffusers-unified-system-prompt"
+RECORD_VERSION = 1
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+
+
+@dataclass(frozen=True)
+class UsedSystemPrompt:
+    origin: str
+    text: str
+
+
+def used_system_prompt(pipeline: Any, think: bool | str, given: str | None = None) -> UsedSystemPrompt | None:
+    if not hasattr(pipeline, "_default_system_prompt"):  # FLUX.1
+        return None
+    if given is not None:
+        return UsedSystemPrompt("given", given)
+    text = pipeline._default_system_prompt(Task.IMAGE, think)
+    return UsedSystemPrompt(pipeline._system_prompt_origin(text), text)
+
+
+def choose_output(name: str | None) -> Path:
+    """A path that can be written. Without a name, one that replaces no earlier picture."""
+    free = (Path(f"out-{number}.png" if number > 1 else "out.png") for number in count(1))
+    path = Path(os.path.expanduser(name)) if name is not None else next(path for path in free if not path.exists())
+    if path.is_dir() or path.suffix.lower() not in _FORMATS:
+        raise ValueError(f"Cannot write a picture to {path}. Give a file name that ends in {', '.join(_FORMATS)}.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise PermissionError(f"Cannot write {path}: {folder} is not a writable folder. Choose another with -o.")
+    return path
+
+
+def save_image(
+    image: Image.Image, path: Path, record: dict[str, Any], system_prompt: UsedSystemPrompt | None = None
+) -> None:
+    """Only a PNG keeps the record."""
+    info = PngInfo()
+    if system_prompt:
+        summary = {"origin": system_prompt.origin, "sha256": text_sha256(system_prompt.text)}
+        info.add_itxt(SYSTEM_PROMPT_KEY, json.dumps({"format_version": RECORD_VERSION, **summary}))
+        # A fallback is spelled out, so that the record gives the same image once the official prompt can be had.
+        if system_prompt.origin in ("stand-in", "none"):
+            record = record | {"system_prompt": system_prompt.text}
+    text = json.dumps({"format_version": RECORD_VERSION, **record}, ensure_ascii=False)
+    info.add_itxt(RECORD_KEY, text.encode("utf-8", "backslashreplace").decode())  # a file's name may not be UTF-8
+    with staged_file(path) as staging:
+        image.save(staging, _FORMATS[path.suffix.lower()], pnginfo=info, quality=95)
+
+
+def recorded_seed(path: str) -> int | None:
+    """None for any file without a record that we can read. If it is no picture either, loading it will say so."""
+    try:
+        with Image.open(Path(os.path.expanduser(path)), formats=["PNG"]) as image:
+            seed = json.loads(image.info[RECORD_KEY])["seed"]
+    except Exception:  # PIL raises all kinds
+        return None
+    return seed if type(seed) is int else None

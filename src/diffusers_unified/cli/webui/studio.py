@@ -1,0 +1,202 @@
+"""What the page's buttons do, without Gradio."""
+
+import re
+import secrets
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import __version__
+from ...engine.arguments import real_number, warn
+from ...engine.schedule import Schedule
+from ...memory.budget import format_bytes
+from ...memory.streaming import streaming_stats
+from ...tools.placement import describe_placement
+from .. import options
+from ..image_files import recorded_seed, save_image, used_system_prompt
+from .jobs import Job, JobQueue, Progress
+from .picker import Choice, use_adapters
+from .previews import Palette, forecast
+
+MAX_STEPS = 1000
+KEPT_SECONDS = 24 * 3600
+_THOUGHT_END = re.compile(r"</(?:think|recaption)>")
+_TAGS = re.compile(r"</?(?:think|recaption|answer)>")
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a visitor has filled in. An empty field means the model's default."""
+
+    text: str
+    pictures: Sequence[str] = ()
+    think: bool = False
+    adapters: Sequence[str] = ()
+    strength: float = 1.0
+    size: str = ""
+    steps: str = ""
+    guidance: str = ""
+    seed: str = ""
+
+
+@dataclass(frozen=True)
+class Exchange:
+    question: str
+    pictures: tuple[str, ...]
+    written: str = ""
+
+    @property
+    def thought_and_answer(self) -> tuple[str, str]:
+        *thoughts, answer = _THOUGHT_END.split(self.written)
+        if "<think>" in answer:  # it has not ended yet
+            thoughts, answer = [*thoughts, answer], ""
+        return without_tags("\n".join(thoughts)), without_tags(answer)
+
+
+def without_tags(text: str) -> str:
+    return _TAGS.sub("", text).strip()
+
+
+class Studio:
+    def __init__(
+        self, pipeline: Any, choices: Mapping[str, Choice], model: str | None, quantize: str | None, folder: Path
+    ) -> None:
+        self.pipeline, self.choices, self.folder = pipeline, choices, folder
+        self.writes = hasattr(pipeline, "_read_request")  # FLUX.1 only draws
+        self.jobs, self.palette = JobQueue(pipeline.transformer), Palette()
+        dtype = str(pipeline.transformer.dtype).removeprefix("torch.")
+        self.setup = {"version": __version__, "model": model, "dtype": dtype}
+        self.setup |= {"quantize": quantize} if quantize else {}
+        self._placement = describe_placement(pipeline)
+        pipeline.set_progress_bar_config(disable=True)
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        return self.pipeline.config if self.writes else self.pipeline._defaults
+
+    def memory_plan(self) -> str:
+        lines, stats = dict(self._placement), streaming_stats(self.pipeline)
+        if stats.peak_bytes:
+            lines["Read so far"] = f"{format_bytes(stats.bytes_read)}, with {stats.seconds_waiting:.1f} s of waiting"
+        return "\n".join(f"{label:<13}{text}" for label, text in lines.items())
+
+    def draw(self, visitor: str, form: Form) -> Iterator[Progress]:
+        return self.jobs.run(visitor, lambda job: self._draw(job, form))
+
+    def chat(self, visitor: str, form: Form, past: Sequence[Exchange]) -> Iterator[tuple[Progress, Exchange]]:
+        """A picture joins the conversation with the first question that it is there for."""
+        seen = {picture for exchange in past for picture in exchange.pictures}
+        asked = Exchange(form.text, tuple(picture for picture in form.pictures if picture not in seen))
+        for progress in self.jobs.run(visitor, lambda job: self._answer(job, form, [*past, asked])):
+            yield progress, Exchange(asked.question, asked.pictures, progress.text)
+
+    def _prepare(self, form: Form) -> int:
+        """Returns the seed."""
+        if not form.text.strip():
+            raise ValueError("The text box is empty. Write something first.")
+        seed = options.read_field(options.seed, form.seed, "Seed")
+        use_adapters(self.pipeline, self.choices, form.adapters, real_number(form.strength, "Strength"))
+        return secrets.randbelow(2**32) if seed is None else seed
+
+    def _draw(self, job: Job, form: Form) -> None:
+        start, seed = time.monotonic(), self._prepare(form)
+        width, height = options.read_field(options.size, form.size, "Size") or (None, None)
+        steps = options.read_field(options.positive, form.steps, "Steps") or self.defaults["num_inference_steps"]
+        if steps > MAX_STEPS:
+            raise ValueError(f"The page draws with at most {MAX_STEPS} steps. Ask for fewer.")
+        guidance = options.read_field(options.number, form.guidance, "Guidance")
+        if seed in map(recorded_seed, form.pictures):
+            warn("An input picture was made with this seed, which tends to ruin an edit. Use another.")
+        think = form.think and (self.defaults.get("think") or True)
+        call = {
+            "prompt": form.text,
+            "width": width,
+            "height": height,
+            "num_inference_steps": steps,
+            "guidance_scale": self.defaults["guidance_scale"] if guidance is None else guidance,
+            "think": think,
+        }
+        job.report(status="Thinking" if form.think else "Reading the prompt")
+        watcher = _Watcher(job, self, steps, width)
+        picture = self.pipeline(
+            **call,
+            image=list(map(Path, form.pictures)),  # a Path is never taken for a URL
+            generator=torch.Generator().manual_seed(seed),
+            callback_on_step_end=watcher.end_step,
+            streamer=_Writer(job, self.pipeline.tokenizer) if self.writes else None,
+        ).images[0]
+        self.palette.learn(watcher.latents, picture)
+        lora = [(label, self.choices[label].scale * form.strength) for label in form.adapters]
+        record = {**self.setup, "lora": lora, "seed": seed, "image": [Path(own).name for own in form.pictures], **call}
+        file = self._new_file(seed)
+        save_image(picture, file, record, used_system_prompt(self.pipeline, think))
+        status = f"Done in {time.monotonic() - start:.1f} s: {picture.width} x {picture.height}, seed {seed}"
+        job.report(status=status, picture=str(file), finished=True)
+
+    def _answer(self, job: Job, form: Form, exchanges: Sequence[Exchange]) -> None:
+        start, seed = time.monotonic(), self._prepare(form)
+        messages: list[dict[str, Any]] = []
+        for exchange in exchanges:
+            pictures = [{"type": "image", "image": Path(picture)} for picture in exchange.pictures]
+            messages.append({"role": "user", "content": [*pictures, {"type": "text", "text": exchange.question}]})
+            messages.append({"role": "assistant", "content": exchange.thought_and_answer[1]})
+        job.report(status="Answering")
+        writer, generator = _Writer(job, self.pipeline.tokenizer), torch.Generator().manual_seed(seed)
+        self.pipeline.generate_text(messages[:-1], think=form.think, generator=generator, streamer=writer)
+        job.report(status=f"Done in {time.monotonic() - start:.1f} s", finished=True)
+
+    def _new_file(self, seed: int) -> Path:
+        """Gradio deletes the old files that it has made, but not ours."""
+        for old in (self.folder / "drawn").glob("*.png"):
+            if old.stat().st_mtime < time.time() - KEPT_SECONDS:
+                old.unlink(missing_ok=True)
+        return self.folder / "drawn" / f"seed-{seed}-{uuid.uuid4().hex}.png"
+
+
+class _Writer:
+    """A streamer. It decodes the whole text each time, as a token can change the characters before it."""
+
+    def __init__(self, job: Job, tokenizer: Any) -> None:
+        self.job, self.tokenizer = job, tokenizer
+        self._tokens: list[int] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.job.raise_if_stopped()
+        if tokens.ndim == 2:  # the prompt, which may have opened a thought
+            last = tokens[0, -1:].tolist()
+            self._tokens = last if self.tokenizer.decode(last) == "<think>" else []
+        else:
+            self._tokens += tokens.tolist()
+            text = self.tokenizer.decode(self._tokens, clean_up_tokenization_spaces=False)
+            self.job.report(text=text.rstrip("\ufffd"))
+
+    def end(self) -> None:
+        pass
+
+
+class _Watcher:
+    """The step callback."""
+
+    latents: Tensor
+
+    def __init__(self, job: Job, studio: Studio, steps: int, width: int | None) -> None:
+        self.job, self.studio, self.width = job, studio, width
+        self._sigmas = Schedule(studio.pipeline.scheduler, steps, None).sigmas if studio.writes else None
+
+    def end_step(self, pipeline: Any, step: int, _: Tensor, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        self.job.raise_if_stopped()
+        sigmas = self._sigmas or pipeline.scheduler.sigmas.tolist()
+        latents = tensors["latents"][0].to("cpu", torch.float32, copy=True)
+        if latents.ndim == 2:  # FLUX.1 packs its latents into a row of tokens
+            side = self.width or pipeline.default_sample_size * pipeline.vae_scale_factor
+            latents = latents.T.unflatten(1, (-1, side // (2 * pipeline.vae_scale_factor)))
+        clean = forecast(self.latents, latents, sigmas[step : step + 2]) if step else latents
+        self.latents = latents
+        self.job.report(status=f"Step {step + 1} of {len(sigmas) - 1}", picture=self.studio.palette.paint(clean))
+        return tensors

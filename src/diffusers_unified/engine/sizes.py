@@ -1,0 +1,42 @@
+"""The size of the picture to draw."""
+
+import math
+
+from .arguments import warn, whole_number
+from .limits import check_pixels
+from .template import Size
+
+
+def requested_size(height: int | None, width: int | None, aspect: float, cell: int) -> Size | None:
+    """The size asked for, on the token grid. A missing side follows from `aspect`, which is height / width."""
+    if height is None and width is None:
+        return None
+    height = None if height is None else whole_number(height, "height")
+    width = None if width is None else whole_number(width, "width")
+    exact_height = height or (width or 0) * aspect
+    size = Size(on_grid(exact_height, cell), on_grid(width or exact_height / aspect, cell))
+    check_pixels(size.width, size.height)
+    if size != (height, width):
+        reason = "Only one side was given" if None in (height, width) else f"Sides must be multiples of {cell}"
+        warn(f"{reason}: drawing at width {size.width} and height {size.height}.")
+    return size
+
+
+def size_with_area(side: int, aspect: float, cell: int) -> Size:
+    return Size(on_grid(side * math.sqrt(aspect), cell), on_grid(side / math.sqrt(aspect), cell))
+
+
+def on_grid(pixels: float, cell: int) -> int:
+    return max(1, round(pixels / cell)) * cell
+
+
+def warn_if_untrained(size: Size, least_side: int, most_side: int) -> None:
+    """The model was trained on areas between those of two squares. It copes with half and twice that."""
+    if not least_side**2 / 2 <= size.height * size.width <= most_side**2 * 2:
+        trained = f"{least_side} x {least_side}"
+        if most_side != least_side:
+            trained += f" to {most_side} x {most_side}"
+        warn(
+            f"{size.width} x {size.height} is far from the area that this model was trained on, about {trained}. "
+            "The picture may be garbled: draw near that area and resize."
+        )

@@ -1,0 +1,1 @@
+"""The one way from a checkpoint to a model with weights."""

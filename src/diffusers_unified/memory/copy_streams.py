@@ -1,0 +1,89 @@
+"""Copies from the host to the device that computes, and the order that they keep with its work."""
+
+import warnings
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Event = Any  # has `synchronize()`
+
+
+class CopyStream:
+    """Copies that are over when they return, for a device without streams."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def pin(self, buffer: Tensor) -> None:
+        """Prepare a host buffer to be copied from."""
+
+    def mark(self) -> Event | None:
+        """An event that follows all the computing that has been queued so far."""
+        return None
+
+    def drain(self) -> None:
+        """Wait for all computing and copying."""
+
+    def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor], after: Event | None) -> Event | None:
+        """Starts once `after` has passed. Computing that is queued later waits for it. Returns its end."""
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+        return None
+
+
+class AsyncCopyStream(CopyStream):
+    """Copies on a stream of their own. The host queues a copy while the device still computes with earlier weights."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._stream, self._may_lock = torch.Stream(device), True
+
+    def pin(self, buffer: Tensor) -> None:
+        # Locked in place: torch's own pinned allocator rounds sizes up to powers of two and never gives memory back.
+        if self.device.type == "cuda" and self._may_lock:
+            runtime = torch.cuda.cudart()
+            with torch.cuda.device(self.device):  # or the call would open a context on GPU 0
+                status = runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)
+            if int(status):
+                return self._stop_locking()
+            # The storage is an argument only to keep the memory mapped until it has been unlocked.
+            unlock = weakref.finalize(buffer, _unlock, runtime, self.device, buffer.untyped_storage())
+            unlock.atexit = False
+
+    def _stop_locking(self) -> None:
+        self._may_lock = False
+        with suppress(RuntimeError):  # CUDA reports the failure again at the next launch, so let that be this one
+            torch.ones(1, device=self.device).add_(1)
+        warnings.warn("The system will lock no more host memory, so some copies to the GPU are slower.", stacklevel=1)
+
+    def mark(self) -> Event:
+        return torch.accelerator.current_stream(self.device).record_event()
+
+    def drain(self) -> None:
+        torch.accelerator.synchronize(self.device)
+
+    def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor], after: Event | None) -> Event:
+        if after is not None:
+            self._stream.wait_event(after)
+        with self._stream:
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
+        done = self._stream.record_event()
+        torch.accelerator.current_stream(self.device).wait_event(done)
+        return done
+
+
+def _unlock(runtime: Any, device: torch.device, storage: torch.UntypedStorage) -> None:
+    with torch.cuda.device(device):
+        runtime.cudaHostUnregister(storage.data_ptr())
+
+
+def copy_stream_to(device: torch.device) -> CopyStream | None:
+    """None for the CPU, which computes where the weights are read."""
+    if device.type == "cpu":
+        return None
+    return AsyncCopyStream(device) if device.type in ("cuda", "xpu") else CopyStream(device)

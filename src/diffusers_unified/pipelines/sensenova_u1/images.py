@@ -1,0 +1,34 @@
+"""SenseNova-U1's input pictures: kept near their own size, on the token grid."""
+
+import math
+
+from PIL import Image
+from torch import Tensor
+
+from ...engine.image_input import to_tensor
+from ...engine.prefix import ImageTokens, ModelRunner
+from ...engine.sizes import on_grid
+from ...engine.template import Size
+
+
+def fit_area(size: Size, cell: int, least_area: int, most_area: int) -> Size:
+    height, width = (on_grid(side, cell) for side in size)
+    area = size.height * size.width
+    if height * width > most_area:
+        shrink = math.sqrt(area / most_area)
+        return Size(*(max(1, math.floor(side / shrink / cell)) * cell for side in size))
+    if height * width < least_area:
+        grow = math.sqrt(least_area / area)
+        return Size(*(math.ceil(side * grow / cell) * cell for side in size))
+    return Size(height, width)
+
+
+def resize_input(image: Image.Image, cell: int, least_area: int, most_area: int) -> Tensor:
+    size = fit_area(Size(image.height, image.width), cell, least_area, most_area)
+    return to_tensor(image.resize((size.width, size.height), Image.Resampling.BICUBIC))
+
+
+def embed_image(runner: ModelRunner, pixels: Tensor) -> ImageTokens:
+    """`pixels` is (3, height, width), nominally in [0, 1]."""
+    grid = runner.model.embed_image(pixels[None].to(runner.device))[0]
+    return ImageTokens(grid.flatten(0, 1), runner.model.grid_offsets(*grid.shape[:2]))

@@ -1,0 +1,1 @@
+"""What the commands convert, plan and check do."""

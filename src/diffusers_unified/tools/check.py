@@ -1,0 +1,208 @@
+"""The stages of `diffusers-unified check`. Each returns what it found, or raises what is wrong."""
+
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from ..checkpoints.header import CheckpointError
+from ..checkpoints.hub import Repository
+from ..checkpoints.matching import describe
+from ..checkpoints.scanning import scan
+from ..engine.arguments import warn
+from ..engine.template import Size
+from ..memory.available import free_bytes
+from ..memory.budget import CPU, Budget, describe_host_cache_limit, format_bytes, parse_device
+from ..memory.device_map import DISK
+from ..memory.placement import Only
+from ..memory.plan import minimum_bytes, total_bytes
+from ..memory.streaming import stores_of, streaming_stats
+from ..memory.units import Kind, Unit
+from ..pipelines.loading import load_pipeline, read_blueprint
+from .kernel_report import report_kernels
+from .placement import describe_placement
+
+PROMPT, QUESTION = "a red circle", "who are you?"
+_SIDE, _ANSWER_TOKENS = 256, 16
+# Of the output's norm. Products in pieces, and a GPU's grouped product, round differently.
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 3e-2}
+
+
+class Skipped(Exception):
+    """The stage does not apply, or needs one that failed."""
+
+
+class _Enough(Exception):
+    """Ends a call after its first step."""
+
+
+class Checkup:
+    def __init__(self, model: str, dtype: Any, device: str, max_memory: Any, size: Size | None, steps: int) -> None:
+        self.source, self.dtype, self.device, self.max_memory = Repository(model), dtype, device, max_memory
+        self.size, self.steps = size, steps
+        chosen = None if device == "auto" else parse_device(device)
+        self._budget = Budget.free(0, chosen) if max_memory is None else Budget.given(max_memory, chosen)
+        self.folder: Path | None = None
+        self.drawn: Image.Image | None = None
+        self._units: Sequence[Unit] = ()
+        self._first_layer = ""
+        self._pipeline: Any = None
+
+    @property
+    def stages(self) -> list[Callable[[], str]]:
+        """The layer is compared before the model takes all the memory."""
+        return [self.files, self.weights, self.layer, self.load, self.picture, self.answer]
+
+    def files(self) -> str:
+        self.folder = self.source.open()
+        blueprint = read_blueprint(self.source)
+        blueprint.set_dtype(self.dtype)
+        self.source.fetch_weights(blueprint.folder, blueprint.weight_folders)
+        self._units, pipeline = blueprint.list_units(), blueprint.pipeline
+        self._first_layer = f"transformer.{next(iter(_stacks(pipeline.transformer)))}.0."
+        self.size = self.size or Size(*[min(pipeline.config.image_size, _SIDE)] * 2)
+        stored = {weight.stored for unit in self._units for weight in unit.weights}
+        formats = ", ".join(sorted({str(own.dtype).removeprefix("torch.") for own in stored}))
+        return (
+            f"{pipeline._traits.name}: {len(stored):,} tensors in {len({own.file for own in stored})} file(s), "
+            f"{format_bytes(sum(own.nbytes for own in stored))} of {formats}"
+        )
+
+    def weights(self) -> str:
+        folder, files = self.folder or Path(), {w.stored.file for unit in self._units for w in unit.weights}
+        if self.folder and not files:  # one file is bad, and there may be others
+            files = {file for part in ("", "*/") for file in folder.glob(f"{part}[!.]*.safetensors") if file.is_file()}
+        if not files:
+            raise Skipped("no weights were found")
+        total, faults, blank, verified = sum(file.stat().st_size for file in files), [], [], 0
+        with tqdm(total=total, desc="Reading every weight", unit="B", unit_scale=True, delay=2, disable=None) as bar:
+            for file in sorted(files):
+                name = file.relative_to(folder).as_posix()
+                try:
+                    found = scan(file, bar.update, keep_cached=total < free_bytes(CPU))
+                except OSError as error:
+                    faults.append(f"{name} {error}")
+                    continue
+                if found.not_finite:
+                    faults.append(f"{name} has {describe('tensor(s) with NaN or infinity', found.not_finite)}")
+                if found.checksum_matches is False:
+                    faults.append(f"{name} does not match the Hub's checksum")
+                blank += found.blank
+                verified += bool(found.checksum_matches)
+        if blank:
+            warn(f"{describe('matrices with long runs of zeros', blank)}. A broken download leaves such holes.")
+        if faults:
+            raise CheckpointError(f"{'; '.join(faults)}. Delete these files and download them again.")
+        return f"{format_bytes(total)} read, all finite; {verified} of {len(files)} file(s) had a checksum to match"
+
+    def layer(self) -> str:
+        self._need_files()
+        own = [u for u in self._units if u.module.startswith(self._first_layer) and u.kind is not Kind.SMALL]
+        room = self._budget.devices[self._budget.main] - minimum_bytes(self._units, self._budget.main)
+        room = room // 2 if self.max_memory is None else room  # the rest is for read buffers and activations
+        held: list[Unit] = []
+        for unit in own:
+            if unit.nbytes <= room:
+                held.append(unit)
+                room -= unit.nbytes
+        if not held:
+            raise Skipped("no part of a layer fits in memory. Raise --max-memory.")
+        (streamed, dtype), (resident, _) = self._first_layers_output([]), self._first_layers_output(held)
+        difference = float((streamed - resident).norm() / resident.norm().clamp(min=1e-30))
+        found = f"streamed differs from resident by {difference:.1e} (at most {_TOLERANCES[dtype]:.0e})"
+        if not difference <= _TOLERANCES[dtype]:
+            raise ValueError(f"In {self._first_layer[:-1]}, {found}.")
+        sizes = (format_bytes(total_bytes(units)) for units in (held, own))
+        return "{}, with {} of the first layer's {} resident".format(found, *sizes)
+
+    def load(self) -> str:
+        self._need_files()
+        self._pipeline = self._load("auto" if self.device == "auto" else Only(parse_device(self.device)))
+        return "; ".join(f"{label.lower()} {text}" for label, text in describe_placement(self._pipeline).items())
+
+    def picture(self) -> str:
+        pipeline = self._loaded()
+        self.drawn = drawn = self._draw(pipeline, self.steps).images[0]
+        pixels = np.asarray(drawn)
+        if (pixels == pixels[0, 0]).all():
+            raise ValueError(f"The picture is all one colour, {tuple(pixels[0, 0].tolist())}.")
+        return (
+            f"{drawn.width} x {drawn.height} in {self.steps} step(s), mean {pixels.mean():.1f} and deviation "
+            f"{pixels.std():.1f} of 255; read {format_bytes(streaming_stats(pipeline).bytes_read)}"
+        )
+
+    def answer(self) -> str:
+        pipeline = self._loaded()
+        if not hasattr(pipeline, "_read_request") or pipeline.config.get("sequence_template") == "pretrain":
+            raise Skipped("this model only draws")
+        answer = pipeline.generate_text(QUESTION, max_new_tokens=_ANSWER_TOKENS, do_sample=False)
+        if not answer.texts[0].strip():
+            raise ValueError(f"The answer to {QUESTION!r} is empty. Its tokens are {answer.token_ids[0]}.")
+        return f"{QUESTION!r} gets {answer.texts[0]!r} ({len(answer.token_ids[0])} tokens)"
+
+    def describe_choices(self) -> list[str]:
+        """What was chosen for the loaded model on its device, and why."""
+        if self._pipeline is None:
+            return []
+        plans = [store.plan for store in stores_of(self._pipeline)]
+        streamed = [unit for plan in plans for unit in plan.streamed]
+        kernels = report_kernels(self._units, streamed, self._budget.main, self._pipeline.transformer.dtype, True)
+        lines = [str(kernel) for kernel in kernels]
+        if streamed and self._budget.host:
+            lines.append(f"host cache: unless --max-memory has cpu=SIZE, {describe_host_cache_limit()}")
+        return lines
+
+    def _need_files(self) -> None:
+        if not self._units:
+            raise Skipped("the files are not in order")
+
+    def _loaded(self) -> Any:
+        if self._pipeline is None:
+            raise Skipped("the model did not load")
+        return self._pipeline
+
+    def _load(self, device_map: Any) -> Any:
+        gc.collect()
+        if torch.accelerator.is_available():
+            torch.accelerator.empty_cache()
+        pipeline = load_pipeline(object, self.source.name, self.dtype, device_map, self.max_memory, {})
+        pipeline.set_progress_bar_config(delay=2, disable=None, leave=False)
+        return pipeline
+
+    def _draw(self, pipeline: Any, steps: int, **options: Any) -> Any:
+        options |= self.size._asdict() if self.size else {}
+        generator = torch.Generator().manual_seed(0)
+        return pipeline(PROMPT, num_inference_steps=steps, think=False, generator=generator, **options)
+
+    def _first_layers_output(self, resident: Sequence[Unit]) -> tuple[Tensor, torch.dtype]:
+        """Over the prompt and one step, in a model whose other layers are cut off so that they are never read."""
+        anchor = next(unit for unit in self._units if unit.kind is Kind.SMALL)  # makes its device the one to compute
+        pipeline = self._load({"": DISK} | {unit.module: self._budget.main for unit in (anchor, *resident)})
+        outputs: list[Tensor] = []
+
+        def keep(_: nn.Module, __: Any, output: Any) -> None:
+            for part in output if isinstance(output, tuple) else [output]:
+                outputs.append(part.cpu().double().flatten())
+
+        def stop(*_: Any) -> None:
+            raise _Enough
+
+        for stack in _stacks(pipeline.transformer).values():
+            del stack[1:]
+        pipeline.transformer.get_submodule(self._first_layer[:-1].partition(".")[2]).register_forward_hook(keep)
+        with suppress(_Enough):
+            self._draw(pipeline, 1, callback_on_step_end=stop)
+        return torch.cat(outputs), pipeline.transformer.dtype
+
+
+def _stacks(model: Any) -> dict[str, nn.ModuleList]:
+    """The lists of layers, by name."""
+    lists = ((name, own) for name, own in model.named_modules() if isinstance(own, nn.ModuleList) and len(own))
+    return {name: own for name, own in lists if type(own[0]).__name__ in model._repeated_blocks}
