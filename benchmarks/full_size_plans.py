@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from diffusers_unified.checkpoints.hub import Repository
-from diffusers_unified.memory.units import DENOISING
+from diffusers_unified.layers.forward_batch import Stage
 from diffusers_unified.tools.plan import describe_plan, read_subject
 from diffusers_unified.training.footprint import step_bytes
 from diffusers_unified.training.settings import TrainingSettings
@@ -37,7 +37,7 @@ def main() -> None:
         for format in (None, "int4"):
             subject = read(format)
             plan = describe_plan(subject, {"cuda:0": args.gpu, "cpu": args.host})
-            training, _ = step_bytes(subject.pipeline, TrainingSettings(), {DENOISING})
+            training, _ = step_bytes(subject.pipeline, TrainingSettings(), {Stage.DENOISING})
             sizes = plan["weight_bytes"], plan["minimum_bytes"], plan["activation_bytes"], training
             cells = " | ".join(f"{size / _GIB:.1f}" for size in (*sizes, plan["step"]["disk_bytes"]))
             print(f"| {name} | {format or 'bfloat16'} | {cells} |", flush=True)

@@ -20,11 +20,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from diffusers_unified import HunyuanImage3Config, HunyuanImage3Model, SenseNovaU1Config, SenseNovaU1Model
 from diffusers_unified.engine.prediction import Predictor
-from diffusers_unified.engine.prefix import ModelRunner, Prefix
+from diffusers_unified.engine.runner import ModelRunner
+from diffusers_unified.engine.prefix import Prefix
 from diffusers_unified.engine.step_cache import Moment
-from diffusers_unified.engine.template import Branch, Size
+from diffusers_unified.engine.guidance import Branch
+from diffusers_unified.engine.sizes import Size
 from diffusers_unified.layers.experts import Experts
-from diffusers_unified.loading.component import empty_model, set_dtype
+from diffusers_unified.loading.empty import empty_model, set_dtype
 from diffusers_unified.models.flux import sharding
 from diffusers_unified.parallel.group import Group
 from diffusers_unified.parallel.ranks import Ranks

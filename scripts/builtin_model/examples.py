@@ -8,7 +8,8 @@ from transformers import Qwen2Tokenizer
 
 from diffusers_unified.engine.conversation import parse_prompts
 from diffusers_unified.engine.prefix import ImageTokens, Item
-from diffusers_unified.engine.template import Branch, Size
+from diffusers_unified.engine.guidance import Branch
+from diffusers_unified.engine.sizes import Size
 from diffusers_unified.engine.text_codec import TextCodec
 from diffusers_unified.pipelines.sensenova_u1.template import SenseNovaU1Template
 

@@ -4,84 +4,56 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from . import registration
+from .pipelines.registry import FAMILIES
 
 if TYPE_CHECKING:
-    from .engine.output import UnifiedOutput
-    from .loading.causal_lm import load_streamed
-    from .long_context.inf_llm import InfLLMCache
-    from .long_context.loss import chunked_lm_loss
-    from .long_context.search import search_attention_patterns
-    from .long_context.snap_kv import SnapKVCache
-    from .long_context.streaming_llm import StreamingLLMCache
-    from .long_context.switch import disable_sparse_attention, enable_sparse_attention
-    from .memory.stats import StreamingStats
-    from .memory.streaming import streaming_stats
-    from .models.hunyuan_image_3.config import HunyuanImage3Config
-    from .models.hunyuan_image_3.model import HunyuanImage3Model
-    from .models.hunyuan_image_3.vae import AutoencoderKLHunyuanImage3
-    from .models.hunyuan_image_3.vision import HunyuanImage3VisionModel
-    from .models.sensenova_u1.config import SenseNovaU1Config
-    from .models.sensenova_u1.model import SenseNovaU1Model
-    from .parallel.config import ParallelConfig
-    from .pipelines.hunyuan_image_3.pipeline import HunyuanImage3Pipeline
-    from .pipelines.sensenova_u1.pipeline import SenseNovaU1Pipeline
-    from .pipelines.unified import UnifiedPipeline
-    from .quantization.config import QuantizationConfig
-    from .training.loss import training_loss
+    from .engine.output import UnifiedOutput as UnifiedOutput
+    from .loading.causal_lm import load_streamed as load_streamed
+    from .long_context.inf_llm import InfLLMCache as InfLLMCache
+    from .long_context.loss import chunked_lm_loss as chunked_lm_loss
+    from .long_context.search import search_attention_patterns as search_attention_patterns
+    from .long_context.snap_kv import SnapKVCache as SnapKVCache
+    from .long_context.streaming_llm import StreamingLLMCache as StreamingLLMCache
+    from .long_context.switch import disable_sparse_attention as disable_sparse_attention
+    from .long_context.switch import enable_sparse_attention as enable_sparse_attention
+    from .memory.stats import StreamingStats as StreamingStats
+    from .memory.streaming import streaming_stats as streaming_stats
+    from .models.hunyuan_image_3.config import HunyuanImage3Config as HunyuanImage3Config
+    from .models.hunyuan_image_3.model import HunyuanImage3Model as HunyuanImage3Model
+    from .models.hunyuan_image_3.vae import AutoencoderKLHunyuanImage3 as AutoencoderKLHunyuanImage3
+    from .models.hunyuan_image_3.vision import HunyuanImage3VisionModel as HunyuanImage3VisionModel
+    from .models.sensenova_u1.config import SenseNovaU1Config as SenseNovaU1Config
+    from .models.sensenova_u1.model import SenseNovaU1Model as SenseNovaU1Model
+    from .parallel.config import ParallelConfig as ParallelConfig
+    from .pipelines.hunyuan_image_3.pipeline import HunyuanImage3Pipeline as HunyuanImage3Pipeline
+    from .pipelines.sensenova_u1.pipeline import SenseNovaU1Pipeline as SenseNovaU1Pipeline
+    from .pipelines.unified import UnifiedPipeline as UnifiedPipeline
+    from .quantization.config import QuantizationConfig as QuantizationConfig
+    from .training.loss import training_loss as training_loss
 
 __version__ = "0.1.0"
-__all__ = [
-    "AutoencoderKLHunyuanImage3",
-    "HunyuanImage3Config",
-    "HunyuanImage3Model",
-    "HunyuanImage3Pipeline",
-    "HunyuanImage3VisionModel",
-    "InfLLMCache",
-    "ParallelConfig",
-    "QuantizationConfig",
-    "SenseNovaU1Config",
-    "SenseNovaU1Model",
-    "SenseNovaU1Pipeline",
-    "SnapKVCache",
-    "StreamingLLMCache",
-    "StreamingStats",
-    "UnifiedOutput",
-    "UnifiedPipeline",
-    "chunked_lm_loss",
-    "disable_sparse_attention",
-    "enable_sparse_attention",
-    "load_streamed",
-    "search_attention_patterns",
-    "streaming_stats",
-    "training_loss",
-]
 
-# Imported on first use: torch and diffusers take seconds, and the command line's --help needs neither.
+# The module of each public name. It is imported on first use: torch and diffusers take seconds to import, and the
+# command line's --help needs neither.
 _MODULES = {
-    "HunyuanImage3VisionModel": ".models.hunyuan_image_3.vision",
-    "ParallelConfig": ".parallel.config",
-    "StreamingStats": ".memory.stats",
-    "load_streamed": ".loading.causal_lm",
-    "streaming_stats": ".memory.streaming",
-    "AutoencoderKLHunyuanImage3": ".models.hunyuan_image_3.vae",
-    "HunyuanImage3Config": ".models.hunyuan_image_3.config",
-    "HunyuanImage3Model": ".models.hunyuan_image_3.model",
-    "HunyuanImage3Pipeline": ".pipelines.hunyuan_image_3.pipeline",
-    "SenseNovaU1Config": ".models.sensenova_u1.config",
-    "SenseNovaU1Model": ".models.sensenova_u1.model",
-    "SenseNovaU1Pipeline": ".pipelines.sensenova_u1.pipeline",
-    "UnifiedOutput": ".engine.output",
-    "UnifiedPipeline": ".pipelines.unified",
-    "QuantizationConfig": ".quantization.config",
-    "training_loss": ".training.loss",
     "InfLLMCache": ".long_context.inf_llm",
+    "ParallelConfig": ".parallel.config",
+    "QuantizationConfig": ".quantization.config",
     "SnapKVCache": ".long_context.snap_kv",
     "StreamingLLMCache": ".long_context.streaming_llm",
+    "StreamingStats": ".memory.stats",
+    "UnifiedOutput": ".engine.output",
+    "UnifiedPipeline": ".pipelines.unified",
     "chunked_lm_loss": ".long_context.loss",
     "disable_sparse_attention": ".long_context.switch",
     "enable_sparse_attention": ".long_context.switch",
+    "load_streamed": ".loading.causal_lm",
     "search_attention_patterns": ".long_context.search",
+    "streaming_stats": ".memory.streaming",
+    "training_loss": ".training.loss",
+    **{name: module for family in FAMILIES for name, module in family.exports.items()},
 }
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

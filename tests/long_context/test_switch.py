@@ -7,7 +7,8 @@ from transformers import AttentionInterface, AutoConfig, AutoModel, DynamicCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from diffusers_unified import SnapKVCache, disable_sparse_attention, enable_sparse_attention, load_streamed
-from diffusers_unified.engine.prefix import ImageTokens, ModelRunner
+from diffusers_unified.engine.prefix import ImageTokens
+from diffusers_unified.engine.runner import ModelRunner
 from diffusers_unified.long_context import interface, patterns
 from diffusers_unified.long_context.patterns import make_pattern
 from diffusers_unified.long_context.sparse import SparsePrefill

@@ -7,7 +7,7 @@ import torch
 from diffusers_unified import streaming_stats
 from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.cli.main import main
-from diffusers_unified.engine.template import Size
+from diffusers_unified.engine.sizes import Size
 from diffusers_unified.memory import available
 from diffusers_unified.memory.budget import CPU, Budget, parse_bytes
 from diffusers_unified.memory.device_map import as_device_map, plan_from_map

@@ -17,7 +17,8 @@ from diffusers_unified.memory.copy_streams import CopyStream
 from diffusers_unified.memory.plan import plan_around
 from diffusers_unified.memory.reading import BufferLayout, Reader, host_bytes
 from diffusers_unified.memory.store import WeightStore
-from diffusers_unified.memory.units import DENOISING, Kind, Unit, Weight
+from diffusers_unified.layers.forward_batch import Stage
+from diffusers_unified.memory.units import Kind, Unit, Weight
 
 EXPERT_BYTES = 4096
 
@@ -49,7 +50,7 @@ def misses(store, units):
 
 def test_a_scan_keeps_a_fixed_share_spread_evenly(experts):
     store = store_of(experts, host=16)
-    store.ranking.enter(DENOISING)
+    store.ranking.enter(Stage.DENOISING)
     assert [misses(store, experts) for _ in range(3)] == [64, 48, 48]
     kept = sorted(int(unit.module) for unit in store._host.kept)
     assert max(after - before for before, after in zip([-1, *kept], [*kept, 64], strict=True)) <= 8
@@ -79,7 +80,7 @@ def test_the_host_keeps_what_the_device_does_not(experts):
 
 def test_making_room_on_the_device_leaves_the_hosts_cache(experts):
     store = store_of(experts, CopyStream(CPU), host=24, device=16)
-    store.ranking.enter(DENOISING)
+    store.ranking.enter(Stage.DENOISING)
     misses(store, experts)
     misses(store, experts)
     store.free_device()

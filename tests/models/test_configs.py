@@ -4,7 +4,7 @@ import pytest
 
 from diffusers_unified import HunyuanImage3Config, SenseNovaU1Config, SenseNovaU1Model
 from diffusers_unified.checkpoints.settings import Settings
-from diffusers_unified.loading.component import empty_model
+from diffusers_unified.loading.empty import empty_model
 from tests import tiny
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from diffusers_unified import HunyuanImage3Pipeline, SenseNovaU1Config, SenseNovaU1Model, SenseNovaU1Pipeline
 from diffusers_unified.checkpoints.settings import Settings
-from diffusers_unified.loading.component import empty_model
+from diffusers_unified.loading.empty import empty_model
 
 # Folders that each hold a release's config.json and tensors.json.gz. They are the publishers', so are not kept here.
 PUBLISHED = sorted(Path(os.environ["PUBLISHED_CONFIGS"]).iterdir()) if "PUBLISHED_CONFIGS" in os.environ else []

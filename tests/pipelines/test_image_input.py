@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from diffusers_unified.engine.image_input import as_image_list, cover_and_crop, load_image
-from diffusers_unified.engine.template import Size
+from diffusers_unified.engine.sizes import Size
 from diffusers_unified.pipelines.hunyuan_image_3.buckets import list_buckets, nearest_bucket
 from diffusers_unified.pipelines.sensenova_u1.images import fit_area
 from tests.tiny import photo

@@ -2,7 +2,8 @@ import pytest
 from transformers import TextIteratorStreamer
 
 from diffusers_unified.engine.conversation import parse_prompts
-from diffusers_unified.engine.template import Branch, Size
+from diffusers_unified.engine.guidance import Branch
+from diffusers_unified.engine.sizes import Size
 from diffusers_unified.engine.text_codec import TextCodec
 from diffusers_unified.pipelines.hunyuan_image_3.template import HunyuanImage3Template, SizeTokens
 from diffusers_unified.pipelines.sensenova_u1.template import SenseNovaU1Template

@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from diffusers_unified.engine.prefix import ImageTokens, ModelRunner, count_tokens
+from diffusers_unified.engine.prefix import ImageTokens, count_tokens
+from diffusers_unified.engine.runner import ModelRunner
 from diffusers_unified.layers import attention
 from diffusers_unified.layers.experts import Experts
 from diffusers_unified.pipelines.hunyuan_image_3.diffusion_head import HunyuanImage3Head

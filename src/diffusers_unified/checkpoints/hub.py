@@ -40,6 +40,11 @@ class Repository:
     def is_local(self) -> bool:
         return Path(os.path.expanduser(self.name)).exists()
 
+    @property
+    def hub_id(self) -> str | None:
+        """For a card or a config, which never name a local path."""
+        return None if self.is_local else os.fspath(self.name)
+
     def open(self) -> Path:
         """The folder. From the Hub, only its small files are fetched, so that they can be checked first."""
         path = Path(os.path.expanduser(self.name))

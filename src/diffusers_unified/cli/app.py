@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     choices = list_choices(arguments.lora, arguments.lora_folder)
     _free_port(arguments.host, arguments.port)  # before a load that can take hours
-    pipeline = options.load_pipeline(arguments, lambda _: None)
+    pipeline = options.load_pipeline(arguments)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the visitors' pictures are deleted
     with tempfile.TemporaryDirectory(prefix="diffusers-unified-") as folder:
         _set_environment(folder, arguments.host)

@@ -15,8 +15,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    loading = {"parallel_config": distributed.parallel_config(arguments)}
-    pipeline = options.load_pipeline(arguments, lambda empty: _check(empty, arguments), loading)
+    from ..engine.params import GenerationParams, Task
+
+    first_call = GenerationParams(
+        task=Task.TEXT,
+        prompt=arguments.question or "",
+        image=arguments.image,
+        think=arguments.think,
+        system_prompt=arguments.system_prompt,
+    )
+    pipeline = options.load_pipeline(arguments, lambda _: first_call, distributed.parallel_config(arguments))
     generator = options.seeded_generator(arguments)
 
     from .printing import Printer
@@ -41,15 +49,6 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"error: {error}", file=sys.stderr)  # a slip must not cost the conversation
         else:
             messages = [*asked, {"role": "assistant", "content": answer.rpartition("</think>")[2].strip()}]
-
-
-def _check(pipeline: Any, arguments: argparse.Namespace) -> None:
-    from ..engine.request import Task
-
-    if not hasattr(pipeline, "_read_request"):
-        raise ValueError(f"{pipeline._traits.name} writes no text. Chat with SenseNova-U1 or HunyuanImage-3.0.")
-    question, think = arguments.question or "", bool(arguments.think)
-    pipeline._read_request(Task.TEXT, question, arguments.image, think, arguments.system_prompt)
 
 
 def _shared_questions(pipeline: Any) -> Iterator[str]:

@@ -21,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..engine.template import Size
+    from ..checkpoints.hub import Repository
+    from ..engine.sizes import Size
     from ..pipelines.loading import BUILTIN_MODEL
     from ..tools.check import PROMPT, Checkup
     from .image_files import choose_output, save_image
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     output = None if arguments.output is None else choose_output(arguments.output)
     model, size = arguments.model or str(BUILTIN_MODEL), arguments.size and Size(*arguments.size[::-1])
-    checkup = Checkup(model, arguments.dtype, arguments.device, options.max_memory(arguments), size, arguments.steps)
+    checkup = Checkup(Repository(model), options.load_options(arguments), size, arguments.steps)
     report, failed = Report(model), []
     print("```")
     try:

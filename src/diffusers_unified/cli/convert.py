@@ -26,11 +26,9 @@ def run(arguments: argparse.Namespace) -> None:
     from ..memory.budget import parse_bytes
     from ..tools.convert import convert_checkpoint
 
-    source, shard_size = Repository(arguments.model, revision=arguments.revision), parse_bytes(arguments.max_shard_size)
-    quantization = _quantization(arguments)
-    convert_checkpoint(
-        source, arguments.output, arguments.dtype, shard_size, quantization, options.max_memory(arguments)
-    )
+    repository = Repository(arguments.model, revision=arguments.revision)
+    load_options = options.load_options(arguments, quantization=_quantization(arguments))
+    convert_checkpoint(repository, arguments.output, load_options, parse_bytes(arguments.max_shard_size))
     print(arguments.output)
 
 

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
 from .. import __version__
@@ -26,7 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from .image_files import choose_output, recorded_seed, save_image, used_system_prompt
+    from ..engine.params import GenerationParams, Task
+    from ..pipelines.registry import family_of
+    from ..pipelines.state import state_of
+    from .image_files import choose_output, recorded_seed, save_image
 
     parallel = distributed.parallel_config(arguments, "sequence" if arguments.transformer else "tensor")
     output = choose_output(arguments.output) if distributed.is_first() else None
@@ -34,15 +38,21 @@ def run(arguments: argparse.Namespace) -> None:
     for image in arguments.image:
         if recorded_seed(image) == arguments.seed:
             warnings.warn(f"{image} was made with this seed, which tends to ruin an edit. Use another.", stacklevel=1)
-    loading = {"parallel_config": parallel} | ({"transformer": arguments.transformer} if arguments.transformer else {})
-    pipeline = options.load_pipeline(arguments, lambda empty: _check(empty, arguments), loading)
+    replacements = {"transformer": arguments.transformer} if arguments.transformer else None
+    pipeline = options.load_pipeline(
+        arguments, lambda empty: GenerationParams(**_call(empty, arguments)), parallel, replacements
+    )
     if arguments.step_cache:
         pipeline.enable_step_cache()
 
     from .printing import Printer
 
     call = _call(pipeline, arguments)
-    streamer = Printer(pipeline.tokenizer, sys.stderr, keep_special=True) if output and not _is_flux(pipeline) else None
+    streamer = (
+        Printer(pipeline.tokenizer, sys.stderr, keep_special=True)
+        if output and Task.TEXT in family_of(pipeline).tasks
+        else None
+    )
     result = pipeline(**call, generator=generator, streamer=streamer)
     if output is None:
         return
@@ -50,21 +60,21 @@ def run(arguments: argparse.Namespace) -> None:
     setup = {"version": __version__, "model": arguments.model, "dtype": dtype, "lora": arguments.lora}
     chosen = {name: getattr(arguments, name) for name in ("quantize", "step_cache", "transformer")}
     if arguments.model and not os.path.exists(os.path.expanduser(arguments.model)):
-        chosen["revision"] = pipeline._folder.name  # the Hub's cache names a folder after its commit
+        chosen["revision"] = Path(
+            state_of(pipeline).folder or ""
+        ).name  # the Hub's cache names a folder after its commit
     setup |= {name: value for name, value in (chosen | {"parallel": parallel}).items() if value}
-    system_prompt = used_system_prompt(pipeline, call["think"], arguments.system_prompt)
+    system_prompt = family_of(pipeline).used_system_prompt(call["think"], arguments.system_prompt)
     save_image(result.images[0], output, {**setup, "seed": arguments.seed, **call}, system_prompt)
     print(f"seed {arguments.seed}", file=sys.stderr)
     print(output)
 
 
-def _is_flux(pipeline: Any) -> bool:
-    return not hasattr(pipeline, "_read_request")
-
-
 def _call(pipeline: Any, arguments: argparse.Namespace) -> dict[str, Any]:
     """With the defaults filled in, for the picture's record."""
-    defaults = pipeline._defaults if _is_flux(pipeline) else pipeline.config
+    from ..pipelines.registry import family_of
+
+    defaults = family_of(pipeline).defaults
     width, height = arguments.size or (None, None)
     call = {
         "prompt": arguments.prompt,
@@ -81,21 +91,3 @@ def _call(pipeline: Any, arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.self_correct:
         call |= {"self_correct": True, "think": bool(arguments.think)}
     return call
-
-
-def _check(pipeline: Any, arguments: argparse.Namespace) -> None:
-    from ..engine.noise import Noise
-    from ..engine.request import Task
-    from ..pipelines.family import GuidanceArguments
-
-    if _is_flux(pipeline):
-        pipeline._read_call(**_call(pipeline, arguments))
-        return
-    if arguments.self_correct:
-        pipeline._check_self_correction(arguments.think)
-    think = pipeline.config.think if arguments.think is None else arguments.think
-    texts = arguments.system_prompt, arguments.negative_prompt
-    request = pipeline._read_request(Task.IMAGE, arguments.prompt, arguments.image, think, *texts)
-    width, height = arguments.size or (None, None)
-    pipeline._read_size(request, height, width, Noise(None, *pipeline._latent_format), 1)
-    pipeline._guidance(request, GuidanceArguments(arguments.guidance, None, None, None))

@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,30 +9,14 @@ from typing import Any
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from ..checkpoints.pinned import text_sha256
 from ..checkpoints.writing import staged_file
-from ..engine.request import Task
+from ..pipelines.system_prompts import UsedSystemPrompt
 
 RECORD_KEY = "diffusers-unified"
 # A chunk of its own, because readers of version 1 pass the record's unknown keys on to the pipeline.
 SYSTEM_PROMPT_KEY = "diffusers-unified-system-prompt"
 RECORD_VERSION = 1
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
-
-
-@dataclass(frozen=True)
-class UsedSystemPrompt:
-    origin: str
-    text: str
-
-
-def used_system_prompt(pipeline: Any, think: bool | str, given: str | None = None) -> UsedSystemPrompt | None:
-    if not hasattr(pipeline, "_default_system_prompt"):  # FLUX.1
-        return None
-    if given is not None:
-        return UsedSystemPrompt("given", given)
-    text = pipeline._default_system_prompt(Task.IMAGE, think)
-    return UsedSystemPrompt(pipeline._system_prompt_origin(text), text)
 
 
 def choose_output(name: str | None) -> Path:

@@ -5,9 +5,17 @@ import math
 import re
 import secrets
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..engine.limits import check_pixels
+
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
+
+    from ..engine.params import GenerationParams
+    from ..loading.options import LoadOptions
+    from ..quantization.config import QuantizationConfig
 
 Value = TypeVar("Value")
 _LORA_HELP = "adapter: a path, a Hub id, or owner/repository/name.safetensors; repeat to stack"
@@ -126,32 +134,45 @@ def seeded_generator(arguments: argparse.Namespace) -> Any:
     return torch.Generator().manual_seed(arguments.seed)
 
 
+def load_options(
+    arguments: argparse.Namespace,
+    parallel: dict[str, int] | None = None,
+    quantization: "QuantizationConfig | None" = None,
+) -> "LoadOptions":
+    """From --dtype, --device, --max-memory and --quantize. Unlike in Python, a named device may stream too."""
+    from ..loading.options import LoadOptions
+
+    options = LoadOptions.parse(
+        dtype=arguments.dtype,
+        device_map=getattr(arguments, "device", "auto"),
+        max_memory=max_memory(arguments),
+        quantization_config=quantization or getattr(arguments, "quantize", None),
+        parallel_config=parallel,
+    )
+    return options if parallel else replace(options, automatic=True)
+
+
 def load_pipeline(
-    arguments: argparse.Namespace, check_call: Callable[[Any], object], loading_options: Any = None
-) -> Any:
+    arguments: argparse.Namespace,
+    call: "Callable[[DiffusionPipeline], GenerationParams] | None" = None,
+    parallel: dict[str, int] | None = None,
+    replacements: dict[str, object] | None = None,
+) -> "DiffusionPipeline":
     """The call and the adapters are checked on the model without its weights, which can take hours to download."""
-    from .. import UnifiedPipeline
     from ..checkpoints.hub import Repository
-    from ..lora.adapters import adaptable_layers
-    from ..lora.dialects import read_fitting_adapter
-    from ..memory.budget import parse_device
-    from ..memory.placement import AUTOMATIC, Only
-    from ..pipelines import loading
+    from ..pipelines.loading import BUILTIN_MODEL, fill_pipeline, open_pipeline
+    from ..pipelines.registry import family_of
 
-    def check(empty: Any) -> None:
-        check_call(empty)
-        for path, _ in arguments.lora:
-            if hasattr(empty, "_check_adapter"):
-                empty._check_adapter(path)
-            else:
-                read_fitting_adapter(Repository(path), None, adaptable_layers(empty.transformer))
+    repository = Repository(BUILTIN_MODEL if arguments.model is None else arguments.model, arguments.revision)
+    options = load_options(arguments, parallel)
+    empty = open_pipeline(repository, options, replacements)
+    family = family_of(empty.pipeline)
+    if call is not None:
+        family.create_job(call(empty.pipeline))
+    for path, _ in arguments.lora:
+        family.check_adapter(path)
 
-    options = {"quantization_config": arguments.quantize, "revision": arguments.revision, **(loading_options or {})}
-    device = arguments.device
-    if device not in AUTOMATIC and not options.get("parallel_config"):  # each rank has one device already
-        device = Only(parse_device(device))
-    placement = device, max_memory(arguments)
-    pipeline = loading.load_pipeline(UnifiedPipeline, arguments.model, arguments.dtype, *placement, options, check)
+    pipeline = fill_pipeline(empty, options)
     names = [adapter_name(index) for index in range(len(arguments.lora))]
     for name, (path, _) in zip(names, arguments.lora, strict=True):
         pipeline.load_lora_weights(path, name)

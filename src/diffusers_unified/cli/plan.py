@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from . import options
@@ -18,19 +17,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ..checkpoints.hub import Repository
-    from ..engine.template import Size
-    from ..memory.units import DENOISING
-    from ..tools.plan import describe_with_int4, read_subject
+    from ..engine.sizes import Size
+    from ..layers.forward_batch import Stage
+    from ..pipelines.registry import family_of
+    from ..tools.plan import describe_with_int4, read_outline
     from ..training.footprint import step_bytes
     from ..training.settings import TrainingSettings
 
-    max_memory = options.max_memory(arguments)
-    model = Repository(arguments.model), arguments.dtype, arguments.size and Size(*arguments.size[::-1])
-    subject = read_subject(*model, arguments.quantize)
-    report = describe_with_int4(subject, partial(read_subject, *model), max_memory)
+    size = Size(*arguments.size[::-1]) if arguments.size else None
+    outline = read_outline(Repository(arguments.model), options.load_options(arguments), size)
+    report = describe_with_int4(outline)
     report["training_bytes"] = None
-    if hasattr(subject.pipeline, "_objective"):
-        report["training_bytes"], _ = step_bytes(subject.pipeline, TrainingSettings(), {DENOISING}, size=subject.size)
+    if outline.pipeline is not None and family_of(outline.pipeline).is_trainable:
+        report["training_bytes"], _ = step_bytes(
+            outline.pipeline, TrainingSettings(), {Stage.DENOISING}, size=outline.size
+        )
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
 
 

@@ -30,9 +30,10 @@ def run(arguments: argparse.Namespace) -> None:
     from ..checkpoints.hub import Repository
     from ..checkpoints.text import read_text
     from ..loading.causal_lm import empty_causal_lm
+    from ..loading.options import LoadOptions
     from ..long_context.interface import find_decoder
     from ..long_context.search import check_search, search_attention_patterns
-    from ..pipelines.loading import is_pipeline, read_blueprint
+    from ..pipelines.loading import is_pipeline, open_pipeline
 
     # Everything is checked on the model without its weights, which can take hours to download.
     text = read_text(arguments.text.expanduser())
@@ -40,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     folder = source.open()
     load: Callable[..., object]
     if is_pipeline(folder):
-        load, empty = UnifiedPipeline.from_pretrained, read_blueprint(source).pipeline
+        load, empty = UnifiedPipeline.from_pretrained, open_pipeline(source, LoadOptions()).pipeline
         tokenizer = empty.tokenizer
     else:
         load, empty = load_streamed, empty_causal_lm(folder, None)

@@ -7,7 +7,6 @@ from typing import Any
 from .limits import check_characters
 
 PLACEHOLDER = "<image>"
-Messages = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Conversation:
     system: str | None = None
 
     @property
-    def pictures(self) -> list[ImageRef]:
+    def images(self) -> list[ImageRef]:
         return [part for turn in self.turns for part in turn.parts if isinstance(part, ImageRef)]
 
     @property

@@ -1,78 +1,102 @@
-"""The denoise loop."""
+"""Denoise a batch of images, from noise to pixels."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..parallel.ranks import Ranks
 from .diffusion_head import DiffusionHead
-from .guidance import Guidance
+from .events import DenoisingStarted, ImagesDecoded, StepEnded
+from .guidance import Branch, Guidance
+from .job import END_OF_STEP, Steps
 from .output import not_finite
-from .prediction import Predictor, branch_owners
+from .prediction import Predictor, branch_ranks
 from .prefix import Prefix
+from .runner import ModelRunner
 from .schedule import Schedule
 from .step_cache import Moment, StepCacheSettings
-from .template import Branch
 
-StepCallback = Callable[[Any, int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
+# (step, timestep, tensors) -> the tensors to replace. It is diffusers' callback, with the pipeline filled in.
+BoundCallback = Callable[[int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
 
 
 @dataclass(frozen=True)
 class Denoiser:
     """The settings of one call's denoising."""
 
-    pipeline: Any
+    runner: ModelRunner
     schedule: Schedule
     guidance: Guidance
-    callback: StepCallback | None
-    step_cache: StepCacheSettings | None = None
+    step_cache: StepCacheSettings | None
+    callback: BoundCallback | None
+    interrupt: threading.Event
 
     @property
     def branches(self) -> list[Branch]:
         """Those that any step needs."""
-        needed = {branch for time in self.schedule.times for branch in self.guidance.weights(time)}
+        needed: set[Branch] = set()
+        for time in self.schedule.times:
+            needed.update(self.guidance.weights(time))
         return [branch for branch in Branch if branch in needed]
 
-    def local_branches(self, ranks: Ranks) -> list[Branch]:
-        owners = branch_owners(self.branches, ranks.guidance)
-        return [branch for branch, rank in owners.items() if rank == ranks.guidance.rank]
+    @property
+    def local_branches(self) -> list[Branch]:
+        """Those that this rank computes."""
+        group = self.runner.ranks.guidance
+        return [branch for branch, rank in branch_ranks(self.branches, group).items() if rank == group.rank]
 
-    def run(
+    def denoise(
         self,
-        canvas: DiffusionHead,
+        head: DiffusionHead,
         noise: Tensor,
         prefixes: Mapping[Branch, Sequence[Prefix]],
         generators: Sequence[torch.Generator | None],
-    ) -> Tensor:
-        """Denoise a batch to pixels, with one pass over the weights a step for all items and branches."""
-        schedule, stepper, ranks = self.schedule, self.schedule.start(generators), canvas.runner.ranks
+    ) -> Steps[Tensor]:
+        """The pixels. A step is one pass for all images and branches. Each branch has a prefix for each image."""
+        schedule = self.schedule
+        ranks = self.runner.ranks
         settings = (noise.shape, schedule.sigmas, self.guidance, self.step_cache)
         ranks.check_same(settings, "another size, schedule, guidance or step cache")
-        latents = canvas.from_noise(ranks.world.first_tensor(noise))
-        predictor = Predictor(canvas, prefixes, self.branches, self.step_cache)
-        with self.pipeline.progress_bar(total=len(schedule.timesteps)) as progress:
-            for step, timestep in enumerate(schedule.timesteps):
-                weights = self.guidance.weights(schedule.times[step])
-                moment = Moment(schedule.sigmas[step], is_last=step + 1 == len(schedule.timesteps))
-                velocities = predictor.velocities(latents, moment, schedule.sigmas[step + 1], [*weights])
-                if not velocities.isfinite().all():
-                    raise not_finite(f"prediction at step {step}")
-                latents = stepper.step(self.guidance.combine(weights, velocities, step), timestep, latents)
-                if self.callback is not None:
-                    changed = self.callback(self.pipeline, step, timestep, {"latents": latents})
-                    latents = (changed or {}).get("latents", latents)
-                latents = end_step_together(self.pipeline, ranks, latents)
-                progress.update()
-                if self.pipeline.interrupt:
-                    break
-        return canvas.to_pixels(latents)
+        latents = head.from_noise(ranks.world.first_tensor(noise))
+        stepper = schedule.start(generators)
+        predictor = Predictor(self.runner, head, prefixes, self.branches, self.step_cache)
+        steps = len(schedule.timesteps)
+        yield DenoisingStarted(steps)
+        yield END_OF_STEP
+
+        for step, timestep in enumerate(schedule.timesteps):
+            weights = self.guidance.weights(schedule.times[step])
+            moment = Moment(schedule.sigmas[step], is_last=step == steps - 1)
+            velocities = yield from predictor.velocities(latents, moment, schedule.sigmas[step + 1], list(weights))
+            if not velocities.isfinite().all():
+                raise not_finite(f"prediction at step {step}")
+            velocity = self.guidance.combine(weights, velocities, step)
+            latents = stepper.step(velocity, timestep, latents)
+            latents = self._end_step(step, timestep, latents)
+            stops_here = any_rank_interrupted(ranks, self.interrupt.is_set())
+            latents = ranks.world.first_tensor(latents)  # the ranks' generators and callbacks may differ
+            yield StepEnded(step, latents)
+            if stops_here:
+                self.interrupt.set()
+                break
+            yield END_OF_STEP
+
+        pixels = head.to_pixels(latents)
+        yield ImagesDecoded(pixels)
+        return pixels
+
+    def _end_step(self, step: int, timestep: Tensor, latents: Tensor) -> Tensor:
+        if self.callback is None:
+            return latents
+        changes = self.callback(step, timestep, {"latents": latents}) or {}
+        return changes.get("latents", latents)
 
 
-def end_step_together(pipeline: Any, ranks: Ranks, latents: Tensor) -> Tensor:
-    """Every rank goes on from the first one's latents, whatever its generator and callback did. Any may stop all."""
-    if ranks.world.size > 1:
-        pipeline._interrupt = bool(ranks.control.sum(torch.tensor([int(pipeline.interrupt)], device="cpu")))
-    return ranks.world.first_tensor(latents)
+def any_rank_interrupted(ranks: Ranks, interrupted: bool) -> bool:
+    """Any rank may stop all of them."""
+    if ranks.world.size == 1:
+        return interrupted
+    return bool(ranks.control.sum(torch.tensor([int(interrupted)], device="cpu")))

@@ -1,30 +1,42 @@
-"""What a family must say about the picture being denoised."""
+"""What a family must say about the image that is being denoised."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from .prefix import ModelRunner, Prefix
-from .template import Size
+from ..layers.attention import Run
 
 
 @dataclass(frozen=True)
-class DiffusionHead(ABC):
-    """The way from noise to pixels, for pictures of one size. Latents are (n, channels, height, width), in float32."""
+class NoisyTokens:
+    """Images of one size, as the transformer's layers take them at one step."""
 
-    runner: ModelRunner
-    size: Size
+    hidden: Tensor  # (images, tokens, hidden size)
+    offsets: Tensor  # (tokens, axes) on the CPU, relative to the end of the prefix
+    runs: tuple[Run, ...]  # which of the tokens see each other
+
+
+class DiffusionHead(ABC):
+    """The way into the transformer's layers and out again. Latents are (images, channels, height, width), in float32.
+
+    The noise level `sigma` runs from 1 for pure noise to 0 for the clean image.
+    """
 
     def from_noise(self, noise: Tensor) -> Tensor:
         """The starting latents, from standard normal noise."""
         return noise
 
     @abstractmethod
-    def velocities(self, latents: Tensor, sigma: float, next_sigma: float, prefixes: Sequence[Prefix]) -> Tensor:
-        """d latents / d sigma, as (branches, *latents.shape), from one pass. `prefixes` lists a branch at a time."""
+    def embed(self, latents: Tensor, sigma: float, next_sigma: float) -> NoisyTokens: ...
+
+    @abstractmethod
+    def predict(self, hidden: Tensor, latents: Tensor, sigma: float) -> Tensor:
+        """The velocity, d latents / d sigma, as (branches, *latents.shape).
+
+        `hidden` is the last layer's output, (branches * images, tokens, hidden size), a guidance branch at a time.
+        """
 
     def to_pixels(self, latents: Tensor) -> Tensor:
-        """(n, 3, height, width), nominally in [-1, 1]"""
+        """(images, 3, height, width), nominally in [-1, 1]"""
         return latents

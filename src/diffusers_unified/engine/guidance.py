@@ -2,15 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .arguments import one_of, real_number, warn
-from .template import Branch
+from .params import GenerationParams
 
 _EPSILON = 1e-8
+
+
+class Branch(Enum):
+    """The prompts whose predictions guidance compares."""
+
+    CONDITIONAL = "conditional"
+    IMAGE_ONLY = "image only"
+    UNCONDITIONAL = "unconditional"
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,15 @@ class Guidance:
     norm: str = "none"
     interval: Sequence[float] = (0.0, 1.0)  # in time, which runs from 0 at pure noise to 1 at the picture
     cell: int = 1  # the side of one token's square of the latents
+
+    @classmethod
+    def from_params(
+        cls, params: GenerationParams, scale: float, image_scale: float | None = None, cell: int = 1
+    ) -> "Guidance":
+        """With the call's norm and interval, and the scales that the family has settled on."""
+        norm = "none" if params.guidance_norm is None else params.guidance_norm
+        interval = (0.0, 1.0) if params.guidance_interval is None else params.guidance_interval
+        return cls(scale, image_scale, norm, interval, cell)
 
     def __post_init__(self) -> None:
         real_number(self.scale, "guidance_scale")

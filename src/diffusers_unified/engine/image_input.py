@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from .arguments import warn
 from .limits import MAX_INPUT_PIXELS
-from .template import Size
+from .sizes import Size
 
 MAX_ASPECT_RATIO = 200
 _MAX_DOWNLOAD_BYTES = 256 * 2**20

@@ -1,17 +1,23 @@
 """The standard normal noise that pictures start from."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .template import Size
+from .sizes import Size
+
+
+class LatentFormat(NamedTuple):
+    channels: int
+    downscale: int  # the pixels a side that one position of the latents covers
 
 
 class Noise:
     """Hands out the rows of the caller's `latents` in order, or else draws fresh noise."""
 
-    def __init__(self, latents: Any, channels: int, downscale: int) -> None:
+    def __init__(self, latents: Tensor | None, format: LatentFormat) -> None:
+        channels, downscale = format
         if latents is not None and not (isinstance(latents, Tensor) and latents.ndim == 4):
             raise ValueError(f"`latents` must be a tensor of shape (pictures, {channels}, height, width).")
         self.latents: Tensor | None = latents

@@ -1,77 +1,97 @@
-"""One step's velocities: from the step cache where it can, and with each branch on its own rank."""
+"""One step's velocities: from the step cache where it can, and with each guidance branch on its own rank."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 from torch import Tensor
 
-from ..layers.attention import Run
+from ..layers.forward_batch import ALL_LAYERS
 from ..parallel.group import Group
-from .diffusion_head import DiffusionHead
-from .prefix import ModelRunner, Prefix
-from .step_cache import TAYLOR, Moment, Row, StepCache, StepCacheSettings, take
-from .template import Branch
+from .diffusion_head import DiffusionHead, NoisyTokens
+from .guidance import Branch
+from .job import Steps
+from .prefix import Prefix
+from .runner import ModelRunner
+from .step_cache import TAYLOR, FirstBlockCache, Moment, StepCacheSettings, TaylorCache, take
+
+_FIRST_LAYER = slice(1)
+_LATER_LAYERS = slice(1, None)
+
+Row = tuple[Branch, int]  # and the index of an image
 
 
-def branch_owners(branches: Sequence[Branch], group: Group) -> dict[Branch, int]:
+def branch_ranks(branches: Sequence[Branch], group: Group) -> dict[Branch, int]:
     """In the order of the ranks, and the same at every step: a branch's caches lie on its rank."""
     return {branch: index * group.size // len(branches) for index, branch in enumerate(branches)}
 
 
 class Predictor:
-    """For one run. `prefixes` needs only this rank's branches."""
+    """For one run from noise to image. `prefixes` needs only this rank's branches."""
 
     def __init__(
         self,
-        canvas: DiffusionHead,
+        runner: ModelRunner,
+        head: DiffusionHead,
         prefixes: Mapping[Branch, Sequence[Prefix]],
         branches: Sequence[Branch],
-        settings: StepCacheSettings | None,
+        step_cache: StepCacheSettings | None,
     ) -> None:
-        ranks = canvas.runner.ranks
-        self.canvas, self.prefixes, self.group = canvas, prefixes, ranks.guidance
-        self.owners = branch_owners(branches, self.group)
-        self.forecasts = self.first_block = None
-        if settings and settings.method == TAYLOR:
-            self.forecasts = StepCache(settings, ranks.control)
-        elif settings:
-            self.first_block = StepCache(settings, ranks.branch_control)
+        self.runner = runner
+        self.head = head
+        self.prefixes = prefixes
+        self.group = runner.ranks.guidance
+        self.branch_ranks = branch_ranks(branches, self.group)
+        self.taylor_cache: TaylorCache | None = None
+        self.first_block_cache: FirstBlockCache | None = None
+        if step_cache and step_cache.method == TAYLOR:
+            self.taylor_cache = TaylorCache(step_cache, runner.ranks.control)
+        elif step_cache:
+            self.first_block_cache = FirstBlockCache(step_cache, runner.ranks.branch_control)
 
-    def velocities(self, latents: Tensor, moment: Moment, next_sigma: float, branches: Sequence[Branch]) -> Tensor:
+    def velocities(
+        self, latents: Tensor, moment: Moment, next_sigma: float, branches: Sequence[Branch]
+    ) -> Steps[Tensor]:
         """(branches, *latents.shape)"""
-        compute = partial(self._compute, latents, moment, next_sigma, branches)
-        if self.forecasts is None:
-            return compute(list(range(len(latents))))
-        return self.forecasts.predict(branches, len(latents), moment, compute)
+        cache = self.taylor_cache
+        if cache is None:
+            return (yield from self._compute(latents, moment, next_sigma, branches, list(range(len(latents)))))
+        stale = cache.stale_images(branches, len(latents), moment)
+        computed = None
+        if stale:
+            computed = yield from self._compute(take(latents, stale), moment, next_sigma, branches, stale)
+        return cache.complete(branches, len(latents), moment, stale, computed)
 
     def _compute(
-        self, latents: Tensor, moment: Moment, next_sigma: float, branches: Sequence[Branch], items: list[int]
-    ) -> Tensor:
-        latents, canvas = take(latents, items), self.canvas
-        owners = [self.owners[branch] for branch in branches]
-        rows = [(branch, item) for branch in branches if self.owners[branch] == self.group.rank for item in items]
-        if self.first_block is not None:
-            canvas = replace(canvas, runner=_FirstBlockRunner(canvas.runner, self.first_block, rows, moment))
-        if rows:
-            prefixes = [self.prefixes[branch][item] for branch, item in rows]
-            own = canvas.velocities(latents, moment.sigma, next_sigma, prefixes)
+        self, latents: Tensor, moment: Moment, next_sigma: float, branches: Sequence[Branch], images: list[int]
+    ) -> Steps[Tensor]:
+        """`images` says which of the run's images the `latents` are."""
+        local = [branch for branch in branches if self.branch_ranks[branch] == self.group.rank]
+        if local:
+            tokens = self.head.embed(latents, moment.sigma, next_sigma)
+            tokens = replace(tokens, hidden=tokens.hidden.repeat(len(local), 1, 1))
+            rows = [(branch, image) for branch in local for image in images]
+            hidden = yield from self._run_layers(rows, tokens, moment)
+            velocities = self.head.predict(hidden, latents, moment.sigma)
         else:
-            own = latents.new_empty(0, *latents.shape)
-        return self.group.gather(own, 0, [owners.count(rank) for rank in range(self.group.size)])
+            for layers in [ALL_LAYERS] if self.first_block_cache is None else [_FIRST_LAYER, _LATER_LAYERS]:
+                yield from self.runner.idle(layers)
+            velocities = latents.new_empty(0, *latents.shape)
+        ranks = [self.branch_ranks[branch] for branch in branches]
+        branches_by_rank = [ranks.count(rank) for rank in range(self.group.size)]
+        return self.group.gather(velocities, 0, branches_by_rank)
 
+    def _run_layers(self, rows: Sequence[Row], tokens: NoisyTokens, moment: Moment) -> Steps[Tensor]:
+        prefixes = [self.prefixes[branch][image] for branch, image in rows]
+        cache = self.first_block_cache
+        if cache is None:
+            return (yield from self.runner.denoise(prefixes, tokens, ALL_LAYERS))
 
-class _FirstBlockRunner(ModelRunner):
-    """Runs the layers after the first only for the rows that need them."""
-
-    def __init__(self, runner: ModelRunner, cache: StepCache, rows: Sequence[Row], moment: Moment) -> None:
-        super().__init__(runner.model, runner.device)
-        self.cache, self.rows, self.moment = cache, rows, moment
-
-    def denoise(self, prefixes: Sequence[Prefix], hidden: Tensor, offsets: Tensor, runs: tuple[Run, ...]) -> Tensor:
-        first = self.run_layers(slice(1), prefixes, hidden, offsets, runs)
-
-        def run_others(stale: list[int]) -> Tensor:
-            return self.run_layers(slice(1, None), [prefixes[i] for i in stale], take(first, stale), offsets, runs)
-
-        return self.cache.after_first_block(self.rows, self.moment, hidden, first, run_others)
+        after_first = yield from self.runner.denoise(prefixes, tokens, _FIRST_LAYER)
+        stale = cache.stale_rows(rows, moment, tokens.hidden, after_first)
+        computed = None
+        if stale:
+            stale_tokens = replace(tokens, hidden=take(after_first, stale))
+            computed = yield from self.runner.denoise([prefixes[row] for row in stale], stale_tokens, _LATER_LAYERS)
+        else:
+            yield from self.runner.idle(_LATER_LAYERS)
+        return cache.complete(rows, moment, after_first, stale, computed)

@@ -1,10 +1,15 @@
-"""The size of the picture to draw."""
+"""The size of the image to generate."""
 
 import math
+from typing import NamedTuple
 
 from .arguments import warn, whole_number
 from .limits import check_pixels
-from .template import Size
+
+
+class Size(NamedTuple):
+    height: int
+    width: int
 
 
 def requested_size(height: int | None, width: int | None, aspect: float, cell: int) -> Size | None:

@@ -1,7 +1,11 @@
-"""Forecast the transformer's work at steps where it changes little."""
+"""Forecast the transformer's work at steps where it changes little.
+
+A cache belongs to one run from noise to image. At each step it is asked what is stale, the caller computes just that,
+and `complete` fills in the rest. No image's result depends on the others in its batch.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,12 +14,12 @@ from torch import Tensor
 from ..parallel.group import NO_OTHERS, Group
 from .arguments import one_of, real_number, whole_number
 
-TAYLOR, FIRST_BLOCK = "taylor", "first-block"
+TAYLOR = "taylor"
+FIRST_BLOCK = "first-block"
 _THRESHOLDS = {TAYLOR: 0.05, FIRST_BLOCK: 0.1}
 
-Row = tuple[Hashable, int]  # a guidance branch, and an item of the batch
-Ratio = tuple[Tensor, Tensor]  # apart, so that ranks can add up theirs
-Compute = Callable[[list[int]], Tensor]
+Row = tuple[Hashable, int]  # a guidance branch, and an image of the batch
+Ratio = tuple[Tensor, Tensor]  # numerator and denominator, kept apart so that ranks can add up theirs
 
 
 @dataclass(frozen=True)
@@ -30,30 +34,12 @@ class StepCacheSettings:
     threshold: float
     max_skipped_steps: int
 
-
-class StepCaching:
-    """The switch, for a pipeline. What the cache learns belongs to one run, and is never kept here."""
-
-    _step_cache: StepCacheSettings | None = None
-
-    def enable_step_cache(
-        self, method: str = TAYLOR, *, threshold: float | None = None, max_skipped_steps: int = 6
-    ) -> None:
-        """Trade a little fidelity for speed. See docs/step-cache.md.
-
-        Args:
-            method: "taylor" forecasts the whole prediction, and touches no weight at a skipped step. "first-block"
-                runs one block, and forecasts the others if its output has changed little.
-            threshold: The relative error, or change, from which a step is computed. At 0 all are.
-            max_skipped_steps: The most in a row.
-        """
+    @classmethod
+    def checked(cls, method: str, threshold: float | None, max_skipped_steps: int) -> "StepCacheSettings":
         one_of(method, "method", tuple(_THRESHOLDS))
-        threshold = real_number(_THRESHOLDS[method] if threshold is None else threshold, "threshold", 0)
-        settings = StepCacheSettings(method, threshold, whole_number(max_skipped_steps, "max_skipped_steps"))
-        self._step_cache = settings if threshold else None
-
-    def disable_step_cache(self) -> None:
-        self._step_cache = None
+        if threshold is None:
+            threshold = _THRESHOLDS[method]
+        return cls(method, real_number(threshold, "threshold", 0), whole_number(max_skipped_steps, "max_skipped_steps"))
 
 
 class Trend:
@@ -71,12 +57,14 @@ class Trend:
         if self.sigmas and sigma != self.sigmas[0]:
             change = value - self.value
             if len(self.sigmas) > 1:
-                gap, earlier_gap = sigma - self.sigmas[0], self.sigmas[0] - self.sigmas[1]
+                gap = sigma - self.sigmas[0]
+                earlier_gap = self.sigmas[0] - self.sigmas[1]
                 missed = change.sub(self.change, alpha=gap / earlier_gap)
-                self.curvature = _size(missed) / abs(gap * (gap + earlier_gap)), _size(value)
+                self.curvature = _l1_norm(missed) / abs(gap * (gap + earlier_gap)), _l1_norm(value)
             self.change = change
         self.sigmas = list(dict.fromkeys([sigma, *self.sigmas]))[:3]
-        self.value, self.skipped = value.clone(), 0  # a view would keep the whole batch alive
+        self.value = value.clone()  # a view would keep the whole batch alive
+        self.skipped = 0
 
     def forecast(self, sigma: float) -> Tensor:
         self.skipped += 1
@@ -86,62 +74,102 @@ class Trend:
         """The next term of the series, which the forecast leaves out."""
         if self.curvature is None:
             return None
-        return self.curvature[0] * abs((sigma - self.sigmas[0]) * (sigma - self.sigmas[1])), self.curvature[1]
+        curvature, norm = self.curvature
+        return curvature * abs((sigma - self.sigmas[0]) * (sigma - self.sigmas[1])), norm
 
     def probe_change(self, probe: Tensor) -> Ratio | None:
-        return None if self.probe is None or len(self.sigmas) < 2 else (_size(probe - self.probe), _size(self.probe))
+        if self.probe is None or len(self.sigmas) < 2:
+            return None
+        return _l1_norm(probe - self.probe), _l1_norm(self.probe)
 
 
-def _size(values: Tensor) -> Tensor:
+def _l1_norm(values: Tensor) -> Tensor:
     return values.abs().sum(dtype=torch.float32)
 
 
 def take(batch: Tensor, indexes: list[int]) -> Tensor:
     """`indexes` ascend."""
-    return batch if len(indexes) == len(batch) else torch.stack([batch[index] for index in indexes])
+    if len(indexes) == len(batch):
+        return batch
+    return torch.stack([batch[index] for index in indexes])
 
 
-class StepCache:
-    """The state of one run from noise to picture. No item's result depends on the others in its batch."""
-
+class _StepCache:
     def __init__(self, settings: StepCacheSettings, deciders: Group, holders: Group = NO_OTHERS) -> None:
         """The first of the `deciders` decides for all. The `holders` each see a stretch of a row's tokens."""
-        self.settings, self.deciders, self.holders = settings, deciders, holders
+        self.settings = settings
+        self.deciders = deciders
+        self.holders = holders
         self.trends: dict[Row, Trend] = defaultdict(Trend)
 
-    def predict(self, branches: Sequence[Hashable], items: int, moment: Moment, compute: Compute) -> Tensor:
-        """(branches, items, ...), with `compute` giving the same for the items that cannot be forecast.
+    def _stale(self, rows: Sequence[Row], moment: Moment, errors: Sequence[Ratio | None]) -> list[int]:
+        """The indexes of the rows that must be computed."""
+        most_skipped = 0 if moment.is_last else self.settings.max_skipped_steps
+        candidates = {}
+        for index, (row, error) in enumerate(zip(rows, errors, strict=True)):
+            if error is not None and self.trends[row].skipped < most_skipped:
+                candidates[index] = torch.stack(error)
+        skips = [False] * len(rows)
+        if candidates:
+            ratios = self.holders.sum(torch.stack(list(candidates.values()))).tolist()  # one read back for all
+            for index, (difference, norm) in zip(candidates, ratios, strict=True):
+                skips[index] = difference < self.settings.threshold * norm
+        agreed = self.deciders.first_numbers(skips)
+        return [index for index, skip in enumerate(agreed) if not skip]
 
-        An item's branches skip together: guidance amplifies their difference, in which like errors cancel.
-        """
-        trends = [self.trends[branch, item] for branch in branches for item in range(items)]
-        stale = self._stale(trends, moment, [trend.forecast_error(moment.sigma) for trend in trends])
-        chosen = sorted({index % items for index in stale})
-        stale = [index for index in range(len(trends)) if index % items in chosen]
-        computed = dict(zip(stale, compute(chosen).flatten(0, 1), strict=True)) if stale else {}
-        return _complete(trends, moment.sigma, computed).unflatten(0, (len(branches), items))
+    def _record_or_forecast(self, rows: Sequence[Row], sigma: float, computed: dict[Row, Tensor]) -> Tensor:
+        values = []
+        for row in rows:
+            if row in computed:
+                self.trends[row].record(sigma, computed[row])
+                values.append(computed[row])
+            else:
+                values.append(self.trends[row].forecast(sigma))
+        return torch.stack(values)
 
-    def after_first_block(
-        self, rows: Sequence[Row], moment: Moment, before: Tensor, after: Tensor, run_others: Compute
+
+class TaylorCache(_StepCache):
+    """Forecasts the whole prediction, so that a skipped step touches no weight."""
+
+    def stale_images(self, branches: Sequence[Hashable], images: int, moment: Moment) -> list[int]:
+        """An image's branches skip together: guidance amplifies their difference, in which like errors cancel."""
+        rows = _rows(branches, range(images))
+        errors = [self.trends[row].forecast_error(moment.sigma) for row in rows]
+        return sorted({index % images for index in self._stale(rows, moment, errors)})
+
+    def complete(
+        self, branches: Sequence[Hashable], images: int, moment: Moment, stale: list[int], computed: Tensor | None
     ) -> Tensor:
-        """The last block's output, from the first one's input and output. `run_others` gives it for some rows."""
-        trends, probes = [self.trends[row] for row in rows], after - before.to(after.device)
-        stale = self._stale(trends, moment, [trend.probe_change(p) for trend, p in zip(trends, probes, strict=True)])
+        """(branches, images, ...), from `computed`, which is (branches, stale images, ...)."""
+        by_row = {}
+        if computed is not None:
+            by_row = dict(zip(_rows(branches, stale), computed.flatten(0, 1), strict=True))
+        values = self._record_or_forecast(_rows(branches, range(images)), moment.sigma, by_row)
+        return values.unflatten(0, (len(branches), images))
+
+
+class FirstBlockCache(_StepCache):
+    """Forecasts what the later blocks add, for the rows to which the first block adds much the same as before."""
+
+    def stale_rows(self, rows: Sequence[Row], moment: Moment, before: Tensor, after: Tensor) -> list[int]:
+        """`before` and `after` are the first block's input and output."""
+        probes = after - before.to(after.device)
+        errors = [self.trends[row].probe_change(probe) for row, probe in zip(rows, probes, strict=True)]
+        stale = self._stale(rows, moment, errors)
         for index in stale:
-            trends[index].probe = probes[index].clone()
-        added = run_others(stale).to(after.device) - take(after, stale) if stale else ()
-        return after + _complete(trends, moment.sigma, dict(zip(stale, added, strict=True)))
+            self.trends[rows[index]].probe = probes[index].clone()
+        return stale
 
-    def _stale(self, trends: Sequence[Trend], moment: Moment, errors: Sequence[Ratio | None]) -> list[int]:
-        limit, skips = 0 if moment.is_last else self.settings.max_skipped_steps, [False] * len(trends)
-        if open_rows := {i: error for i, error in enumerate(errors) if error and trends[i].skipped < limit}:
-            sums = self.holders.sum(torch.stack([torch.stack(error) for error in open_rows.values()]))
-            for index, (difference, size) in zip(open_rows, sums.tolist(), strict=True):  # one read back for all
-                skips[index] = difference < self.settings.threshold * size
-        return [index for index, skip in enumerate(self.deciders.first_numbers(skips)) if not skip]
+    def complete(
+        self, rows: Sequence[Row], moment: Moment, after: Tensor, stale: list[int], computed: Tensor | None
+    ) -> Tensor:
+        """The last block's output for all rows, from `computed`, which is that for the stale ones."""
+        by_row = {}
+        if computed is not None:
+            added = computed.to(after.device) - take(after, stale)
+            by_row = dict(zip([rows[index] for index in stale], added, strict=True))
+        return after + self._record_or_forecast(rows, moment.sigma, by_row)
 
 
-def _complete(trends: Sequence[Trend], sigma: float, computed: dict[int, Tensor]) -> Tensor:
-    for index, value in computed.items():
-        trends[index].record(sigma, value)
-    return torch.stack([computed[i] if i in computed else trend.forecast(sigma) for i, trend in enumerate(trends)])
+def _rows(branches: Sequence[Hashable], images: Sequence[int]) -> list[Row]:
+    return [(branch, image) for branch in branches for image in images]

@@ -3,27 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from .conversation import Conversation
+from .guidance import Branch
+from .params import Think
 from .prefix import Item
+from .sizes import Size
 from .text_codec import TextCodec
-
-Think = bool | Literal["recaption"]
-
-
-class Size(NamedTuple):
-    height: int
-    width: int
-
-
-class Branch(Enum):
-    """The prefixes that guidance compares."""
-
-    CONDITIONAL = "conditional"
-    IMAGE_ONLY = "image only"
-    UNCONDITIONAL = "unconditional"
 
 
 @dataclass(frozen=True)
@@ -35,12 +22,19 @@ class StopConditions:
     forced: Mapping[int, int] = field(default_factory=dict)  # the token that follows the first use of another
 
 
+class TextPrompt(NamedTuple):
+    """A sequence that a text follows, and what ends that text."""
+
+    items: list[Item]
+    stopping: StopConditions
+
+
 @dataclass(frozen=True)
 class PromptTemplate(ABC):
-    """Lays out the sequences of one pipeline call."""
+    """Lays out the sequences of one call."""
 
     codec: TextCodec
-    pictures: Sequence[Sequence[Item]]  # each input picture as it stands in a sequence, with its markers
+    images: Sequence[Sequence[Item]]  # each input image as it stands in a sequence, with its markers
     system: str  # unless the conversation has its own
     think: Think
     negative_prompt: str = ""
@@ -49,29 +43,30 @@ class PromptTemplate(ABC):
         return self.system if conversation.system is None else conversation.system
 
     @abstractmethod
-    def question(self, conversation: Conversation) -> tuple[list[Item], StopConditions]:
-        """The sequence that a text answer follows."""
+    def answer_prompt(self, conversation: Conversation) -> TextPrompt:
+        """What a text answer follows."""
 
     @abstractmethod
-    def thinking(self, conversation: Conversation) -> tuple[list[Item], StopConditions]:
-        """The sequence that the thought before a picture follows."""
+    def thought_prompt(self, conversation: Conversation) -> TextPrompt:
+        """What the thought before an image follows."""
 
     @abstractmethod
-    def drawing(self, conversation: Conversation, thought: Sequence[int], size: Size, branch: Branch) -> list[Item]:
-        """The sequence that the picture being denoised follows."""
+    def image_prompt(
+        self, conversation: Conversation, thought: Sequence[int], size: Size, branch: Branch
+    ) -> list[Item]:
+        """What the image that is being denoised follows, in one guidance branch."""
+
+    def size_prompt(self, conversation: Conversation, thought: Sequence[int]) -> tuple[list[Item], Mapping[int, Size]]:
+        """For a family that chooses the size: what the choice follows, and the tokens that name a size."""
+        raise NotImplementedError
 
     @abstractmethod
-    def answer_text(self, tokens: Sequence[int]) -> str: ...
+    def answer_text(self, tokens: Sequence[int]) -> str:
+        """A decoded answer as the user gets it."""
 
     def answer_tokens(self, text: str) -> list[Item]:
-        """An answer as the model would write it."""
+        """An answer as the model would decode it."""
         return self.codec.encode(self.codec.reply(text))
 
     def thought_text(self, tokens: Sequence[int]) -> str:
         return self.codec.decode(tokens, keep_special=True)
-
-    def size_question(
-        self, conversation: Conversation, thought: Sequence[int]
-    ) -> tuple[list[Item], Mapping[int, Size]]:
-        """For a family that chooses the size: the sequence that the choice follows, and the tokens that name one."""
-        raise NotImplementedError

@@ -14,15 +14,7 @@ _numbers = count()
 _open: dict[int, "LayerAttention"] = {}
 
 
-def compile_blocks(model: Any, options: dict[str, Any]) -> None:
-    compile_each(repeated_blocks(model), **options)
-
-
-def repeated_blocks(model: Any) -> list[nn.Module]:
-    return [module for module in model.modules() if type(module).__name__ in model._repeated_blocks]
-
-
-def compile_each(blocks: list[nn.Module], **options: Any) -> None:
+def compile_blocks(blocks: list[nn.Module], **options: Any) -> None:
     weights = (pair for block in blocks for pair in block.named_parameters())
     if any(weight.is_meta and ".experts." not in name for name, weight in weights):
         raise ValueError(

@@ -1,84 +1,88 @@
 """`load_streamed`: any transformers language model, on the memory that there is."""
 
 import os
+import warnings
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from ..checkpoints.hub import Repository
 from ..checkpoints.settings import Settings
-from ..memory import stacked_experts
+from ..layers.model_plan import declare_plan, plan_of
 from ..memory.forecast import Workload, reserved_bytes
-from ..memory.placement import Only, place, plan_before_download, plan_placement
-from ..memory.plan import PlacementPlan
-from ..memory.units import Kind
+from ..memory.stacked_experts import stacked_layers
 from ..quantization.calibration import calibrate_language_model
 from ..quantization.config import QuantizationConfig
-from ..quantization.packing import WeightQuantizer
 from ..quantization.stored import check_quantization
-from .component import refuse_unknown_options, resolve_dtype, set_dtype, take_quantizer
-from .transformers_source import read_contents
+from .empty import set_dtype
+from .loader import load
+from .options import DeviceMapArgument, DTypeArgument, LoadOptions, MaxMemoryArgument, refuse_unknown_options
+from .transformers_source import TransformersSource
 
 
 def load_streamed(
     pretrained_model_name_or_path: str | os.PathLike[str],
     *,
-    max_memory: dict[int | str, int | str] | None = None,
-    dtype: torch.dtype | str | None = None,
-    device_map: Any = "auto",
+    max_memory: MaxMemoryArgument = None,
+    dtype: DTypeArgument = None,
+    device_map: DeviceMapArgument = "auto",
     **options: Any,
-) -> Any:
-    """The ordinary transformers model, with whatever does not fit read from the checkpoint as it is needed.
+) -> PreTrainedModel:
+    """Load a language model of transformers, and read whatever does not fit from the checkpoint as it is needed.
 
-    `options` are the Hub's, `quantization_config`, `torch_dtype` and `attn_implementation`.
+    Of a mixture of experts, only the experts that a token is routed to are read.
+
+    Args:
+        pretrained_model_name_or_path: A folder or a Hub id, with safetensors weights.
+        max_memory: The bytes of weights that each device may hold, such as `{"cpu": "900MB"}` or
+            `{0: "20GiB", "cpu": "48GiB"}`. By default, what is free, less the room for activations.
+        dtype: float32, bfloat16 or float16. By default, the checkpoint's.
+        device_map: "auto", one device, or a dict from module names to devices and "disk".
+        **options: The Hub's arguments (`revision`, `token`, `cache_dir`, `local_files_only`, `force_download`,
+            `subfolder`), `quantization_config`, `torch_dtype` and `attn_implementation`.
+
+    Returns:
+        The ordinary transformers model, in evaluation mode.
+
+    Example:
+        >>> model = load_streamed("ibm-granite/granite-3.1-1b-a400m-instruct", max_memory={"cpu": "900MB"})
+        >>> model.generate(input_ids, max_new_tokens=32)
     """
-    source = Repository.take_from(pretrained_model_name_or_path, options)
-    dtype, attention = resolve_dtype(dtype, options.pop("torch_dtype", None)), options.pop("attn_implementation", None)
-    quantizer = take_quantizer(options)
+    repository = Repository.take_from(pretrained_model_name_or_path, options)
+    load_options = LoadOptions.take_from(dtype, device_map, max_memory, options)
+    attention = options.pop("attn_implementation", None)
     refuse_unknown_options(options)
-    folder = source.open()
-    model = empty_causal_lm(folder, dtype, attention)
-    reserve = reserved_bytes(model.config.get_text_config(), model.dtype.itemsize, Workload())
-    if source.lacks_weights([folder]):
-        trial = partial(read_contents, empty_causal_lm(folder, dtype), folder, source.header_reader(folder))
-        plan_before_download(
-            lambda: trial(quantizer and WeightQuantizer(quantizer.config)).units, device_map, max_memory, reserve
-        )
-    source.fetch_weights(folder, [folder])
-    contents = read_contents(model, folder, quantizer=quantizer)
-    plan = plan_placement(contents.units, device_map, max_memory, reserve)
-    _refuse_split_layers(plan)
-    if quantizer and quantizer.calibrates:
-        quantizer.activation_scales = calibrate(folder, quantizer.config, dtype, max_memory, Only(plan.device))
+    return load_causal_lm(repository, load_options, attention)
 
-    for name, stored in contents.buffers.items():
-        model.get_buffer(name).copy_(stored.read())
-    if any(unit.weights[0].index for unit in plan.streamed):
-        model.set_experts_implementation(stacked_experts.IMPLEMENTATION)
-    place({"": model}, contents.units, plan, quantizer.fill if quantizer else None)
-    if (folder / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(folder)
-    model.config.name_or_path = model.name_or_path = os.fspath(source.name)
+
+def load_causal_lm(repository: Repository, options: LoadOptions, attention: str | None = None) -> PreTrainedModel:
+    source = TransformersSource(repository, repository.open())
+    model = empty_causal_lm(source.folder, options.dtype_of(""), attention)
+    _warn_if_experts_stream_whole(model)
+    activation_bytes = reserved_bytes(model.config.get_text_config(), model.dtype.itemsize, Workload())
+    load({"": model}, source, options, activation_bytes=activation_bytes, calibrate=partial(calibrate, source.folder))
+    if (source.folder / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(source.folder)
+    model.config.name_or_path = model.name_or_path = os.fspath(repository.name)
     return model
 
 
-def calibrate(
-    folder: Path, config: QuantizationConfig, dtype: Any, max_memory: Any, device_map: Any = "auto"
-) -> dict[str, torch.Tensor]:
+def calibrate(folder: Path, config: QuantizationConfig, options: LoadOptions) -> dict[str, Tensor]:
     """On the original weights, which are let go afterwards."""
     if not any(folder.glob("tokenizer*")):
         raise FileNotFoundError(f"Calibration needs a tokenizer, but {folder} has none. Add its files.")
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    model = load_streamed(folder, dtype=dtype, max_memory=max_memory, device_map=device_map)
-    return calibrate_language_model(model, tokenizer, config)
+    return calibrate_language_model(load_causal_lm(Repository(folder), options), tokenizer, config)
 
 
-def empty_causal_lm(folder: Path, dtype: torch.dtype | None, attention: str | None = None) -> Any:
+def empty_causal_lm(folder: Path, dtype: torch.dtype | None, attention: str | None = None) -> PreTrainedModel:
     """With parameters on the meta device, and real buffers: the rotary tables are not in the checkpoint."""
     settings = Settings.read(folder / "config.json")
     check_quantization(settings)
@@ -92,11 +96,16 @@ def empty_causal_lm(folder: Path, dtype: torch.dtype | None, attention: str | No
             f"{str(error).splitlines()[0]} For SenseNova-U1 and HunyuanImage-3.0, use UnifiedPipeline."
         ) from None
     set_dtype(model, dtype)
+    # Some models outside the experts interface take their device from the embedding's weight.
+    declare_plan(model, replace(plan_of(model), stream_embeddings=bool(stacked_layers(model))))
     return model.eval()
 
 
-def _refuse_split_layers(plan: PlacementPlan) -> None:
-    streamed = {unit.module.rpartition(".")[0] for unit in plan.streamed if unit.weights[0].index}
-    for unit in plan.resident:
-        if unit.kind is Kind.EXPERT and (layer := unit.module.rpartition(".")[0]) in streamed:
-            raise ValueError(f"`device_map` splits the experts of {layer}, which are one tensor. Give them one place.")
+def _warn_if_experts_stream_whole(model: PreTrainedModel) -> None:
+    config = model.config.get_text_config()
+    routes_to_several = (getattr(config, "num_experts_per_tok", None) or 1) > 1
+    counts_experts = any(getattr(config, name, None) for name in ("num_local_experts", "num_experts"))
+    if (routes_to_several or counts_experts) and not stacked_layers(model):
+        warnings.warn(
+            f"{config.model_type} lacks transformers' experts interface, so layers stream whole.", stacklevel=1
+        )

@@ -3,9 +3,11 @@
 import copy
 import os
 import warnings
+from dataclasses import replace
 from typing import Any
 
 from ..layers.attention import PackedAttention
+from ..layers.forward_batch import ForwardBatch
 from .interface import IMPLEMENTATION, find_decoder, is_unified
 from .sparse import MIN_LENGTH, SparsePrefill, choose_prefill
 
@@ -65,13 +67,10 @@ class _OnUnified:
         self.hook = decoder.register_forward_pre_hook(self.before_pass, with_kwargs=True, prepend=True)
 
     def before_pass(self, _: Any, arguments: tuple, options: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        return tuple(map(self._sparse, arguments)), {key: self._sparse(value) for key, value in options.items()}
-
-    def _sparse(self, argument: Any) -> Any:
-        if isinstance(argument, PackedAttention) and argument.causal is None:
-            argument = copy.copy(argument)
-            argument.causal = self.prefill
-        return argument
+        batch: ForwardBatch = options["batch"]
+        if isinstance(batch.attention, PackedAttention) and batch.attention.causal is None:
+            batch = replace(batch, attention=PackedAttention(batch.attention.segments, self.prefill))
+        return arguments, {"batch": batch}
 
     def remove(self, _: Any) -> None:
         self.hook.remove()

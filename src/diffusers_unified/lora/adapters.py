@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from peft import LoraConfig
+from diffusers.utils.torch_utils import unwrap_module
+from peft import LoraConfig, PeftModel
 from peft.functional import delete_adapter, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
@@ -18,6 +19,12 @@ from .dialects import LowRankUpdate
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+
+
+def base_model(model: nn.Module) -> nn.Module:
+    """Without the wrappers of torch.compile and peft, which add a prefix to every name."""
+    model = unwrap_module(model)
+    return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def adaptable_layers(model: nn.Module) -> dict[str, nn.Module]:

@@ -13,12 +13,11 @@ from types import MethodType
 from typing import Any, TypeVar, cast
 
 import torch
-from diffusers.utils.torch_utils import unwrap_module
-from peft import PeftModel
 from torch import Tensor, nn
 
 from ..checkpoints.hub import Repository
 from ..memory.streaming import exclusive
+from ..parallel.ranks import refuse_if_sharded
 from . import adapters, writing
 from .dialects import parse_adapter
 from .files import AdapterFile, read_adapter
@@ -52,17 +51,15 @@ class LoraMixin:
     config: Any
     register_to_config: Any
     _execution_device: Any
-    _refuse_if_divided: Any
     _fusion: Fusion | None = None
     _adapter_defaults: Mapping[str, Mapping[str, Any]] = {}  # the defaults that an adapter brings, by its name
     _own_defaults: Mapping[str, Any] = {}  # those that they have displaced
 
     @property
     def _adapted(self) -> nn.Module:
-        model = unwrap_module(self.transformer)  # a wrapper adds a prefix to every name
-        return model.get_base_model() if isinstance(model, PeftModel) else model
+        return adapters.base_model(self.transformer)
 
-    def _defaults_with(self, file_name: str) -> dict[str, Any]:
+    def _adapter_defaults_for(self, file_name: str) -> dict[str, Any]:
         """The defaults of the pipeline that an adapter changes, in a family that has distilled ones."""
         return {}
 
@@ -95,7 +92,7 @@ class LoraMixin:
         name = self._new_adapter_name(adapter_name, adapter.name)
         active = self.get_active_adapters()
         adapters.add_adapter(self._adapted, name, updates, self._execution_device)
-        if defaults := self._defaults_with(adapter.name):
+        if defaults := self._adapter_defaults_for(adapter.name):
             self._adapter_defaults = {**self._adapter_defaults, name: defaults}
             listed = " and ".join(f"{key}={value}" for key, value in defaults.items())
             warnings.warn(f"{adapter.name} is a few-step adapter: while it is on, {listed} by default.", stacklevel=1)
@@ -145,7 +142,7 @@ class LoraMixin:
     ) -> None:
         """Make the active adapters part of the base, at their strengths. They are always checked for NaN."""
         _check_components(components)
-        self._refuse_if_divided("fuse an adapter")
+        refuse_if_sharded(self.transformer, "fuse an adapter")
         active = self.get_active_adapters()
         names = active if adapter_names is None else list(dict.fromkeys(self._unfused(adapter_names)))
         if not isinstance(lora_scale, Real) or not math.isfinite(lora_scale):
@@ -219,7 +216,7 @@ class LoraMixin:
         names = self._loaded(adapter_name or self.get_list_adapters().get("transformer", []))
         if len(names) != 1:
             raise ValueError(f"The pipeline has the adapters {names}. Load one, or choose with `adapter_name`.")
-        self._refuse_if_divided("save an adapter")
+        refuse_if_sharded(self.transformer, "save an adapter")
         writing.write_adapter(
             folder, writing.read_updates(self._adapted, names[0]), weight_name, self.config.base_model
         )

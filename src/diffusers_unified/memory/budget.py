@@ -16,10 +16,14 @@ from .available import free_bytes, is_integrated, shares_host_memory
 logger = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
+AUTOMATIC = ("auto", "balanced", "sequential")  # the values of `device_map` that take what is free
 MAX_BYTES = 2**63 - 1
 _MOST_DEVICES = 128  # torch keeps the number in a signed byte, and lets a larger one wrap round
 _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
 _USABLE_SHARE = 0.9  # the rest is for fragmentation, the libraries and other programs
+
+DeviceName = str | int | torch.device
+MaxMemory = Mapping[torch.device, int]  # accelerate's `max_memory`, parsed
 
 
 @dataclass(frozen=True)
@@ -34,15 +38,20 @@ class Budget:
         return next(iter(self.devices))
 
     @classmethod
-    def given(cls, max_memory: Any, device: torch.device | None = None) -> "Budget":
-        """From accelerate's `max_memory`. With `device`, no other computes."""
-        if not isinstance(max_memory, Mapping):
-            raise TypeError(f"`max_memory` is {max_memory!r}. Give a dict, such as {{0: '20GiB', 'cpu': '48GiB'}}.")
-        sizes = {parse_device(name): parse_bytes(size) for name, size in max_memory.items() if name != "disk"}
-        computing = [device] if device else [own for own, size in sizes.items() if own != CPU and size] or [CPU]
-        if computing[0] not in sizes:
+    def given(cls, max_memory: MaxMemory, device: torch.device | None = None) -> "Budget":
+        """Every GPU that has room computes, or else the CPU. With `device`, no other does."""
+        gpus = [listed for listed, size in max_memory.items() if listed != CPU and size > 0]
+        computing = [device] if device else gpus or [CPU]
+        if computing[0] not in max_memory:
             raise ValueError(f"`max_memory` has no entry for {computing[0]}, where the model is to run. Add one.")
-        return cls({own: sizes[own] for own in computing}, None if computing == [CPU] else sizes.get(CPU) or None)
+        devices = {computer: max_memory[computer] for computer in computing}
+        if computing == [CPU]:
+            return cls(devices)
+        return cls(devices, host=max_memory.get(CPU) or None)
+
+    def as_max_memory(self) -> MaxMemory:
+        """The reverse of `given`."""
+        return {**self.devices, CPU: self.host} if self.host else dict(self.devices)
 
     @classmethod
     def free(cls, activations: int, device: torch.device | None = None) -> "Budget":
@@ -83,6 +92,12 @@ def describe_host_cache_limit() -> str:
     """How much an automatic budget keeps on the host for a GPU, and why."""
     reason = "Windows locks about half at most" if sys.platform == "win32" else "locked memory cannot be swapped out"
     return f"{_pinnable_share():.0%} of the free memory, because {reason}"
+
+
+def parse_max_memory(max_memory: object) -> MaxMemory:
+    if not isinstance(max_memory, Mapping):
+        raise TypeError(f"`max_memory` is {max_memory!r}. Give a dict, such as {{0: '20GiB', 'cpu': '48GiB'}}.")
+    return {parse_device(name): parse_bytes(size) for name, size in max_memory.items() if name != "disk"}
 
 
 def parse_device(name: Any) -> torch.device:

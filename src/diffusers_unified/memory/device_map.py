@@ -3,24 +3,25 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Final, Literal
 
 import torch
 
 from ..checkpoints.matching import describe
-from .budget import CPU, Budget, parse_device
+from .budget import CPU, Budget
 from .plan import DoesNotFit, PlacementPlan, plan_around, total_bytes
 from .units import Kind, Unit, join
 
-DISK = "disk"
+DISK: Final = "disk"
+Place = torch.device | Literal["disk"]
 DeviceMap = dict[str, int | str]
 _NO_LIMIT = 2**62
 
 
-def plan_from_map(units: Sequence[Unit], device_map: Mapping[str, Any], max_memory: Any) -> PlacementPlan:
-    """As in accelerate, the first GPU in the map computes whatever is on "cpu" or "disk"."""
-    places = {name: DISK if place == DISK else parse_device(place) for name, place in device_map.items()}
-    device = next((place for place in places.values() if isinstance(place, torch.device) and place != CPU), CPU)
+def plan_from_map(
+    units: Sequence[Unit], places: Mapping[str, Place], device: torch.device, limit: Budget | None
+) -> PlacementPlan:
+    """`device` computes whatever is on "cpu" or "disk". Without a `limit`, nothing from the disk is cached."""
     chosen = _match(units, places)
     resident: dict[Unit, torch.device] = {}
     for unit, place in chosen.items():
@@ -28,9 +29,9 @@ def plan_from_map(units: Sequence[Unit], device_map: Mapping[str, Any], max_memo
             resident[unit] = place
         elif unit.kind is Kind.SMALL:
             resident[unit] = device
-    budget = Budget({device: _NO_LIMIT}) if max_memory is None else Budget.given(max_memory, device)
+    budget = limit or Budget({device: _NO_LIMIT})
     plan = plan_around(units, resident, budget)
-    if max_memory is None:
+    if limit is None:
         plan = replace(plan, device_cache=0, host_cache=0)
 
     modules_on_host = {unit.module for unit, place in chosen.items() if place == CPU}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..layers.forward_batch import Stage
 from .available import is_integrated
 from .budget import CPU
 from .plan import PlacementPlan
@@ -69,7 +70,7 @@ def _size(config: object, name: str) -> int:
     return size if isinstance(size, int) else 0
 
 
-def kept_units(plan: PlacementPlan, stage: str) -> tuple[set[Unit], set[Unit]]:
+def kept_units(plan: PlacementPlan, stage: Stage) -> tuple[set[Unit], set[Unit]]:
     """What the device's cache and the host's settle on in a stage."""
     ranking = Ranking(plan.cacheable)
     ranking.enter(stage)
@@ -82,7 +83,7 @@ def kept_units(plan: PlacementPlan, stage: str) -> tuple[set[Unit], set[Unit]]:
     return kept
 
 
-def pass_cost(plan: PlacementPlan, stage: str, tokens: int, extra_operations: int = 0) -> PassCost:
+def pass_cost(plan: PlacementPlan, stage: Stage, tokens: int, extra_operations: int = 0) -> PassCost:
     on_device, on_host = kept_units(plan, stage)
     disk = link = used = operations = 0.0
     for unit in _in_stage([*plan.resident, *plan.streamed], stage):
@@ -105,6 +106,6 @@ def weight_bytes_at_peak(plan: PlacementPlan) -> int:
     return peak
 
 
-def _in_stage(units: Sequence[Unit], stage: str) -> list[Unit]:
+def _in_stage(units: Sequence[Unit], stage: Stage) -> list[Unit]:
     in_passes = (unit for unit in units if unit.kind in (Kind.DENSE, Kind.EXPERT) and not unit.auxiliary)
     return [unit for unit in in_passes if unit.stage in (None, stage)]

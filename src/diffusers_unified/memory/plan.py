@@ -38,6 +38,11 @@ class PlacementPlan:
     def cacheable(self) -> list[Unit]:
         return [unit for unit in self.streamed if unit.kind is not Kind.TABLE]
 
+    @property
+    def devices(self) -> list[torch.device]:
+        """All that compute."""
+        return list(dict.fromkeys([self.device, *self.resident.values()]))
+
     def resident_bytes(self, device: torch.device) -> int:
         return total_bytes(unit for unit, own in self.resident.items() if own == device)
 

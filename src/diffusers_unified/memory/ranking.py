@@ -6,7 +6,9 @@ Never by recency: a scan would evict each unit just before it is needed again.
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from .units import TEXT, Kind, Unit
+from units import Kind, Unit
+
+from ..layers.forward_batch import Stage
 
 _GOLDEN_RATIO = 0.6180339887498949
 _DENSE = 1e9
@@ -23,7 +25,7 @@ class Ranking:
     def __init__(self, units: Sequence[Unit]) -> None:
         self._spread = {unit: index * _GOLDEN_RATIO % 1 for index, unit in enumerate(units)}
         self._uses: Counter[Unit] = Counter()
-        self.stage = TEXT
+        self.stage = Stage.TEXT
         self.epoch = 0  # within one, no value falls
 
     def value(self, unit: Unit) -> float:
@@ -32,16 +34,16 @@ class Ranking:
             return spread - 1
         if unit.kind is not Kind.EXPERT:
             return spread + _DENSE
-        return spread + self._uses[unit] if self.stage == TEXT else spread
+        return spread + self._uses[unit] if self.stage == Stage.TEXT else spread
 
-    def enter(self, stage: str | None) -> None:
+    def enter(self, stage: Stage | None) -> None:
         if stage is not None and stage != self.stage:
             self.stage = stage
             self.epoch += 1
 
     def count(self, routed: Iterable[Unit]) -> None:
         """Note the experts of a decoded token."""
-        for unit in routed if self.stage == TEXT else ():
+        for unit in routed if self.stage == Stage.TEXT else ():
             self._uses[unit] += 1
             if self._uses[unit] > _HALF_LIFE:
                 self._uses = Counter({other: uses // 2 for other, uses in self._uses.items()})

@@ -16,12 +16,14 @@ from torch.nn.utils import parametrize
 from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
 
 from ..checkpoints.header import StoredTensor
+from .plan import PlacementPlan
 from .streamed_tensor import StreamedTensor
-from .units import Kind, Unit, Weight
+from .units import Kind, Unit, Weight, join
 
 IMPLEMENTATION = "diffusers_unified_streamed"
 # For each parameter: its stored parts, by the position of their pattern in the conversion and by expert.
 Parts = Mapping[tuple[int, int], StoredTensor]
+ParameterSources = Mapping[str, StoredTensor | Parts]  # where each parameter of a model is stored
 
 
 def stacked_layers(model: nn.Module) -> dict[str, Any]:
@@ -32,6 +34,10 @@ def stacked_layers(model: nn.Module) -> dict[str, Any]:
 
 def matrices(layer: Any) -> tuple[str, str]:
     return "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
+
+
+def stacked_parameters(model: nn.Module) -> set[str]:
+    return {f"{name}.{leaf}" for name, layer in stacked_layers(model).items() for leaf in matrices(layer)}
 
 
 def expert_number(stored_name: str) -> int:
@@ -54,14 +60,34 @@ def expert_parts(source: StoredTensor | Parts) -> Parts:
     return {(0, e): replace(source.rows(e, e + 1), shape=source.shape[1:]) for e in range(source.shape[0])}
 
 
-def expert_units(name: str, layer: Any, stored: Mapping[str, StoredTensor | Parts], top_k: int) -> list[Unit]:
-    weights: dict[int, list[Weight]] = defaultdict(list)
-    for leaf in matrices(layer):
-        source, parameter = expert_parts(stored[f"{name}.{leaf}"]), getattr(layer, leaf)
-        for (position, expert), part in sorted(source.items()):
-            rows = slice(position * part.shape[0], (position + 1) * part.shape[0])
-            weights[expert].append(Weight(f"{name}.{leaf}", part, parameter.dtype, (expert, rows)))
-    return [Unit(f"{name}.{e}", tuple(own), Kind.EXPERT, share=top_k / len(weights)) for e, own in weights.items()]
+def list_expert_units(model: Any, stored: ParameterSources, prefix: str) -> list[Unit]:
+    """A unit for each expert of the model's stacked layers, with names under `prefix`."""
+    units = []
+    for name, layer in stacked_layers(model).items():
+        by_expert: dict[int, list[Weight]] = defaultdict(list)
+        for leaf in matrices(layer):
+            dtype = getattr(layer, leaf).dtype
+            for (position, expert), part in sorted(expert_parts(stored[f"{name}.{leaf}"]).items()):
+                rows = slice(position * part.shape[0], (position + 1) * part.shape[0])
+                by_expert[expert].append(Weight(join(prefix, f"{name}.{leaf}"), part, dtype, (expert, rows)))
+        top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+        for expert, weights in by_expert.items():
+            module = join(prefix, f"{name}.{expert}")
+            units.append(Unit(module, tuple(weights), Kind.EXPERT, share=top_k / len(by_expert)))
+    return units
+
+
+def use_streamed_experts(models: Mapping[str, Any], plan: PlacementPlan) -> None:
+    """Switch the models whose stacked experts are streamed to `streamed_experts_forward`."""
+    streamed_layers = {unit.owner for unit in plan.streamed if unit.weights[0].index}
+    for unit in plan.resident:
+        if unit.weights[0].index and unit.owner in streamed_layers:
+            raise ValueError(
+                f"`device_map` splits the experts of {unit.owner}, which are one tensor. Give them one place."
+            )
+    for prefix, model in models.items():
+        if any(not prefix or layer.startswith(f"{prefix}.") for layer in streamed_layers):
+            model.set_experts_implementation(IMPLEMENTATION)
 
 
 def streamed_experts_forward(layer: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

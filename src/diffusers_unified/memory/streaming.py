@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.experts import Experts
+from ..layers.forward_batch import Stage
 from .available import free_bytes
 from .binding import ExpertFeed, StreamedExperts, StreamedModule, StreamedTable
 from .copy_streams import copy_stream_to
@@ -107,7 +108,7 @@ def _attach_dense(store: WeightStore, root: nn.Module, units: Sequence[Unit]) ->
 
 
 def _attach_experts(store: WeightStore, root: nn.Module, experts: Sequence[Unit]) -> None:
-    following: dict[str | None, list[Unit]] = {}
+    following: dict[Stage | None, list[Unit]] = {}
     layers = [(name, list(own)) for name, own in groupby(experts, key=lambda unit: unit.module.rpartition(".")[0])]
     for name, own in reversed(layers):
         streamed = [None if unit in store.plan.resident else unit for unit in own]

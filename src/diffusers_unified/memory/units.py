@@ -3,18 +3,19 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..checkpoints.header import StoredTensor
 from ..layers.experts import Experts
+from ..layers.forward_batch import Stage
+from ..layers.model_plan import ModelPlan, no_split_classes, plan_of
 
-TEXT, DENOISING = "text", "denoising"  # the stages of a call, which need different weights
 # In a parameter's name. A layer has modules of its own: a numbered matrix, as in a projector, is none.
 NUMBERED_LAYER = re.compile(r"(.*?\.)??(layers|h|\w*blocks)\.\d+(?=\.\w+\.)")
 
@@ -49,7 +50,7 @@ class Unit:
     module: str  # whose call needs the weights
     weights: tuple[Weight, ...]
     kind: Kind
-    stage: str | None = None  # the only stage that uses it, if there is one
+    stage: Stage | None = None  # the only stage that uses it, if there is one
     auxiliary: bool = False  # used once or twice a call, so not worth keeping
     share: float = 1.0  # of the tokens that pass through it
     output_axis: int | None = None  # set if each row of the weight gives one slice of this axis of the output
@@ -60,7 +61,7 @@ class Unit:
         return sum(weight.nbytes for weight in self.weights)
 
     @property
-    def sequence(self) -> tuple[str | None, str]:
+    def sequence(self) -> tuple[Stage | None, str]:
         """Dense units with the same value run in the order in which they are listed."""
         return self.stage, re.split(r"\.\d+(?:\.|$)", self.module)[0]
 
@@ -92,46 +93,67 @@ def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
-def list_units(model: nn.Module, stored: Mapping[str, StoredTensor], prefix: str = "") -> list[Unit]:
-    """The units of the parameters in `stored`, in the model's order, with names under `prefix`.
+class _Home(NamedTuple):
+    """The unit that a parameter belongs to."""
 
-    A model may declare `stage_of(module name)`, and with `calls_its_leaves` that no module reads another's weights.
-    Without that promise, its `_no_split_modules` are kept whole.
-    """
-    homes, modules = dict(_homes(model)), dict(model.named_modules(remove_duplicate=False))
-    groups: dict[tuple[str, Kind, float], list[Weight]] = defaultdict(list)
+    module: str  # that the weights are fetched for
+    kind: Kind
+    share: float = 1.0  # of the tokens
+
+
+def list_units(model: nn.Module, stored: Mapping[str, StoredTensor], prefix: str = "") -> list[Unit]:
+    """The units of the parameters in `stored`, in the model's order, with names under `prefix`."""
+    plan = plan_of(model)
+    homes = _homes(model, plan)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    groups: dict[_Home, list[Weight]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if name in stored:
-            owner, _, leaf = name.rpartition(".")
-            module: Any = modules[owner]
-            packed = None
-            if leaf in getattr(module, "streamed_parts", ()):
-                packed = module.in_features * module.out_features if leaf == "weight" else 0
-            large = packed is not None or (parameter.ndim > 1 and owner)
-            home = homes[owner] if large else (name, Kind.SMALL, 1.0)
-            groups[home].append(Weight(join(prefix, name), stored[name], parameter.dtype, packed=packed))
-    stage_of, auxiliary = getattr(model, "stage_of", lambda _: None), getattr(model, "is_auxiliary", False)
+        if name not in stored:
+            continue
+        owner, _, leaf = name.rpartition(".")
+        packed = _packed_values(modules[owner], leaf)
+        is_large = packed is not None or (parameter.ndim > 1 and owner != "")
+        home = homes[owner] if is_large else _Home(name, Kind.SMALL)
+        if home.kind is Kind.TABLE and not plan.stream_embeddings:
+            home = _Home(name, Kind.SMALL)
+        groups[home].append(Weight(join(prefix, name), stored[name], parameter.dtype, packed=packed))
+
     units = []
-    for (name, kind, share), weights in groups.items():
-        axis = _output_axis(model.get_submodule(name)) if kind is Kind.DENSE else None
-        units.append(Unit(join(prefix, name), tuple(weights), kind, stage_of(name), auxiliary, share, axis))
+    for home, weights in groups.items():
+        axis = _output_axis(modules[home.module]) if home.kind is Kind.DENSE else None
+        stage = plan.stage_of(home.module)
+        units.append(
+            Unit(join(prefix, home.module), tuple(weights), home.kind, stage, plan.auxiliary, home.share, axis)
+        )
     return units
 
 
-def _homes(model: nn.Module) -> Iterator[tuple[str, tuple[str, Kind, float]]]:
-    """For each module: the module that its weights are fetched for, their kind and their share of the tokens."""
-    whole = () if getattr(model, "calls_its_leaves", False) else getattr(model, "_no_split_modules", None) or ()
-    homes: dict[str, tuple[str, Kind, float]] = {}
+def _packed_values(layer: Any, leaf: str) -> int | None:
+    """`Weight.packed` for a parameter of the layer."""
+    if leaf not in getattr(layer, "streamed_parts", ()):
+        return None
+    return layer.in_features * layer.out_features if leaf == "weight" else 0
+
+
+def _homes(model: nn.Module, plan: ModelPlan) -> dict[str, _Home]:
+    """For each module, the home of its large parameters."""
+    whole_classes = set() if plan.stream_leaves else no_split_classes(model)
+    homes: dict[str, _Home] = {}
+
+    def claim(module: nn.Module, home: _Home) -> None:
+        for inner, _ in module.named_modules(prefix=home.module):
+            homes[inner] = home
+
     for name, module in model.named_modules():
-        if name not in homes and type(module).__name__ in whole:
-            homes |= {inner: (name, Kind.DENSE, 1.0) for inner, _ in module.named_modules(prefix=name)}
+        if name not in homes and type(module).__name__ in whole_classes:
+            claim(module, _Home(name, Kind.DENSE))
         if isinstance(module, Experts):
             parent: Any = model.get_submodule(name.rpartition(".")[0])
-            share = (module.top_k or parent.top_k) / len(module)
+            share = float((module.top_k or parent.top_k) / len(module))
             for index, expert in enumerate(module):
-                own = f"{name}.{index}"
-                homes |= {inner: (own, Kind.EXPERT, float(share)) for inner, _ in expert.named_modules(prefix=own)}
-        yield name, homes.get(name) or (name, Kind.TABLE if type(module) is nn.Embedding else Kind.DENSE, 1.0)
+                claim(expert, _Home(f"{name}.{index}", Kind.EXPERT, share))
+        homes.setdefault(name, _Home(name, Kind.TABLE if type(module) is nn.Embedding else Kind.DENSE))
+    return homes
 
 
 def _output_axis(module: nn.Module) -> int | None:

@@ -1,21 +1,19 @@
 """What the shared loops ask of a family's transformer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from diffusers.utils.accelerate_utils import apply_forward_hook
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..layers.attention import Attention
 from ..layers.compiling import compile_blocks, for_layers
+from ..layers.forward_batch import ForwardBatch
+from ..layers.model_plan import ModelPlan, repeated_blocks
 from ..layers.rotary import Rotary
-from ..layers.sharding_plan import ShardingPlan
 from ..loading.component import CheckedLoading
-
-ALL_LAYERS = slice(None)
 
 
 class UnifiedModel(CheckedLoading, PreTrainedModel):
@@ -27,20 +25,22 @@ class UnifiedModel(CheckedLoading, PreTrainedModel):
     _supports_sdpa = True
     supports_gradient_checkpointing = True
     gradient_checkpointing = False
-    # No module reads another's weights, so each can be streamed alone. They are read ahead in the order of definition.
-    calls_its_leaves = True
-    _repeated_blocks: list[str]
+
+    @property
+    def model_plan(self) -> ModelPlan:
+        """What the model declares to streaming, quantisation and sharding."""
+        raise NotImplementedError
 
     def compile_repeated_blocks(self, **options: Any) -> None:
-        """As in diffusers: `torch.compile` each layer, with these options. Shapes are dynamic, as prompts vary."""
-        compile_blocks(self, {"dynamic": True, **options})
+        """As in diffusers, `torch.compile` each layer. One graph serves all layers and prompts.
 
-    def sharding_plan(self) -> ShardingPlan:
-        raise NotImplementedError
+        Args:
+            **options: Those of `torch.compile`. Shapes are dynamic by default, as prompts vary.
 
-    def stage_of(self, module: str) -> str | None:
-        """The only stage of a call, TEXT or DENOISING, that uses this module; None if both do."""
-        raise NotImplementedError
+        Example:
+            >>> pipe.transformer.compile_repeated_blocks()
+        """
+        compile_blocks(repeated_blocks(self), **{"dynamic": True, **options})
 
     def position(self, index: int, offset: int) -> tuple[int, ...]:
         """The position of a sequence's item number `index`, which has `offset` tokens before it."""
@@ -54,38 +54,21 @@ class UnifiedModel(CheckedLoading, PreTrainedModel):
     def embed_text(self, token_ids: Tensor) -> Tensor:
         return self.get_input_embeddings()(token_ids)
 
-    def forward(
-        self,
-        hidden: Tensor,
-        positions: Tensor,
-        attention: Attention,
-        denoising: bool = False,
-        rows: Tensor | None = None,
-        layers: slice = ALL_LAYERS,
-    ) -> Tensor:
-        """Run the layers on packed tokens: `hidden` is (tokens, hidden size) and `positions` (tokens, axes).
-
-        With `rows`, only those tokens are returned, and the last feed-forward network runs on them alone.
-        """
+    def forward(self, *, batch: ForwardBatch) -> Tensor:
+        """The last layer's output, (tokens, hidden size). Offloading, sparse attention and sharding hook this call."""
         raise NotImplementedError
 
-    def _run_layers(
-        self,
-        stack: Sequence[Any],
-        layers: slice,
-        hidden: Tensor,
-        rotary: Rotary,
-        attention: Attention,
-        rows: Tensor | None,
-        *arguments: Any,
-    ) -> Tensor:
-        indexes = range(len(stack))[layers]
-        with for_layers(attention, indexes) as shares:
-            for index, share in zip(indexes, shares, strict=True):
-                layer = stack[index]
+    def run_layers(self, layers: nn.ModuleList, batch: ForwardBatch, rotary: Rotary, *arguments: object) -> Tensor:
+        """For `forward`. Each layer is called with (hidden, rotary, attention, *arguments, output rows or None)."""
+        hidden = batch.hidden
+        indexes = range(len(layers))[batch.layers]
+        with for_layers(batch.attention, indexes) as attentions:
+            for index, attention in zip(indexes, attentions, strict=True):
+                layer: Callable[..., Tensor] = layers[index]
                 if self.gradient_checkpointing and torch.is_grad_enabled():
                     layer = partial(self._gradient_checkpointing_func, layer)
-                hidden = layer(hidden, rotary, share, *arguments, rows if index == indexes[-1] else None)
+                output_rows = batch.output_rows if index == indexes[-1] else None
+                hidden = layer(hidden, rotary, attention, *arguments, output_rows)
         return hidden
 
     def predict_text(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import distributed
+from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from .config import ParallelConfig, mesh_shape
@@ -43,8 +43,13 @@ class Ranks:
 ALONE = Ranks()
 
 
-def ranks_of(model: Any) -> Ranks:
+def ranks_of(model: nn.Module) -> Ranks:
     return getattr(model, "ranks", ALONE)
+
+
+def refuse_if_sharded(model: nn.Module, action: str) -> None:
+    if ranks_of(model).world.size > 1:
+        raise ValueError(f"A pipeline on several ranks cannot {action}. Load it without `parallel_config`.")
 
 
 def process_count() -> int:

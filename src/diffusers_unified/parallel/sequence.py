@@ -1,11 +1,13 @@
 """Ulysses for packed tokens: ranks divide the tokens outside attention, and the heads inside it."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..layers.attention import Attention
+from ..layers.forward_batch import ForwardBatch, Stage
 from ..layers.sharding_plan import local_heads
 from .group import Group
 
@@ -22,13 +24,17 @@ class TokenSplit:
         model.register_forward_hook(self._after)
 
     def _before(self, _: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        hidden, positions, attention, *others = arguments
-        group, self.lengths = self.group, None
-        if not options.get("denoising") or len(hidden) < group.size:
-            return (hidden, positions, LocalHeads(attention, group), *others), options
-        own, self.lengths = group.own(len(hidden)), group.lengths(len(hidden))
-        rows = slice(own.start, own.stop)
-        return (hidden[rows], positions[rows], Ulysses(attention, group, self.lengths), *others), options
+        batch: ForwardBatch = options["batch"]
+        tokens = len(batch.hidden)
+        self.lengths = None
+        if batch.stage is not Stage.DENOISING or tokens < self.group.size:
+            return arguments, {"batch": replace(batch, attention=LocalHeads(batch.attention, self.group))}
+        self.lengths = self.group.lengths(tokens)
+        local = self.group.own(tokens)
+        rows = slice(local.start, local.stop)
+        attention = Ulysses(batch.attention, self.group, self.lengths)
+        batch = replace(batch, hidden=batch.hidden[rows], positions=batch.positions[rows], attention=attention)
+        return arguments, {"batch": batch}
 
     def _after(self, _: nn.Module, __: Any, hidden: Tensor) -> Tensor:
         return hidden if self.lengths is None else self.group.gather(hidden, 0, self.lengths)

@@ -1,1 +1,1 @@
-"""The loops that every family shares: prefill, decode, denoise."""
+"""The public pipelines, their families, and how they are opened and saved."""

@@ -1,123 +1,146 @@
-"""What a family's pipeline supplies to the shared recipes."""
+"""What a model family tells the loader, the tools and the command line. Shared code never asks which family it has."""
 
-from collections.abc import Mapping, Sequence
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
+import torch
+from diffusers import DiffusionPipeline
+from torch import nn
+
+from ..checkpoints.hub import Repository
 from ..checkpoints.settings import Settings
-from ..engine.diffusion_head import DiffusionHead
-from ..engine.guidance import Guidance
-from ..engine.prefix import ModelRunner
-from ..engine.request import Request, Task
-from ..engine.template import PromptTemplate, Size, Think
+from ..engine.job import Job
+from ..engine.params import GenerationParams, Task, Think
+from ..engine.sizes import Size
+from ..layers.sharding_plan import ShardingPlan
+from ..loading.source import ModelSource
 from ..memory.forecast import Workload
-from .system_prompts import OfficialPrompt
+from ..parallel.config import ParallelConfig
+from ..parallel.ranks import Ranks
+from ..parallel.sharding import Shard
+from .system_prompts import OfficialPrompt, UsedSystemPrompt
+
+Pipeline = TypeVar("Pipeline", bound=DiffusionPipeline)
+Arguments = dict[str, Any]  # of a pipeline's `__init__`: its components and its defaults
+
+_LARGEST_CALIBRATION_SIDE = 512
 
 
 @dataclass(frozen=True, kw_only=True)
-class Listing:
+class CardInfo:
     """What a model card says of a family."""
 
-    name: str
-    licence_metadata: Mapping[str, str]
+    licence_metadata: Mapping[str, Any]  # arguments of `ModelCardData`
     licence_notice: str
-    tasks: tuple[str, ...] = ("image-to-image", "image-text-to-text")  # besides text to image
-    loader: tuple[str, str] = (  # the imports, and the class whose `from_pretrained` opens a saved folder
-        "import diffusers_unified  # tells diffusers about the pipeline class\nfrom diffusers import DiffusionPipeline",
-        "DiffusionPipeline",
+    tags: tuple[str, ...] = ("image-to-image", "image-text-to-text")  # the Hub's tasks besides text to image
+    imports: str = (
+        "import diffusers_unified  # tells diffusers about the pipeline class\nfrom diffusers import DiffusionPipeline"
     )
+    loader: str = "DiffusionPipeline"  # the class whose `from_pretrained` opens a saved folder
 
 
-@dataclass(frozen=True, kw_only=True)
-class Traits(Listing):
-    """The constants of a family."""
+class Family(ABC, Generic[Pipeline]):
+    """The class methods open a checkpoint. An instance, from `family_of`, answers for one pipeline.
 
-    published_model_type: str
-    published_prefixes: Mapping[str, str]  # where each component's tensors are in the publisher's checkpoint
-    unused_prefixes: tuple[str, ...]
-    think_modes: tuple[Think, ...]
-    thinking_tokens: int
-    answer_tokens: int
-    thinks_greedily: bool
-    max_images: int
-    composites_transparency: bool
+    The hooks are here and not on the pipeline, where every method would be public for good.
 
-
-@dataclass(frozen=True)
-class GuidanceArguments:
-    """As the caller gave them."""
-
-    scale: float | None
-    image_scale: float | None
-    norm: str | None
-    interval: Sequence[float] | None
-
-    def resolve(self, default_scale: float, image_scale: float | None, cell: int) -> Guidance:
-        scale = default_scale if self.scale is None else self.scale
-        norm = "none" if self.norm is None else self.norm
-        return Guidance(scale, image_scale, norm, (0.0, 1.0) if self.interval is None else self.interval, cell)
-
-
-class Family:
-    """Each method is overridden by the family's pipeline.
-
-    Its config must also have `num_inference_steps`, `guidance_scale`, `image_size`, `think`, `text_sampling`,
-    `base_model` and `format_version`.
+    Attributes:
+        name: For messages and cards.
+        tasks: What its pipelines can be asked for.
+        pipeline_class: Its config has `image_size` and `base_model`, and its main model is `transformer`.
+        component_classes: Those that a saved folder may name, besides ours, diffusers' and transformers'.
+        config_checks: For a component's class name, a check of its config before anything is built from that.
     """
 
-    _traits: ClassVar[Traits]
+    name: ClassVar[str]
+    tasks: ClassVar[frozenset[Task]]
+    pipeline_class: ClassVar[type[DiffusionPipeline]]
+    card: ClassVar[CardInfo]
+    component_classes: ClassVar[tuple[type, ...]] = ()
+    config_checks: ClassVar[Mapping[str, Callable[[Settings], None]]] = {}
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+
+    # Opening a checkpoint
 
     @classmethod
-    def _published_models(cls, config: Settings) -> dict[str, Any]:
-        """The models that a publisher's config.json describes, on the meta device."""
-        raise NotImplementedError
+    @abstractmethod
+    def open_source(cls, repository: Repository, folder: Path, replacements: Arguments) -> ModelSource:
+        """The layout that the folder has. It removes the `replacements` that name a file of weights."""
 
     @classmethod
-    def _published_settings(cls, folder: Path, config: Settings) -> dict[str, Any]:
-        """The other arguments of `__init__` for a publisher's checkpoint."""
-        raise NotImplementedError
+    @abstractmethod
+    def build(cls, source: ModelSource, replacements: Mapping[str, object]) -> Arguments:
+        """The pipeline's arguments, with its models on the meta device. The caller's `replacements` may be left out."""
 
     @classmethod
-    def _downloadable_prompts(cls, folder: Path) -> list[OfficialPrompt]:
-        """The official system prompts that belong to a publisher's checkpoint."""
-        raise NotImplementedError
+    def checkpoint_dtype(cls, source: ModelSource) -> torch.dtype | None:
+        """For components whose own config records no dtype."""
+        return None
+
+    @classmethod
+    def downloadable_prompts(cls, source: ModelSource) -> list[OfficialPrompt]:
+        """The official system prompts that belong to the checkpoint."""
+        return []
+
+    def check_parallel(self, config: ParallelConfig) -> None:
+        """Refuse the kinds of parallelism that mean nothing for this family."""
+
+    @abstractmethod
+    def shard(self, model: nn.Module, plan: ShardingPlan, ranks: Ranks) -> Shard:
+        """Cut an empty transformer down to this rank's part."""
+
+    # Running
+
+    @abstractmethod
+    def create_job(self, params: GenerationParams) -> Job:
+        """Check the arguments and fill in the defaults. It needs no weights, so a call can be checked before a load."""
 
     @property
-    def _cell_size(self) -> int:
-        """The pixels a side that one token covers."""
-        raise NotImplementedError
+    def defaults(self) -> Mapping[str, Any]:
+        """Has `num_inference_steps` and `guidance_scale`, and `think` if the family can."""
+        return self.pipeline.config
 
     @property
-    def _latent_format(self) -> tuple[int, int]:
-        """The channels of the latents, and the pixels a side that one of their positions covers."""
-        raise NotImplementedError
+    def default_size(self) -> Size:
+        return Size(self.pipeline.config.image_size, self.pipeline.config.image_size)
 
-    def _workload(self, size: Size) -> Workload:
-        """A typical call that draws one picture, for the planner."""
-        raise NotImplementedError
+    @abstractmethod
+    def workload(self, size: Size) -> Workload:
+        """A typical call that generates one image, for the planner."""
 
-    def _default_size(self, request: Request) -> Size | None:
-        """None leaves the choice to the model."""
-        raise NotImplementedError
+    def calibration_arguments(self) -> dict[str, object]:
+        """Those of a cheap call that shows how large the transformer's activations are."""
+        side = min(self.pipeline.config.image_size, _LARGEST_CALIBRATION_SIDE)
+        return {"height": side, "width": side, "think": False}
 
-    def _default_system_prompt(self, task: Task, think: Think) -> str:
-        raise NotImplementedError
+    def supports(self, task: Task) -> bool:
+        """Whether this checkpoint was trained for it."""
+        return task in self.tasks
 
-    def _system_prompt_origin(self, text: str) -> str:
-        """Whether a default prompt for images is "official", our "stand-in", the "checkpoint"'s own, or "none"."""
-        raise NotImplementedError
+    # Adapters and saving
 
-    def _check_request(self, request: Request) -> None:
-        """Refuse, or warn of, what this checkpoint cannot do."""
-        raise NotImplementedError
+    @property
+    def is_trainable(self) -> bool:
+        return False
 
-    def _guidance(self, request: Request, arguments: GuidanceArguments) -> Guidance:
-        raise NotImplementedError
+    @abstractmethod
+    def check_adapter(self, path: str | os.PathLike[str]) -> None:
+        """Raise what loading the adapter would raise. It needs no weights."""
 
-    def _layout(self, runner: ModelRunner, request: Request) -> PromptTemplate:
-        """Embeds each input picture, once."""
-        raise NotImplementedError
+    def adapter_defaults(self, file_name: str) -> dict[str, float]:
+        """The defaults that an adapter changes while it is on, in a family that has distilled ones."""
+        return {}
 
-    def _canvas(self, runner: ModelRunner, size: Size, arguments: GuidanceArguments) -> DiffusionHead:
-        raise NotImplementedError
+    def settings_to_save(self) -> dict[str, str | None]:
+        """What a saved model_index.json has beyond the pipeline's config."""
+        return {}
+
+    def used_system_prompt(self, think: Think, given: str | None = None) -> UsedSystemPrompt | None:
+        """The one that an image is made with, in a family that has system prompts."""
+        return None

@@ -6,6 +6,7 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 
 from ..quantization.layers import quantized_layers
+from .registry import family_of
 
 _TEMPLATE = """---
 {metadata}
@@ -18,9 +19,9 @@ _TEMPLATE = """---
 It needs the `diffusers-unified` package, and runs no remote code.
 
 ```python
-{loader[0]}
+{card.imports}
 
-pipe = {loader[1]}.from_pretrained("THIS_FOLDER_OR_REPOSITORY")
+pipe = {card.loader}.from_pretrained("THIS_FOLDER_OR_REPOSITORY")
 picture = pipe("a red circle").images[0]
 ```
 
@@ -55,11 +56,12 @@ _TOY = (
 
 
 def model_card(pipeline: Any) -> ModelCard:
-    traits, base_model = pipeline._traits, pipeline.config.base_model
-    summary = f"A {traits.name} pipeline in the diffusers layout{_made_from(base_model)}"
-    licence = traits.licence_notice
+    family = family_of(pipeline)
+    base_model = pipeline.config.base_model
+    summary = f"A {family.name} pipeline in the diffusers layout{_made_from(base_model)}"
+    licence = family.card.licence_notice
     if pipeline.config.get("vocabulary"):
-        summary, licence = _TOY.format(name=traits.name), "Apache-2.0."
+        summary, licence = _TOY.format(name=family.name), "Apache-2.0."
     quantization = _describe_quantization(pipeline.transformer)
     summary += quantization
     metadata = ModelCardData(
@@ -67,10 +69,10 @@ def model_card(pipeline: Any) -> ModelCard:
         pipeline_tag="text-to-image",
         base_model=base_model,
         base_model_relation="quantized" if base_model and quantization else None,
-        tags=["diffusers-unified", *traits.tasks],
-        **traits.licence_metadata,
+        tags=["diffusers-unified", *family.card.tags],
+        **family.card.licence_metadata,
     )
-    texts = {"name": traits.name, "summary": summary, "licence": licence, "loader": traits.loader}
+    texts = {"name": family.name, "summary": summary, "licence": licence, "card": family.card}
     return ModelCard(_TEMPLATE.format(metadata=metadata.to_yaml(), **texts))
 
 

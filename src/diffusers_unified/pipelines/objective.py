@@ -3,21 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from diffusers import DiffusionPipeline
 from PIL import Image
 from torch import Tensor
 
-from ..engine.prefix import ImageTokens, ModelRunner
+from ..engine.guidance import Branch
+from ..engine.prefix import ImageTokens
 from ..engine.request import Request
-from ..engine.sizes import size_with_area
-from ..engine.template import Branch, PromptTemplate, Size
+from ..engine.runner import ModelRunner
+from ..engine.sizes import Size, size_with_area
 
-# (what is computed, of which picture, how) -> the tensors, perhaps from a cache
+# (what is computed, of which image, how) -> the tensors, perhaps from a cache
 Memoize = Callable[[str, Image.Image, Callable[[], Sequence[Tensor]]], Sequence[Tensor]]
 
 
 def recompute(kind: str, image: Image.Image, compute: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+    """The `Memoize` that keeps nothing."""
     return compute()
 
 
@@ -25,12 +27,10 @@ def recompute(kind: str, image: Image.Image, compute: Callable[[], Sequence[Tens
 class Objective(ABC):
     """Latents are (n, channels, height, width) in float32, and `sigma` is (n,)."""
 
-    pipeline: Any
+    pipeline: DiffusionPipeline
     runner: ModelRunner
+    cell_size: int
     memoize: Memoize = recompute
-
-    def layout(self, request: Request) -> PromptTemplate:
-        return self.pipeline._layout(self.runner, request)
 
     @property
     def is_distilled(self) -> bool:
@@ -41,17 +41,17 @@ class Objective(ABC):
         return Branch.UNCONDITIONAL
 
     def bucket(self, size: Size, resolution: int) -> Size:
-        """The size to train a picture at: about `resolution` squared, and as near its own shape as may be."""
-        return size_with_area(resolution, size.height / size.width, self.pipeline._cell_size)
+        """The size to train an image at: about `resolution` squared, and as near its own shape as may be."""
+        return size_with_area(resolution, size.height / size.width, self.cell_size)
 
     @abstractmethod
     def encode(self, image: Image.Image) -> Tensor:
-        """The clean latents of one picture."""
+        """The clean latents of one image."""
 
     @abstractmethod
     def embed(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> list[list[ImageTokens]]:
-        """For each picture, what follows its prefix. The last block is the noisy picture."""
+        """For each image, what follows its prefix. The last entry is the noisy image."""
 
     @abstractmethod
     def errors(self, hidden: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
-        """The prediction less its target. `hidden` is (n, tokens, hidden size), for the last blocks."""
+        """The prediction less its target. `hidden` is (n, tokens, hidden size), for the noisy images."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..memory.streaming import stores_of
-from ..parallel.ranks import ranks_of
+from ..parallel.ranks import refuse_if_sharded
 from .saving import models_of
 
 
@@ -33,12 +33,8 @@ class OffloadingChecks:
                         part.execution_device = torch.device("cpu")
 
     def _refuse_second_offloading(self) -> None:
-        self._refuse_if_divided("be offloaded, though `max_memory` streams each rank's part")
+        refuse_if_sharded(self.transformer, "be offloaded, though `max_memory` streams each rank's part")
         if stores_of(self):
             raise ValueError(
                 "This pipeline streams its weights. To offload it, load it without max_memory or device_map."
             )
-
-    def _refuse_if_divided(self, action: str) -> None:
-        if ranks_of(self.transformer).world.size > 1:
-            raise ValueError(f"A pipeline on several ranks cannot {action}. Load it without `parallel_config`.")

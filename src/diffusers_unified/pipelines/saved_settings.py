@@ -1,82 +1,50 @@
-"""Check a saved folder's settings before they reach constructors, ours or the libraries', that trust them."""
+"""Read the model_index.json of a saved unified pipeline."""
 
 import inspect
-from collections.abc import Container, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Container
 
-from diffusers import ModelMixin, SchedulerMixin
-from transformers import ImageProcessingMixin, PreTrainedModel
-
-from ..checkpoints.settings import Settings, shown
+from ..checkpoints.settings import Settings
 from ..engine.limits import MAX_COUNTS, MAX_PIXELS
 from ..engine.sampling import read_sampling_defaults
-from ..models.config import MAX_LAYERS, CheckedConfig
-from ..models.hunyuan_image_3.config import check_processor, check_tower, check_vae
+from ..loading.source import DiffusersSource
+from .components import saved_component
+from .family import Arguments, Family
 
-_OWN_CHECKS = {
-    "AutoencoderKLHunyuanImage3": check_vae,
-    "HunyuanImage3VisionModel": check_tower,
-    "Siglip2ImageProcessorPil": check_processor,
-    "Siglip2ImageProcessor": check_processor,
-}
-_LARGEST = 2**20  # of the whole numbers in a library's config
+FORMAT_VERSION = 1
 _MOST = {"num_inference_steps": MAX_COUNTS["num_inference_steps"], "image_size": int(MAX_PIXELS**0.5)}
 
 
-def check_defaults(family: Any, arguments: Mapping[str, Any], replaced: Container[str], origin: str) -> None:
-    """`arguments` are those that model_index.json gives for the pipeline's `__init__`, with the components built."""
-    settings = Settings(dict(arguments), origin)
-    for name, parameter in inspect.signature(family).parameters.items():
-        if parameter.default is parameter.empty:
-            if name not in replaced and not isinstance(arguments.get(name), parameter.annotation):
-                raise ValueError(f"{origin} names no {parameter.annotation.__name__} for {name!r}. Save it again.")
-        else:
-            settings.check_type(name, parameter.annotation)
-            if parameter.annotation is int and name in settings:
-                settings.size(name, most=_MOST.get(name, 2**30))
-    processor, tower = arguments.get("feature_extractor"), arguments.get("image_encoder")
-    if processor is not None and tower is not None and getattr(processor, "patch_size", 0) != tower.config.patch_size:
-        raise ValueError(f"{origin}: the feature_extractor and the image_encoder differ in patch_size. Save it again.")
+def check_format_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This pipeline was saved in format {version}, but this diffusers-unified reads up to {FORMAT_VERSION}. "
+            "Upgrade diffusers-unified."
+        )
+
+
+def read_saved_arguments(family: type[Family], source: DiffusersSource, replaced: Container[str]) -> Arguments:
+    """The arguments of the pipeline's `__init__`, checked against its annotations, with the components built."""
+    index = source.index()
+    check_format_version(index.size("format_version"))
+    parameters = inspect.signature(family.pipeline_class).parameters
+    arguments: Arguments = {}
+    for name, value in index.values.items():
+        if name in parameters and name not in replaced:
+            is_component = isinstance(value, list)
+            arguments[name] = saved_component(family, source.folder / name, value) if is_component else value
+
+    settings = Settings(dict(arguments), index.origin)
+    for name, parameter in parameters.items():
+        if parameter.default is not parameter.empty:
+            _check_default(settings, parameter)
+        elif name not in replaced and not isinstance(arguments.get(name), parameter.annotation):
+            raise ValueError(f"{index.origin} names no {parameter.annotation.__name__} for {name!r}. Save it again.")
     if "text_sampling" in settings:
         read_sampling_defaults(settings.section("text_sampling"))
-    if isinstance(arguments.get("system_prompt"), dict):
-        for mode in ("image", "recaption", "think"):
-            settings.section("system_prompt").get(mode, str)
+    return arguments
 
 
-@contextmanager
-def building(component: Any, folder: Path) -> Iterator[None]:
-    """The libraries take any size from a config, and raise errors of all kinds that do not name the file."""
-    if issubclass(component, ImageProcessingMixin):
-        file = folder / "preprocessor_config.json"
-    else:
-        file = folder / getattr(component, "config_name", "config.json")
-    if not issubclass(getattr(component, "config_class", object), CheckedConfig):
-        settings = Settings.read(file)
-        _check_numbers(settings)
-        if issubclass(component, ModelMixin | SchedulerMixin):
-            for name, parameter in inspect.signature(component.__init__).parameters.items():
-                settings.check_type(name, parameter.annotation if name in settings or parameter.default else Any)
-        elif issubclass(component, PreTrainedModel):
-            settings.dtype()
-        _OWN_CHECKS.get(component.__name__, lambda _: None)(settings)
-    try:
-        yield
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:
-        if isinstance(error, ValueError) and "config.json" in str(error):
-            raise
-        raise ValueError(
-            f"{file} does not describe a {component.__name__} ({shown(str(error))}). Correct it, or download it again."
-        ) from error
-
-
-def _check_numbers(settings: Settings) -> None:
-    for key, value in settings.values.items():
-        most = MAX_LAYERS if key.endswith(("layers", "layers_per_block")) else _LARGEST
-        numbers = value if isinstance(value, list) else [value]
-        if len(numbers) > _LARGEST or any(type(number) is int and abs(number) > most for number in numbers):
-            raise settings.refusal(key, f"at most {most:,}")
+def _check_default(settings: Settings, parameter: inspect.Parameter) -> None:
+    settings.check_type(parameter.name, parameter.annotation)
+    if parameter.annotation is int and parameter.name in settings:
+        settings.size(parameter.name, most=_MOST.get(parameter.name, 2**30))

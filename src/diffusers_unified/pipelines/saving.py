@@ -20,12 +20,14 @@ from ..checkpoints.folder import Tensors
 from ..checkpoints.hub import LICENCE_FILES
 from ..checkpoints.settings import Settings
 from ..checkpoints.writing import check_disk_space, lay_out_shards, staged_folder, write_tensor
-from ..loading.component import INDEX_FILE
+from ..loading.source import INDEX_FILE
 from ..lora.fusing import with_fused_branches
 from ..memory.streaming import ANCHOR, exclusive, read_streamed, stores_of
 from ..quantization.layers import stored_names
 from ..quantization.stored import under_parameter_names
 from .model_card import model_card
+from .registry import family_of
+from .state import state_of
 
 SHARD_SIZE = "5GB"
 _HUB_OPTIONS = ("repo_id", "private", "token", "commit_message", "create_pr", "variant")
@@ -124,14 +126,13 @@ def write_small_files(pipeline: Any, staging: Path, target: Path) -> None:
             write_config(models[name], staging / name)
         elif component is not None:
             component.save_pretrained(staging / name)
-    if original := getattr(pipeline, "_folder", None):
+    if original := state_of(pipeline).folder:
         copy_files(original, LICENCE_FILES, staging)
     if not (target / "README.md").exists():
         model_card(pipeline).save(staging / "README.md")
     # A local path says nothing to whoever gets the folder, and tells them about this machine.
     index = {key: value for key, value in json.loads(pipeline.to_json_string()).items() if key != "_name_or_path"}
-    if hasattr(pipeline, "_system_prompts_to_save"):  # FLUX.1 has none
-        index |= pipeline._system_prompts_to_save()
+    index |= family_of(pipeline).settings_to_save()
     (staging / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 

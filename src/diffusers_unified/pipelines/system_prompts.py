@@ -24,6 +24,12 @@ class OfficialPrompt:
         return "stand-in" if text == self.fallback else "checkpoint"
 
 
+@dataclass(frozen=True)
+class UsedSystemPrompt:
+    origin: str  # "given", or one of `OfficialPrompt.origin_of`
+    text: str
+
+
 @dataclass
 class PromptFinder:
     """Only a publisher's checkpoint has `downloads`. A saved pipeline keeps to what it was saved with."""

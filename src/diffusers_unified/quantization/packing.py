@@ -23,7 +23,7 @@ from ..checkpoints.writing import check_disk_space, write_tensor
 from ..memory.budget import format_bytes
 from ..memory.plan import PlacementPlan
 from ..memory.reading import PAGE
-from ..memory.stacked_experts import Parts, expert_parts, matrices
+from ..memory.stacked_experts import ParameterSources, Parts, expert_parts, matrices
 from ..memory.units import join
 from .config import SVDQUANT, QuantizationConfig
 from .formats import Format
@@ -71,7 +71,7 @@ class WeightQuantizer:
     def calibrates(self) -> bool:
         return self.config.format == SVDQUANT
 
-    def prepare(self, model: Any, stored: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    def prepare(self, model: Any, stored: Mapping[str, Any], prefix: str = "") -> ParameterSources:
         """Swap an empty model's layers, and return its tensors with the packed ones in place of the originals."""
         if quantized_layers(model):
             raise ValueError(

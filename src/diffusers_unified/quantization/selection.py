@@ -7,9 +7,11 @@ from typing import Any
 from torch import nn
 
 from ..layers.experts import Experts
+from ..layers.forward_batch import Stage
 from ..layers.matmul import Linear
+from ..layers.model_plan import ModelPlan, plan_of
 from ..memory.stacked_experts import stacked_layers
-from ..memory.units import DENOISING, NUMBERED_LAYER
+from ..memory.units import NUMBERED_LAYER
 from .config import INT4, INT8, QuantizationConfig
 from .formats import Format, Int4, Int8
 from .svdquant import SvdQuant
@@ -18,10 +20,7 @@ IN_A_ROUTER = re.compile(r"\.(gate|router|\w*expert_gate)(\.|$)")
 
 
 def choose_layers(model: Any, config: QuantizationConfig) -> dict[str, str]:
-    """The name of the format for each linear layer, and for each layer of stacked experts.
-
-    A model may declare `default_format(module name, format)`, which returns another format or None.
-    """
+    """The name of the format for each linear layer, and for each layer of stacked experts."""
     stacked = list(stacked_layers(model))
     homes = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, Experts))
     linear = [name for name, module in model.named_modules() if type(module) in (nn.Linear, Linear)]
@@ -41,16 +40,17 @@ def choose_layers(model: Any, config: QuantizationConfig) -> dict[str, str]:
         chosen += found
     if config.modules:
         return dict.fromkeys(chosen, config.format)
-    formats = {name: _default_format(model, name, config.format, dense=not groups["experts"]) for name in chosen}
+    plan = plan_of(model)
+    formats = {name: _default_format(plan, name, config.format, dense=not groups["experts"]) for name in chosen}
     return {name: format for name, format in formats.items() if format}
 
 
-def _default_format(model: Any, module: str, format: str, dense: bool) -> str | None:
-    if hasattr(model, "default_format"):
-        return model.default_format(module, format)
+def _default_format(plan: ModelPlan, module: str, format: str, dense: bool) -> str | None:
+    if plan.default_format is not None:
+        return plan.default_format(module, format)
     # Plain 4-bit rounding costs a dense denoising pathway the most: docs/quantization.md has the figures.
-    draws = dense and hasattr(model, "stage_of") and model.stage_of(module) == DENOISING
-    return INT8 if draws and format == INT4 else format
+    is_sensitive = dense and plan.stage_of(module) == Stage.DENOISING
+    return INT8 if is_sensitive and format == INT4 else format
 
 
 def make_format(name: str, layer: Any, config: QuantizationConfig) -> Format:

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,19 @@ from ..checkpoints.hub import Repository
 from ..checkpoints.matching import describe
 from ..checkpoints.scanning import scan
 from ..engine.arguments import warn
-from ..engine.template import Size
+from ..engine.params import Task
+from ..engine.sizes import Size
+from ..layers.model_plan import plan_of
+from ..loading.loader import list_weights
+from ..loading.options import LoadOptions
 from ..memory.available import free_bytes
-from ..memory.budget import CPU, Budget, describe_host_cache_limit, format_bytes, parse_device
-from ..memory.device_map import DISK
-from ..memory.placement import Only
+from ..memory.budget import CPU, Budget, describe_host_cache_limit, format_bytes
+from ..memory.device_map import DISK, Place
 from ..memory.plan import minimum_bytes, total_bytes
 from ..memory.streaming import stores_of, streaming_stats
 from ..memory.units import Kind, Unit
-from ..pipelines.loading import load_pipeline, read_blueprint
+from ..pipelines.loading import load_pipeline, open_pipeline
+from ..pipelines.registry import family_of
 from .kernel_report import report_kernels
 from .placement import describe_placement
 
@@ -44,11 +49,12 @@ class _Enough(Exception):
 
 
 class Checkup:
-    def __init__(self, model: str, dtype: Any, device: str, max_memory: Any, size: Size | None, steps: int) -> None:
-        self.source, self.dtype, self.device, self.max_memory = Repository(model), dtype, device, max_memory
-        self.size, self.steps = size, steps
-        chosen = None if device == "auto" else parse_device(device)
-        self._budget = Budget.free(0, chosen) if max_memory is None else Budget.given(max_memory, chosen)
+    def __init__(self, repository: Repository, options: LoadOptions, size: Size | None, steps: int) -> None:
+        self.repository = repository
+        self.options = options
+        self.size = size
+        self.steps = steps
+        self._budget = options.budget(0) or Budget.free(0, options.device)
         self.folder: Path | None = None
         self.drawn: Image.Image | None = None
         self._units: Sequence[Unit] = ()
@@ -61,17 +67,17 @@ class Checkup:
         return [self.files, self.weights, self.layer, self.load, self.picture, self.answer]
 
     def files(self) -> str:
-        self.folder = self.source.open()
-        blueprint = read_blueprint(self.source)
-        blueprint.set_dtype(self.dtype)
-        self.source.fetch_weights(blueprint.folder, blueprint.weight_folders)
-        self._units, pipeline = blueprint.list_units(), blueprint.pipeline
-        self._first_layer = f"transformer.{next(iter(_stacks(pipeline.transformer)))}.0."
+        self.folder = self.repository.open()
+        empty = open_pipeline(self.repository, self.options)
+        empty.source.fetch(empty.models)
+        self._units = list_weights(empty.models, empty.source, self.options).units
+        pipeline = empty.pipeline
+        self._first_layer = f"transformer.{plan_of(pipeline.transformer).blocks[0]}.0."
         self.size = self.size or Size(*[min(pipeline.config.image_size, _SIDE)] * 2)
         stored = {weight.stored for unit in self._units for weight in unit.weights}
         formats = ", ".join(sorted({str(own.dtype).removeprefix("torch.") for own in stored}))
         return (
-            f"{pipeline._traits.name}: {len(stored):,} tensors in {len({own.file for own in stored})} file(s), "
+            f"{family_of(pipeline).name}: {len(stored):,} tensors in {len({own.file for own in stored})} file(s), "
             f"{format_bytes(sum(own.nbytes for own in stored))} of {formats}"
         )
 
@@ -106,7 +112,7 @@ class Checkup:
         self._need_files()
         own = [u for u in self._units if u.module.startswith(self._first_layer) and u.kind is not Kind.SMALL]
         room = self._budget.devices[self._budget.main] - minimum_bytes(self._units, self._budget.main)
-        room = room // 2 if self.max_memory is None else room  # the rest is for read buffers and activations
+        room = room // 2 if self.options.max_memory is None else room  # the rest is for read buffers and activations
         held: list[Unit] = []
         for unit in own:
             if unit.nbytes <= room:
@@ -124,7 +130,7 @@ class Checkup:
 
     def load(self) -> str:
         self._need_files()
-        self._pipeline = self._load("auto" if self.device == "auto" else Only(parse_device(self.device)))
+        self._pipeline = self._load(self.options)
         return "; ".join(f"{label.lower()} {text}" for label, text in describe_placement(self._pipeline).items())
 
     def picture(self) -> str:
@@ -140,7 +146,7 @@ class Checkup:
 
     def answer(self) -> str:
         pipeline = self._loaded()
-        if not hasattr(pipeline, "_read_request") or pipeline.config.get("sequence_template") == "pretrain":
+        if not family_of(pipeline).supports(Task.TEXT):
             raise Skipped("this model only draws")
         answer = pipeline.generate_text(QUESTION, max_new_tokens=_ANSWER_TOKENS, do_sample=False)
         if not answer.texts[0].strip():
@@ -168,11 +174,11 @@ class Checkup:
             raise Skipped("the model did not load")
         return self._pipeline
 
-    def _load(self, device_map: Any) -> Any:
+    def _load(self, options: LoadOptions) -> Any:
         gc.collect()
         if torch.accelerator.is_available():
             torch.accelerator.empty_cache()
-        pipeline = load_pipeline(object, self.source.name, self.dtype, device_map, self.max_memory, {})
+        pipeline = load_pipeline(self.repository, options)
         pipeline.set_progress_bar_config(delay=2, disable=None, leave=False)
         return pipeline
 
@@ -183,8 +189,9 @@ class Checkup:
 
     def _first_layers_output(self, resident: Sequence[Unit]) -> tuple[Tensor, torch.dtype]:
         """Over the prompt and one step, in a model whose other layers are cut off so that they are never read."""
-        anchor = next(unit for unit in self._units if unit.kind is Kind.SMALL)  # makes its device the one to compute
-        pipeline = self._load({"": DISK} | {unit.module: self._budget.main for unit in (anchor, *resident)})
+        device = self._budget.main
+        places: dict[str, Place] = {"": DISK, **{unit.module: device for unit in resident}}
+        pipeline = self._load(replace(self.options, device=device, automatic=False, module_devices=places))
         outputs: list[Tensor] = []
 
         def keep(_: nn.Module, __: Any, output: Any) -> None:
@@ -194,15 +201,9 @@ class Checkup:
         def stop(*_: Any) -> None:
             raise _Enough
 
-        for stack in _stacks(pipeline.transformer).values():
-            del stack[1:]
+        for name in plan_of(pipeline.transformer).blocks:
+            del pipeline.transformer.get_submodule(name)[1:]
         pipeline.transformer.get_submodule(self._first_layer[:-1].partition(".")[2]).register_forward_hook(keep)
         with suppress(_Enough):
             self._draw(pipeline, 1, callback_on_step_end=stop)
         return torch.cat(outputs), pipeline.transformer.dtype
-
-
-def _stacks(model: Any) -> dict[str, nn.ModuleList]:
-    """The lists of layers, by name."""
-    lists = ((name, own) for name, own in model.named_modules() if isinstance(own, nn.ModuleList) and len(own))
-    return {name: own for name, own in lists if type(own[0]).__name__ in model._repeated_blocks}

@@ -1,4 +1,4 @@
-"""Convert or quantise a checkpoint without loading it."""
+"""Convert or quantise a checkpoint without loading it: the loader lists the weights, and they go to new files."""
 
 import os
 import shutil
@@ -7,21 +7,23 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from .. import __version__
-from ..checkpoints.folder import HeaderReader, Tensors
+from ..checkpoints.folder import Tensors
+from ..checkpoints.header import StoredTensor
 from ..checkpoints.hub import LICENCE_FILES, Repository
 from ..checkpoints.settings import Settings
 from ..checkpoints.transfer import Journal, Shards, Transfer, in_reading_order, run_transfers
 from ..checkpoints.writing import check_disk_space, lay_out_shards, publish
 from ..loading import causal_lm
-from ..loading.component import INDEX_FILE, resolve_dtype
-from ..loading.transformers_source import read_contents
+from ..loading.loader import Models, list_weights
+from ..loading.options import LoadOptions
+from ..loading.source import INDEX_FILE, ModelSource
+from ..loading.transformers_source import TransformersSource
 from ..memory.units import Weight
 from ..pipelines import loading, saving
 from ..pipelines.model_card import language_model_card
@@ -35,174 +37,210 @@ _TOKENIZER_FILES = ("*token*", "vocab.*", "merges.txt", "*.model", "*.jinja", "g
 
 
 class Conversion(ABC):
-    """What differs between a pipeline and a language model."""
+    """The weights to write. Subclasses have what differs between a pipeline and a language model."""
 
     marker: str  # the file without which the result does not load
-    weights: list[Weight]
-    weight_folders: list[Path]
+
+    def __init__(self, models: Models, source: ModelSource, options: LoadOptions) -> None:
+        self.models = models
+        self.source = source
+        self.options = options
+        listed = list_weights(models, source, options)
+        self.quantizer = listed.quantizer
+        self.weights = [weight for unit in listed.units for weight in unit.weights]
+        self.weights += [Weight(name, stored, stored.dtype) for name, stored in listed.buffers.items()]
 
     @abstractmethod
     def check_target(self, target: Path) -> None: ...
 
     @abstractmethod
-    def calibrate(self, config: QuantizationConfig, max_memory: Any) -> dict[str, Tensor]: ...
+    def calibrate(self, config: QuantizationConfig, options: LoadOptions) -> dict[str, Tensor]: ...
 
     @abstractmethod
-    def lay_out(self, folder: Path, shard_size: int | str | None) -> Tensors: ...
+    def lay_out(self, folder: Path, shard_size: int | str | None) -> Tensors:
+        """Create the new files, and return the place of each weight in them."""
 
     @abstractmethod
     def write_small_files(self, folder: Path, target: Path) -> None: ...
+
+    @property
+    def copied_weights(self) -> list[Weight]:
+        """Those that are not quantised on the way."""
+        packed = self.quantizer.places if self.quantizer else {}
+        return [weight for weight in self.weights if weight.name not in packed]
+
+    def bytes_by_file(self) -> dict[Path, int]:
+        """How much is read from each of the old files."""
+        sources = [weight.stored for weight in self.copied_weights]
+        for packing in self.quantizer.packings if self.quantizer else ():
+            sources += packing.sources
+        sizes: Counter[Path] = Counter()
+        for stored in sources:
+            sizes[stored.file] += stored.nbytes
+        return dict(sorted(sizes.items()))
+
+    def transfers(self, places: Tensors) -> list[Transfer]:
+        transfers = []
+        for weight in self.copied_weights:
+            transfers.append(Transfer((weight.stored,), [_part_of(places[weight.name], weight)]))
+        if self.quantizer:
+            for packing in self.quantizer.packings:
+                names = [f"{packing.module}.{part}" for part in packing.format.layout()]
+                pack = partial(_pack, packing, self.quantizer, names)
+                transfers.append(Transfer(packing.sources, [places[name] for name in names], pack))
+        return in_reading_order(transfers)
 
 
 class PipelineConversion(Conversion):
     marker = INDEX_FILE
 
-    def __init__(self, source: Repository, dtype: Any, read: HeaderReader, quantizer: WeightQuantizer | None) -> None:
-        self.blueprint, self.dtype = loading.read_blueprint(source), dtype
-        self.blueprint.set_dtype(dtype)
-        if not source.is_local:
-            self.blueprint.pipeline.register_to_config(base_model=os.fspath(source.name))
-        self.weights = [weight for unit in self.blueprint.list_units(read, quantizer) for weight in unit.weights]
-        self.weight_folders = self.blueprint.weight_folders
+    def __init__(self, repository: Repository, options: LoadOptions) -> None:
+        self.empty = loading.open_pipeline(repository, options)
+        if repository.hub_id:
+            self.empty.pipeline.register_to_config(base_model=repository.hub_id)
+        super().__init__(self.empty.models, self.empty.source, options)
 
     def check_target(self, target: Path) -> None:
-        saving.refuse_to_replace_strangers(self.blueprint.pipeline, saving.check_target(target))
+        saving.refuse_to_replace_strangers(self.empty.pipeline, saving.check_target(target))
 
-    def calibrate(self, config: QuantizationConfig, max_memory: Any) -> dict[str, Tensor]:
-        return loading.calibrate(self.blueprint.folder, config, self.dtype, max_memory)
+    def calibrate(self, config: QuantizationConfig, options: LoadOptions) -> dict[str, Tensor]:
+        return loading.calibrate(self.empty, config, options)
 
     def lay_out(self, folder: Path, shard_size: int | str | None) -> Tensors:
-        return {
-            f"{component}.{name}": place
-            for component, model in self.blueprint.models.items()
-            for name, place in saving.lay_out_weights(model, folder / component, shard_size).items()
-        }
+        places = {}
+        for component, model in self.models.items():
+            for name, place in saving.lay_out_weights(model, folder / component, shard_size).items():
+                places[f"{component}.{name}"] = place
+        return places
 
     def write_small_files(self, folder: Path, target: Path) -> None:
-        saving.write_small_files(self.blueprint.pipeline, folder, target)
+        saving.write_small_files(self.empty.pipeline, folder, target)
 
 
 class LanguageModelConversion(Conversion):
     marker = "config.json"
 
-    def __init__(self, source: Repository, dtype: Any, read: HeaderReader, quantizer: WeightQuantizer | None) -> None:
-        if quantizer is None:
-            raise ValueError(f"{source.name} is a language model in transformers' layout already. Add --quantize.")
-        self.source, self.folder, self.dtype = source, source.open(), dtype
-        self.model = causal_lm.empty_causal_lm(self.folder, resolve_dtype(dtype))
-        contents = read_contents(self.model, self.folder, read, quantizer)
+    def __init__(self, repository: Repository, options: LoadOptions) -> None:
+        if options.quantization is None:
+            raise ValueError(f"{repository.name} is a language model in transformers' layout already. Add --quantize.")
+        source = TransformersSource(repository, repository.open())
+        self.model = causal_lm.empty_causal_lm(source.folder, options.dtype_of(""))
+        super().__init__({"": self.model}, source, options)
         tied = self.model.get_expanded_tied_weights_keys(all_submodels=True)
-        self.weights = [weight for unit in contents.units for weight in unit.weights if weight.name not in tied]
-        self.weights += [Weight(name, stored, stored.dtype) for name, stored in contents.buffers.items()]
-        self.weight_folders = [self.folder]
+        self.weights = [weight for weight in self.weights if weight.name not in tied]
 
     def check_target(self, target: Path) -> None:
         earlier = Settings.read(target / self.marker, optional=True).values.get("quantization_config")
-        ours = isinstance(earlier, dict) and earlier.get("quant_method") == LIBRARY
-        if not ours and any(next(target.glob(name), None) for name in (self.marker, INDEX_FILE, _WEIGHT_FILES)):
+        is_ours = isinstance(earlier, dict) and earlier.get("quant_method") == LIBRARY
+        has_checkpoint = any(any(target.glob(pattern)) for pattern in (self.marker, INDEX_FILE, _WEIGHT_FILES))
+        if has_checkpoint and not is_ours:
             raise ValueError(f"{target} holds another checkpoint, which would no longer load. Choose a new folder.")
 
-    def calibrate(self, config: QuantizationConfig, max_memory: Any) -> dict[str, Tensor]:
-        return causal_lm.calibrate(self.folder, config, self.dtype, max_memory)
+    def calibrate(self, config: QuantizationConfig, options: LoadOptions) -> dict[str, Tensor]:
+        return causal_lm.calibrate(self.source.folder, config, options)
 
     def lay_out(self, folder: Path, shard_size: int | str | None) -> Tensors:
         state = self.model.state_dict()
-        shapes = {w.name: torch.empty_like(state[w.name], dtype=w.dtype, device="meta") for w in self.weights}
+        shapes = {}
+        for weight in self.weights:
+            shapes[weight.name] = torch.empty_like(state[weight.name], dtype=weight.dtype, device="meta")
         folder.mkdir(parents=True, exist_ok=True)
         return lay_out_shards(folder, "model", shapes, shard_size or saving.SHARD_SIZE)
 
     def write_small_files(self, folder: Path, target: Path) -> None:
-        saving.copy_files(self.folder, _TOKENIZER_FILES, folder)
+        saving.copy_files(self.source.folder, _TOKENIZER_FILES, folder)
         if not (target / "README.md").exists():
-            base_model = None if self.source.is_local else os.fspath(self.source.name)
-            language_model_card(self.model, base_model).save(folder / "README.md")
+            language_model_card(self.model, self.source.repository.hub_id).save(folder / "README.md")
         saving.write_config(self.model, folder)
         for file in list(target.glob(_WEIGHT_FILES)):  # an earlier conversion's index would hide a new single file
             file.unlink()
 
 
 def convert_checkpoint(
-    source: Repository,
+    repository: Repository,
     folder: str | os.PathLike[str],
-    dtype: Any = None,
+    options: LoadOptions | None = None,
     shard_size: int | str | None = None,
-    quantization: QuantizationConfig | None = None,
-    max_memory: Any = None,
 ) -> None:
-    """The folder that loading and saving would give. Called again after an interruption, it carries on.
+    """The folder that loading with `options` and saving would give. Called again after an interruption, it carries on.
 
-    `max_memory` is for calibration, the only step that loads the model.
+    The options' `max_memory` is for calibration, the only step that loads the model.
     """
-    root, target = source.open(), Path(os.path.expanduser(folder)).absolute()
+    options = options or LoadOptions()
+    root = repository.open()
+    target = Path(os.path.expanduser(folder)).absolute()
     if target.resolve().is_relative_to(root.resolve()):
         raise ValueError(f"{target} is inside the checkpoint that is being converted. Choose a folder outside it.")
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"{target} is a file. Give a folder.")
-    quantizer = None if quantization is None else WeightQuantizer(quantization)
-    kind = PipelineConversion if loading.is_pipeline(root) else LanguageModelConversion
-    conversion = kind(source, dtype, source.header_reader(root), quantizer)
-    old_bytes = _bytes_by_file(conversion, quantizer)
-    remote = {file for file in old_bytes if not file.exists()}
-    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in old_bytes if source.is_local]
+
+    conversion_class = PipelineConversion if loading.is_pipeline(root) else LanguageModelConversion
+    conversion = conversion_class(repository, options)
     staging = target / ".partial"
-    journal = Journal(
-        staging, [__version__, str(root), stamps, str(dtype), shard_size, quantizer and vars(quantizer.config)]
-    )
+    journal = Journal(staging, _describe_task(conversion, shard_size))
     if journal.done != _MOVING_IN:
         conversion.check_target(target)
-        if quantizer and quantizer.calibrates and remote:
-            check_disk_space(root, sum(map(old_bytes.__getitem__, remote)), "Calibration runs the original, which")
-            source.fetch_weights(root, conversion.weight_folders)
-            return convert_checkpoint(source, folder, dtype, shard_size, quantization, max_memory)
-        if journal.done is None:
-            shutil.rmtree(staging, ignore_errors=True)
-            two_shards = sum(sorted(old_bytes[file] for file in remote)[-2:])
-            check_disk_space(target, sum(weight.nbytes for weight in conversion.weights) + two_shards, "Converting")
-        jobs = list_transfers(conversion, quantizer, conversion.lay_out(staging / "new", shard_size))
-        if quantizer and quantizer.calibrates:
-            quantizer.activation_scales = _calibrate_once(conversion, quantizer.config, max_memory, journal)
-        run_transfers(jobs, Shards(source, root, staging / "downloads", remote), journal)
-        conversion.write_small_files(staging / "new", target)
-        journal.record(_MOVING_IN, set())
+        remote_sizes = _remote_sizes(conversion)
+        if remote_sizes and conversion.quantizer and conversion.quantizer.calibrates:
+            check_disk_space(root, sum(remote_sizes.values()), "Calibration runs the original, which")
+            conversion.source.fetch(conversion.models)
+            conversion = conversion_class(repository, options)
+        _write_staged(conversion, journal, staging, target, shard_size)
     publish(staging / "new", target, conversion.marker)
     journal.file.unlink()
     shutil.rmtree(staging)
 
 
-def _calibrate_once(conversion: Conversion, config: QuantizationConfig, max_memory: Any, journal: Journal) -> Any:
+def _describe_task(conversion: Conversion, shard_size: int | str | None) -> list[object]:
+    """A conversion carries on only from one with the same description."""
+    stamps = []
+    if conversion.source.repository.is_local:
+        stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in conversion.bytes_by_file()]
+    options = conversion.options
+    dtype = str(options.dtype_of("default")).removeprefix("torch.")
+    quantization = vars(options.quantization) if options.quantization else None
+    return [__version__, str(conversion.source.folder), stamps, dtype, shard_size, quantization]
+
+
+def _remote_sizes(conversion: Conversion) -> dict[Path, int]:
+    return {file: size for file, size in conversion.bytes_by_file().items() if not file.exists()}
+
+
+def _write_staged(
+    conversion: Conversion, journal: Journal, staging: Path, target: Path, shard_size: int | str | None
+) -> None:
+    remote_sizes = _remote_sizes(conversion)
+    if journal.done is None:
+        shutil.rmtree(staging, ignore_errors=True)
+        two_downloads = sum(sorted(remote_sizes.values())[-2:])
+        check_disk_space(target, sum(weight.nbytes for weight in conversion.weights) + two_downloads, "Converting")
+    places = conversion.lay_out(staging / "new", shard_size)
+    quantizer = conversion.quantizer
+    if quantizer and quantizer.calibrates:
+        quantizer.activation_scales = _calibrate_once(conversion, quantizer.config, journal)
+    source = conversion.source
+    shards = Shards(source.repository, source.folder, staging / "downloads", set(remote_sizes))
+    run_transfers(conversion.transfers(places), shards, journal)
+    conversion.write_small_files(staging / "new", target)
+    journal.record(_MOVING_IN, set())
+
+
+def _calibrate_once(conversion: Conversion, config: QuantizationConfig, journal: Journal) -> dict[str, Tensor]:
     file = journal.file.with_name("activity.safetensors")
     if journal.done is None:
-        save_file(conversion.calibrate(config, max_memory), file)
+        save_file(conversion.calibrate(config, conversion.options.for_calibration(None)), file)
         journal.record(0, {file})
-    return {name: own.clone() for name, own in load_file(file).items()}
+    return {name: scales.clone() for name, scales in load_file(file).items()}
 
 
-def list_transfers(conversion: Conversion, quantizer: WeightQuantizer | None, places: Tensors) -> list[Transfer]:
-    jobs = []
-    for weight in conversion.weights:
-        if not (quantizer and weight.name in quantizer.places):
-            place = places[weight.name]
-            start = int(torch.empty(place.shape, device="meta")[weight.index].storage_offset()) if weight.index else 0
-            place = replace(place, offset=place.offset + start * place.dtype.itemsize, shape=weight.stored.shape)
-            jobs.append(Transfer((weight.stored,), [place]))
-    for packing in quantizer.packings if quantizer else ():
-        names = [f"{packing.module}.{part}" for part in packing.format.layout()]
-        jobs.append(
-            Transfer(packing.sources, [places[name] for name in names], partial(_pack, packing, quantizer, names))
-        )
-    return in_reading_order(jobs)
+def _part_of(place: StoredTensor, weight: Weight) -> StoredTensor:
+    """Where in a parameter's place the weight goes. One expert fills only a part of stacked experts."""
+    start = 0
+    if weight.index:
+        start = int(torch.empty(place.shape, device="meta")[weight.index].storage_offset())
+    return replace(place, offset=place.offset + start * place.dtype.itemsize, shape=weight.stored.shape)
 
 
-def _pack(packing: Packing, quantizer: Any, names: list[str], sources: list[Tensor]) -> list[Tensor]:
+def _pack(packing: Packing, quantizer: WeightQuantizer, names: list[str], sources: list[Tensor]) -> list[Tensor]:
     parts = packing.pack(sources, quantizer.activation_scales)
     return [parts[name] for name in names]
-
-
-def _bytes_by_file(conversion: Conversion, quantizer: WeightQuantizer | None) -> dict[Path, int]:
-    sources = [weight.stored for weight in conversion.weights if not (quantizer and weight.name in quantizer.places)]
-    sizes: Counter[Path] = Counter()
-    for stored in sources + [
-        source for packing in (quantizer.packings if quantizer else ()) for source in packing.sources
-    ]:
-        sizes[stored.file] += stored.nbytes
-    return dict(sorted(sizes.items()))

@@ -12,11 +12,11 @@ from PIL import Image, ImageOps
 from tqdm.auto import tqdm
 
 from ..engine.image_input import cover_and_crop, load_image
-from ..engine.request import Task
-from ..engine.template import Size
+from ..engine.params import GenerationParams, Task
+from ..engine.sizes import Size
 from ..pipelines.objective import Objective
 from .folders import Record
-from .loss import Example
+from .loss import Example, trainable_family
 from .settings import TrainingSettings
 
 _SAME_SHAPE = 0.02  # the most that the aspect ratios of an aligned pair differ by
@@ -63,11 +63,16 @@ def check_records(pipeline: Any, records: Sequence[Record], system_prompt: str |
     with ThreadPoolExecutor(4) as threads:
         sizes = threads.map(lambda file: load_image(file).size, files)
         list(tqdm(sizes, total=len(files), desc="Checking pictures", delay=2))
+    family = trainable_family(pipeline)
     stand_in = Image.new("RGB", (1, 1))
     for record in records:
         inputs = [stand_in] * (len(record.sources) + (record.answer is not None and record.picture is not None))
         try:
             task = Task.IMAGE if record.answer is None else Task.TEXT
-            pipeline._read_request(task, record.prompt, inputs, False, system_prompt)
+            family.read_request(
+                GenerationParams(
+                    task=task, prompt=record.prompt, image=inputs, think=False, system_prompt=system_prompt
+                )
+            )
         except ValueError as error:
             raise ValueError(f"{record.origin}: {error}") from None

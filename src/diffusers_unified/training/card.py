@@ -6,6 +6,7 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
+from ..pipelines.registry import family_of
 from .folders import Record
 from .samples import Sample
 from .settings import TrainingSettings
@@ -50,7 +51,7 @@ def adapter_card(
     repository: str | None,
 ) -> ModelCard:
     """It names the base by its Hub id, and never by a local path."""
-    traits, base, is_toy = pipeline._traits, pipeline.config.base_model, bool(pipeline.config.get("vocabulary"))
+    family, base, is_toy = family_of(pipeline), pipeline.config.base_model, bool(pipeline.config.get("vocabulary"))
     record = samples[0].record if samples else records[0]
     writes = record.answer is not None
     inputs = len(record.sources) + (writes and record.picture is not None)
@@ -63,7 +64,7 @@ def adapter_card(
         instance_prompt=trigger,
         tags=["lora", "diffusers-unified"],
         widget=[{"text": prompt, "output": {"url": file}} for prompt, file in pictures] or None,
-        **traits.licence_metadata,
+        **family.card.licence_metadata,
     )
     arguments = [_literal(record.prompt), "think=False"]
     arguments += [f"image={_literal([f'input-{number + 1}.png' for number in range(inputs)])}"] if inputs else []
@@ -77,7 +78,7 @@ def adapter_card(
     return ModelCard(
         _TEMPLATE.format(
             metadata=metadata.to_yaml(),
-            base=base or ("the built-in toy model" if is_toy else traits.name),
+            base=base or ("the built-in toy model" if is_toy else family.name),
             settings=settings,
             count=len(records),
             trigger=f"Start a prompt with the trigger {_literal(trigger)}." if trigger else "It needs no trigger word.",
@@ -85,7 +86,7 @@ def adapter_card(
             loading="" if is_toy and not base else f"{_literal(base or 'BASE_MODEL_FOLDER')}, {placement}",
             location=_literal(repository or THIS),
             call=f"pipe{'.generate_text' * writes}({', '.join(arguments)}).{'texts' if writes else 'images'}[0]",
-            licence="Apache-2.0." if is_toy else traits.licence_notice,
+            licence="Apache-2.0." if is_toy else family.card.licence_notice,
         )
     )
 

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from ..engine.template import Size
+from ..engine.sizes import Size
+from ..layers.forward_batch import Stage
+from ..pipelines.registry import family_of
 from .settings import TrainingSettings
 from .targets import choose_targets
 
@@ -11,13 +13,13 @@ _PROMPT_TOKENS = 2048  # HunyuanImage-3.0's system prompt is the longest
 
 
 def step_bytes(
-    pipeline: Any, settings: TrainingSettings, stages: set[str], pictures: int = 1, size: Size | None = None
+    pipeline: Any, settings: TrainingSettings, stages: set[Stage], pictures: int = 1, size: Size | None = None
 ) -> tuple[int, int]:
     """The memory of a step with this many pictures in an example, and the number of values in the adapter."""
     targets = choose_targets(pipeline.transformer, settings.modules, stages).values()
     values = settings.rank * sum(layer.in_features + layer.out_features for layer in targets)
     side = settings.resolution or pipeline.config.image_size
-    workload = pipeline._workload(size or Size(side, side))
+    workload = family_of(pipeline).workload(size or Size(side, side))
     tokens = settings.batch_size * pictures * workload.image_tokens
     step = _training_bytes(pipeline.transformer, tokens, values, settings.gradient_checkpointing)
     return step + workload.decoding_bytes, values

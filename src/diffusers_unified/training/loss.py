@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from PIL import Image
@@ -13,13 +13,20 @@ from torch.utils.checkpoint import checkpoint
 
 from ..engine.arguments import Generators, generator_for_each, real_number
 from ..engine.conversation import check_text
+from ..engine.guidance import Branch
 from ..engine.image_input import cover_and_crop, load_image
-from ..engine.prefix import ModelRunner
-from ..engine.request import Task
-from ..engine.sizes import on_grid
-from ..engine.template import Branch, Size
+from ..engine.params import GenerationParams, Task
+from ..engine.runner import ModelRunner
+from ..engine.sizes import Size, on_grid
+from ..lora.adapters import base_model
 from ..memory.streaming import exclusive
+from ..models.unified import UnifiedModel
+from ..parallel.ranks import refuse_if_sharded
 from ..pipelines.objective import Memoize, Objective, recompute
+from ..pipelines.registry import family_of
+from ..pipelines.state import execution_device
+from ..pipelines.unified import UnifiedPipeline
+from ..pipelines.unified_family import UnifiedFamily
 from .passes import Lesson, taught_states
 
 _KEYS = ("prompt", "image", "target_image", "target_text")
@@ -52,19 +59,26 @@ def training_loss(
         raise ValueError("`examples` is empty. Give at least one.")
     objective = objective_of(pipeline)
     shift = real_number(timestep_shift, "timestep_shift", 1e-6)
-    checked = [_read_example(example, pipeline._cell_size) for example in batch]
+    checked = [_read_example(example, objective.cell_size) for example in batch]
     return example_losses(objective, checked, generator_for_each(generator, len(batch)), system_prompt, shift).mean()
 
 
 def objective_of(pipeline: Any, memoize: Memoize = recompute) -> Objective:
-    if not hasattr(pipeline, "_objective"):
+    family = trainable_family(pipeline)
+    refuse_if_sharded(pipeline.transformer, "be trained")
+    runner = ModelRunner(cast(UnifiedModel, base_model(pipeline.transformer)), execution_device(pipeline))
+    assert family.objective_class is not None
+    return family.objective_class(pipeline, runner, family.cell_size, memoize)
+
+
+def trainable_family(pipeline: object) -> UnifiedFamily:
+    family = family_of(pipeline) if isinstance(pipeline, UnifiedPipeline) else None
+    if not isinstance(family, UnifiedFamily) or not family.is_trainable:
         raise ValueError(
             f"A {type(pipeline).__name__} cannot be trained here. Use SenseNova-U1 or HunyuanImage-3.0; for FLUX, "
             "use diffusers' training scripts."
         )
-    pipeline._refuse_if_divided("be trained")
-    runner = ModelRunner(pipeline._adapted, pipeline._main_device or pipeline._execution_device)
-    return pipeline._objective(pipeline, runner, memoize)
+    return family
 
 
 def _read_example(given: Any, cell: int) -> Example:
@@ -115,15 +129,20 @@ def _lay_out(objective: Objective, example: Example, system_prompt: str | None) 
     """The sequence, and the tokens at its end that are to be predicted."""
     picture = example.target_image
     task = Task.TEXT if picture is None else Task.IMAGE
-    request = objective.pipeline._read_request(task, example.prompt, example.image, False, system_prompt)
+    family = trainable_family(objective.pipeline)
+    params = GenerationParams(
+        task=task, prompt=example.prompt, image=example.image, think=False, system_prompt=system_prompt
+    )
+    request = family.read_request(params)
     if len(request.conversations) != 1:
         raise ValueError("An example has a list of prompts. Make an example of each.")
-    layout, (conversation,) = objective.layout(request), request.conversations
+    template = family.template(objective.runner, request, objective.memoize)
+    (conversation,) = request.conversations
     if picture is not None:
         branch = objective.dropped_branch(request) if example.unconditional else Branch.CONDITIONAL
-        return layout.drawing(conversation, [], Size(picture.height, picture.width), branch), []
-    items, grammar = layout.question(conversation)
-    answer = [*layout.answer_tokens(example.target_text or ""), min(grammar.stops)]
+        return template.image_prompt(conversation, [], Size(picture.height, picture.width), branch), []
+    items, stopping = template.answer_prompt(conversation)
+    answer = [*template.answer_tokens(example.target_text or ""), min(stopping.stops)]
     return [*items, *answer], answer
 
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..engine.prefix import BatchBuilder, ImageTokens, Item, ModelRunner, Prefix, count_tokens
+from ..engine.prefix import BatchBuilder, ImageTokens, Item, Prefix, count_tokens
+from ..engine.runner import ModelRunner
 from ..layers.attention import KVCache, PackedAttention
-from ..memory.units import DENOISING
+from ..layers.forward_batch import ForwardBatch, Stage
+from ..layers.model_plan import plan_of
 
 
 @dataclass(frozen=True)
@@ -45,24 +47,25 @@ def taught_states(runner: ModelRunner, lessons: Sequence[Lesson]) -> list[Tensor
     for lesson in lessons:
         later = separate and bool(lesson.noisy)
         prefix = Prefix(cache=_KeptCache() if later else _GraphCache())
-        runner._check_length(count_tokens(lesson.items))
+        runner.check_length(count_tokens(lesson.items))
         first.append(prefix, lesson.items if later else [*lesson.items, *lesson.noisy])
         taught[0].append(0 if later else lesson.taught)
         if later:
             second.append(prefix, lesson.noisy)
             taught[1].append(lesson.taught)
-    states = _run(first, taught[0], denoising=False)
-    denoised = iter(_run(second, taught[1], denoising=True) if taught[1] else ())
+    states = _run(first, taught[0], Stage.TEXT)
+    denoised = iter(_run(second, taught[1], Stage.DENOISING) if taught[1] else ())
     return [own if count else next(denoised) for own, count in zip(states, taught[0], strict=True)]
 
 
 def _has_denoising_pathway(model: torch.nn.Module) -> bool:
-    layer = next(name for name, _ in model.named_modules() if name.endswith("model.layers.0"))
-    inside = model.get_submodule(layer).named_modules(prefix=layer)
-    return any(model.stage_of(name) == DENOISING for name, _ in inside)  # type: ignore[operator]
+    plan = plan_of(model)
+    first_layer = f"{plan.blocks[0]}.0"
+    inside = model.get_submodule(first_layer).named_modules(prefix=first_layer)
+    return any(plan.stage_of(name) is Stage.DENOISING for name, _ in inside)
 
 
-def _run(work: BatchBuilder, taught: list[int], denoising: bool) -> Sequence[Tensor]:
+def _run(work: BatchBuilder, taught: list[int], stage: Stage) -> Sequence[Tensor]:
     hidden, positions = work.inputs()
     rows, end = list[int](), 0
     for segment, count in zip(work.segments, taught, strict=True):
@@ -71,4 +74,4 @@ def _run(work: BatchBuilder, taught: list[int], denoising: bool) -> Sequence[Ten
     attention = PackedAttention(work.segments)
     chosen = torch.tensor(rows, dtype=torch.long, device=work.device)
     # Not the object itself, which sparse attention would take over.
-    return work.model(hidden, positions, attention.__call__, denoising=denoising, rows=chosen).split(taught)
+    return work.model(batch=ForwardBatch(hidden, positions, attention.__call__, stage, chosen)).split(taught)

@@ -17,10 +17,11 @@ from huggingface_hub import create_repo, upload_folder
 from ..checkpoints.hub import Repository
 from ..checkpoints.writing import check_disk_space
 from ..engine.arguments import warn
+from ..layers.forward_batch import Stage
+from ..loading.options import LoadOptions
 from ..lora.writing import PEFT_WEIGHTS
 from ..memory.available import shares_host_memory
 from ..memory.budget import CPU, Budget, format_bytes, parse_bytes, parse_device
-from ..memory.units import DENOISING, TEXT
 from ..pipelines import loading
 from .batches import Stream, check_records
 from .cache import ImageCache
@@ -75,7 +76,7 @@ def train(
     identity = settings.identity(accelerator.num_processes) | base.identity()
     progress = _earlier_progress(output, identity, digest, resume)
     base = replace(base, dtype=base.dtype or _DTYPES.get(accelerator.mixed_precision))
-    stages = {DENOISING if record.answer is None else TEXT for record in records}
+    stages = {Stage.DENOISING if record.answer is None else Stage.TEXT for record in records}
     shown = _sample_records(records, reporting)
     needed = _check_model(base, [*records, *shown], settings, stages, output)
     repository = _create_repository(reporting) if main and reporting.repository else None
@@ -182,16 +183,15 @@ def _earlier_progress(output: Path, identity: dict[str, Any], digest: str, resum
 
 
 def _check_model(
-    base: Base, records: Sequence[Record], settings: TrainingSettings, stages: set[str], output: Path
+    base: Base, records: Sequence[Record], settings: TrainingSettings, stages: set[Stage], output: Path
 ) -> int:
     """Returns the memory that a step needs."""
-    blueprint = loading.read_blueprint(Repository(base.name or loading.BUILTIN_MODEL))
-    blueprint.set_dtype(base.dtype)
-    pipeline = blueprint.pipeline
+    empty = loading.open_pipeline(Repository(base.name or loading.BUILTIN_MODEL), LoadOptions.parse(base.dtype))
+    pipeline = empty.pipeline
     objective = objective_of(pipeline)
-    if output.resolve().is_relative_to(blueprint.folder.resolve()):
+    if output.resolve().is_relative_to(empty.source.folder.resolve()):
         raise ValueError(f"{output} is inside the model's folder. Choose another with -o.")
-    if DENOISING in stages and objective.is_distilled:
+    if Stage.DENOISING in stages and objective.is_distilled:
         warn("This checkpoint is distilled, and training undoes that. Train on Instruct, and try the adapter here.")
     pictures = max(len(record.sources) + (record.picture is not None) for record in records)
     needed, values = step_bytes(pipeline, settings, stages, pictures)
@@ -217,8 +217,8 @@ def _load(base: Base, accelerator: Accelerator, needed: int) -> Any:
         budget = {free.main if several and own != CPU else own: size for own, size in given.items()}
         if several and free.host and CPU in budget:
             budget[CPU] = min(budget[CPU], free.host // neighbours)
-    options = {"quantization_config": base.quantize}
-    pipeline = loading.load_pipeline(object, base.name, base.dtype, device or "auto", budget, options)
+    options = LoadOptions.parse(base.dtype, device or "auto", budget, base.quantize)
+    pipeline = loading.load_pipeline(Repository(base.name or loading.BUILTIN_MODEL), options)
     pipeline.set_progress_bar_config(desc="Sampling", leave=False, delay=2)
     return pipeline
 

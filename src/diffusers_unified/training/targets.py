@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..layers.forward_batch import Stage
+from ..layers.model_plan import plan_of
 from ..lora import adapters
 from ..lora.dialects import LowRankUpdate
 from ..quantization.selection import IN_A_ROUTER
@@ -15,10 +17,11 @@ from .settings import TrainingSettings
 ADAPTER = "trained"
 
 
-def choose_targets(model: Any, wanted: Sequence[str], stages: Collection[str]) -> dict[str, nn.Linear]:
+def choose_targets(model: Any, wanted: Sequence[str], stages: Collection[Stage]) -> dict[str, nn.Linear]:
     """A group has only the layers that the `stages` use, so a picture adapter leaves a separate text pathway alone."""
     layers = {name: own for name, own in adapters.adaptable_layers(model).items() if isinstance(own, nn.Linear)}
-    used = [name for name in layers if model.stage_of(name) in (None, *stages) and not IN_A_ROUTER.search(name)]
+    plan = plan_of(model)
+    used = [name for name in layers if plan.stage_of(name) in (None, *stages) and not IN_A_ROUTER.search(name)]
     groups = {
         "attention": [name for name in used if ".self_attn." in name],
         "mlp": [name for name in used if ".layers." in name and ".mlp" in name and ".experts." not in name],

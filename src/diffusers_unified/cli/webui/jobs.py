@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from ...layers.model_plan import repeated_blocks
 from ..mistakes import describe_mistake
 
 MAX_JOBS = 16
@@ -52,8 +53,7 @@ class Job:
 
 class JobQueue:
     def __init__(self, model: nn.Module) -> None:
-        kinds = getattr(model, "_repeated_blocks", ())
-        self._layers = [module for module in model.modules() if type(module).__name__ in kinds]
+        self._layers = repeated_blocks(model)
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="model")
         self._jobs: list[Job] = []
         self._lock = threading.Lock()

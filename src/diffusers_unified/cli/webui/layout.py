@@ -30,7 +30,7 @@ def build_page(studio: Studio) -> gr.Blocks:
         title="diffusers-unified", analytics_enabled=False, fill_width=True, delete_cache=(3600, KEPT_SECONDS)
     )
     with page:
-        name = studio.pipeline._traits.name if studio.setup["model"] else "the built-in toy, which knows simple shapes"
+        name = studio.family.name if studio.setup["model"] else "the built-in toy, which knows simple shapes"
         gr.HTML(f"<b style='font-size: 1.4em'>diffusers-unified</b> &ensp; Running {html.escape(name)}.")
         with gr.Row():
             with gr.Column(scale=1, min_width=340):

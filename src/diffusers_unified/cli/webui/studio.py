@@ -14,12 +14,14 @@ from torch import Tensor
 
 from ... import __version__
 from ...engine.arguments import real_number, warn
+from ...engine.params import Task
 from ...engine.schedule import Schedule
 from ...memory.budget import format_bytes
 from ...memory.streaming import streaming_stats
+from ...pipelines.registry import family_of
 from ...tools.placement import describe_placement
 from .. import options
-from ..image_files import recorded_seed, save_image, used_system_prompt
+from ..image_files import recorded_seed, save_image
 from .jobs import Job, JobQueue, Progress
 from .picker import Choice, use_adapters
 from .previews import Palette, forecast
@@ -68,7 +70,8 @@ class Studio:
         self, pipeline: Any, choices: Mapping[str, Choice], model: str | None, quantize: str | None, folder: Path
     ) -> None:
         self.pipeline, self.choices, self.folder = pipeline, choices, folder
-        self.writes = hasattr(pipeline, "_read_request")  # FLUX.1 only draws
+        self.family = family_of(pipeline)
+        self.writes = Task.TEXT in self.family.tasks
         self.jobs, self.palette = JobQueue(pipeline.transformer), Palette()
         dtype = str(pipeline.transformer.dtype).removeprefix("torch.")
         self.setup = {"version": __version__, "model": model, "dtype": dtype}
@@ -78,7 +81,7 @@ class Studio:
 
     @property
     def defaults(self) -> Mapping[str, Any]:
-        return self.pipeline.config if self.writes else self.pipeline._defaults
+        return self.family.defaults
 
     def memory_plan(self) -> str:
         lines, stats = dict(self._placement), streaming_stats(self.pipeline)
@@ -114,7 +117,7 @@ class Studio:
         if seed in map(recorded_seed, form.pictures):
             warn("An input picture was made with this seed, which tends to ruin an edit. Use another.")
         think = form.think and (self.defaults.get("think") or True)
-        call = {
+        call: dict[str, Any] = {
             "prompt": form.text,
             "width": width,
             "height": height,
@@ -135,7 +138,7 @@ class Studio:
         lora = [(label, self.choices[label].scale * form.strength) for label in form.adapters]
         record = {**self.setup, "lora": lora, "seed": seed, "image": [Path(own).name for own in form.pictures], **call}
         file = self._new_file(seed)
-        save_image(picture, file, record, used_system_prompt(self.pipeline, think))
+        save_image(picture, file, record, self.family.used_system_prompt(think))
         status = f"Done in {time.monotonic() - start:.1f} s: {picture.width} x {picture.height}, seed {seed}"
         job.report(status=status, picture=str(file), finished=True)
 

@@ -4,15 +4,15 @@ import torch
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
 
-from ...layers.attention import Attention
+from ...layers.forward_batch import ForwardBatch, Stage
 from ...layers.group import group
 from ...layers.matmul import Linear
+from ...layers.model_plan import ModelPlan
 from ...layers.rotary import Rotary, rotary_angles
 from ...layers.sharding_plan import Colwise, Cut, HeadGroups, Rowwise, ShardingPlan
 from ...layers.text_head import TextHead, logits_of
 from ...layers.timestep import TimestepEmbedder
-from ...memory.units import DENOISING, TEXT
-from ..unified import ALL_LAYERS, UnifiedModel
+from ..unified import UnifiedModel
 from .config import HunyuanImage3Config
 from .decoder import HunyuanImage3Layer
 from .latents import LatentEmbedder, VelocityHead
@@ -29,7 +29,6 @@ class HunyuanImage3Model(UnifiedModel):
 
     config_class = HunyuanImage3Config
     _no_split_modules = ["HunyuanImage3Layer", "LatentEmbedder", "VelocityHead"]
-    _repeated_blocks = ["HunyuanImage3Layer"]
     _keep_in_fp32_modules_strict = ["wg"]
 
     def __init__(self, config: HunyuanImage3Config) -> None:
@@ -54,12 +53,16 @@ class HunyuanImage3Model(UnifiedModel):
     def get_input_embeddings(self) -> nn.Module:
         return self.model.wte
 
-    def stage_of(self, module: str) -> str | None:
-        if module.startswith("model."):
-            return None
-        return TEXT if module.startswith(("lm_head", "vision_aligner")) else DENOISING
+    @property
+    def model_plan(self) -> ModelPlan:
+        return ModelPlan(
+            blocks=("model.layers",),
+            stages={"model.*": None, "lm_head*": Stage.TEXT, "vision_aligner*": Stage.TEXT, "*": Stage.DENOISING},
+            stream_leaves=True,
+            sharding=self._sharding_plan(),
+        )
 
-    def sharding_plan(self) -> ShardingPlan:
+    def _sharding_plan(self) -> ShardingPlan:
         heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
         attention, mlp = "model.layers.*.self_attn", "model.layers.*.mlp"
         cuts: dict[str, Cut] = {
@@ -106,18 +109,10 @@ class HunyuanImage3Model(UnifiedModel):
         """The vision tower's output -> tokens."""
         return self.vision_aligner.layers(features.to(next(self.vision_aligner.parameters()).dtype))
 
-    def forward(
-        self,
-        hidden: Tensor,
-        positions: Tensor,
-        attention: Attention,
-        denoising: bool = False,
-        rows: Tensor | None = None,
-        layers: slice = ALL_LAYERS,
-    ) -> Tensor:
-        by_y, by_x = rotary_angles(positions, self.config.head_dim, self.config.rope_theta_2d).unbind(1)
+    def forward(self, *, batch: ForwardBatch) -> Tensor:
+        by_y, by_x = rotary_angles(batch.positions, self.config.head_dim, self.config.rope_theta_2d).unbind(1)
         rotary = Rotary.from_angles([torch.stack([by_y[:, 0::2], by_x[:, 1::2]], dim=-1).flatten(1)])
-        return self._run_layers(self.model.layers, layers, hidden, rotary, attention, rows)
+        return self.run_layers(self.model.layers, batch, rotary)
 
     @apply_forward_hook
     def predict_text(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:

@@ -14,6 +14,7 @@ from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor
 
 from ...checkpoints.settings import Settings
+from ...layers.model_plan import ModelPlan
 from ...loading.component import CheckedLoading
 from .vae_layers import Decoder, Encoder
 
@@ -30,8 +31,7 @@ class AutoencoderKLHunyuanImage3(CheckedLoading, ModelMixin, ConfigMixin):
     """Pictures are (n, 3, height, width) in [-1, 1]. As in diffusers, the caller applies `scaling_factor`."""
 
     _no_split_modules = ["ResidualBlock", "AttentionBlock"]
-    calls_its_leaves = True
-    is_auxiliary = True
+    model_plan = ModelPlan(stream_leaves=True, auxiliary=True)
 
     @register_to_config
     def __init__(

@@ -5,6 +5,7 @@ from torch import Tensor
 from transformers import Siglip2VisionConfig, Siglip2VisionModel
 from transformers.models.siglip2.modeling_siglip2 import Siglip2VisionEmbeddings
 
+from ...layers.model_plan import ModelPlan
 from ...loading.component import CheckedLoading
 
 
@@ -22,7 +23,7 @@ class HunyuanImage3VisionModel(CheckedLoading, Siglip2VisionModel):
     """transformers' SigLIP2 tower, with our loader, so that it too is verified and keeps to `max_memory`."""
 
     _no_split_modules = ["OffloadableEmbeddings", "Siglip2EncoderLayer"]
-    is_auxiliary = True
+    model_plan = ModelPlan(blocks=("encoder.layers",), auxiliary=True)
 
     def __init__(self, config: Siglip2VisionConfig) -> None:
         super().__init__(config)

@@ -6,14 +6,14 @@ import torch
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
 
-from ...layers.attention import Attention
+from ...layers.forward_batch import ForwardBatch, Stage
 from ...layers.group import group
+from ...layers.model_plan import ModelPlan
 from ...layers.rotary import Rotary, rotary_angles
 from ...layers.sharding_plan import Colwise, Cut, Heads, Rowwise, ShardingPlan
 from ...layers.text_head import TextHead, logits_of
 from ...layers.timestep import TimestepEmbedder
-from ...memory.units import DENOISING, TEXT
-from ..unified import ALL_LAYERS, UnifiedModel
+from ..unified import UnifiedModel
 from .config import SenseNovaU1Config
 from .decoder import GENERATION, UNDERSTANDING, SenseNovaU1Layer
 from .pixels import ConvolutionalHead, MLPHead, PixelEmbedder
@@ -27,7 +27,6 @@ class SenseNovaU1Model(UnifiedModel):
 
     config_class = SenseNovaU1Config
     _no_split_modules = ["SenseNovaU1Layer", "PixelEmbedder", "MLPHead", "ConvolutionalHead"]
-    _repeated_blocks = ["SenseNovaU1Layer"]
 
     def __init__(self, config: SenseNovaU1Config) -> None:
         super().__init__(config)
@@ -52,10 +51,16 @@ class SenseNovaU1Model(UnifiedModel):
     def get_input_embeddings(self) -> nn.Module:
         return self.language_model.model.embed_tokens
 
-    def stage_of(self, module: str) -> str:
-        return DENOISING if GENERATION in module or module.startswith("fm_modules") else TEXT
+    @property
+    def model_plan(self) -> ModelPlan:
+        return ModelPlan(
+            blocks=("language_model.model.layers",),
+            stages={f"*{GENERATION}*": Stage.DENOISING, "fm_modules*": Stage.DENOISING, "*": Stage.TEXT},
+            stream_leaves=True,
+            sharding=self._sharding_plan(),
+        )
 
-    def sharding_plan(self) -> ShardingPlan:
+    def _sharding_plan(self) -> ShardingPlan:
         heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
         layer, head = "language_model.model.layers.*", "fm_modules.fm_head"
         cuts: dict[str, Cut] = {
@@ -108,21 +113,13 @@ class SenseNovaU1Model(UnifiedModel):
             condition = condition + self.fm_modules.noise_scale_embedder(time.new_full((1,), level)).to(grid.device)
         return grid + condition[:, None, None]
 
-    def forward(
-        self,
-        hidden: Tensor,
-        positions: Tensor,
-        attention: Attention,
-        denoising: bool = False,
-        rows: Tensor | None = None,
-        layers: slice = ALL_LAYERS,
-    ) -> Tensor:
+    def forward(self, *, batch: ForwardBatch) -> Tensor:
         config = self.config
-        time = rotary_angles(positions[:, 0], config.head_dim // 2, config.rope_theta_text)
-        space = rotary_angles(positions[:, 1:], config.head_dim // 4, config.rope_theta_hw)
+        time = rotary_angles(batch.positions[:, 0], config.head_dim // 2, config.rope_theta_text)
+        space = rotary_angles(batch.positions[:, 1:], config.head_dim // 4, config.rope_theta_hw)
         rotary = Rotary.from_angles([time, space[:, 0], space[:, 1]])
-        pathway = GENERATION if denoising else UNDERSTANDING
-        return self._run_layers(self.language_model.model.layers, layers, hidden, rotary, attention, rows, pathway)
+        pathway = GENERATION if batch.stage is Stage.DENOISING else UNDERSTANDING
+        return self.run_layers(self.language_model.model.layers, batch, rotary, pathway)
 
     @apply_forward_hook
     def predict_text(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:

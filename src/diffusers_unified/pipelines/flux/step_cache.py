@@ -13,7 +13,7 @@ from diffusers.hooks.hooks import BaseState, StateManager
 from diffusers.utils.torch_utils import unwrap_module
 from torch import Tensor, nn
 
-from ...engine.step_cache import TAYLOR, Moment, StepCache, StepCacheSettings, take
+from ...engine.step_cache import TAYLOR, FirstBlockCache, Moment, StepCacheSettings, TaylorCache, take
 from ...parallel.ranks import ranks_of
 
 _NAME = "unified_step_cache"
@@ -49,7 +49,8 @@ class _StepCacheHook(ModelHook):
         super().__init__()
         ranks = ranks_of(pipeline.transformer)
         self.pipeline, self.branches = pipeline, StateManager(_Branch, init_args=(count(),))
-        self.cache = StepCache(settings, ranks.control, ranks.sequence)
+        cache_class = TaylorCache if settings.method == TAYLOR else FirstBlockCache
+        self.cache = cache_class(settings, ranks.control, ranks.sequence)
 
     def reset_state(self, module: nn.Module) -> nn.Module:
         return module
@@ -57,12 +58,11 @@ class _StepCacheHook(ModelHook):
     def new_forward(self, model: Any, **inputs: Any) -> tuple[Tensor]:
         now, last = (float(time) for time in (self.pipeline.current_timestep, self.pipeline.scheduler.timesteps[-1]))
         moment, branch = Moment(now, is_last=now == last), self.branches.get_state().name
-        if self.cache.settings.method == TAYLOR:
-
-            def compute(items: list[int]) -> Tensor:
-                return self.fn_ref.original_forward(**_of_items(inputs, items))[0][None]
-
-            return (self.cache.predict([branch], len(inputs["hidden_states"]), moment, compute)[0],)
+        if isinstance(self.cache, TaylorCache):
+            images = len(inputs["hidden_states"])
+            stale = self.cache.stale_images([branch], images, moment)
+            computed = self.fn_ref.original_forward(**_of_items(inputs, stale))[0][None] if stale else None
+            return (self.cache.complete([branch], images, moment, stale, computed)[0],)
         stacks = model.transformer_blocks, model.single_transformer_blocks
         shortcut = _FirstBlockShortcut([*stacks[0], *stacks[1]], self.cache, branch, moment)
         try:
@@ -75,22 +75,22 @@ class _StepCacheHook(ModelHook):
 class _FirstBlockShortcut(nn.Module):
     """Stands for all the blocks during one pass. Nothing reads the text after them, so it is not forecast."""
 
-    def __init__(self, blocks: list[nn.Module], cache: StepCache, branch: str, moment: Moment) -> None:
+    def __init__(self, blocks: list[nn.Module], cache: FirstBlockCache, branch: str, moment: Moment) -> None:
         super().__init__()
         self.blocks, self.cache, self.branch, self.moment = nn.ModuleList(blocks), cache, branch, moment
 
     def forward(self, **inputs: Any) -> tuple[Tensor, Tensor]:
         first, *others = self.blocks
         text, image = first(**inputs)
-
-        def run_others(items: list[int]) -> Tensor:
-            own = _of_items(inputs | {"encoder_hidden_states": text, "hidden_states": image}, items)
+        rows = [(self.branch, index) for index in range(len(image))]
+        stale = self.cache.stale_rows(rows, self.moment, inputs["hidden_states"], image)
+        computed = None
+        if stale:
+            inputs = _of_items(inputs | {"encoder_hidden_states": text, "hidden_states": image}, stale)
             for block in others:
-                own["encoder_hidden_states"], own["hidden_states"] = block(**own)
-            return own["hidden_states"]
-
-        rows = [(self.branch, item) for item in range(len(image))]
-        return text, self.cache.after_first_block(rows, self.moment, inputs["hidden_states"], image, run_others)
+                inputs["encoder_hidden_states"], inputs["hidden_states"] = block(**inputs)
+            computed = inputs["hidden_states"]
+        return text, self.cache.complete(rows, self.moment, image, stale, computed)
 
 
 def _of_items(inputs: dict[str, Any], items: list[int]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...engine.template import Size
+from ...engine.sizes import Size
 
 _LATER_BUCKETS = (Size(1024, 768), Size(1280, 720), Size(768, 1024), Size(720, 1280))
 

@@ -8,8 +8,9 @@ from PIL import Image
 from torch import Tensor
 
 from ...engine.image_input import cover_and_crop, to_tensor
-from ...engine.prefix import ImageTokens, Item, ModelRunner
-from ...engine.template import Size
+from ...engine.prefix import ImageTokens, Item
+from ...engine.runner import ModelRunner
+from ...engine.sizes import Size
 from ...memory.streaming import make_room
 from ..objective import Memoize
 from .buckets import nearest_bucket

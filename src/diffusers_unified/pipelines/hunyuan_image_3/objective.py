@@ -5,9 +5,7 @@ from PIL import Image
 from torch import Tensor
 
 from ...engine.prefix import ImageTokens
-from ...engine.request import Request
-from ...engine.sizes import on_grid
-from ...engine.template import PromptTemplate, Size
+from ...engine.sizes import Size, on_grid
 from ..objective import Objective
 from .buckets import list_buckets, nearest_bucket
 from .diffusion_head import diagonal
@@ -19,15 +17,12 @@ class HunyuanImage3Objective(Objective):
     def is_distilled(self) -> bool:
         return self.pipeline.transformer.config.cfg_distilled
 
-    def layout(self, request: Request) -> PromptTemplate:
-        return self.pipeline._layout(self.runner, request, self.memoize)
-
     def bucket(self, size: Size, resolution: int) -> Size:
         """One of the shapes that the model has a token for."""
         base = self.pipeline.config.image_size
         buckets = list_buckets(base, with_later=False)
         nearest = buckets[nearest_bucket(buckets, size)]
-        return Size(*(on_grid(side * resolution / base, self.pipeline._cell_size) for side in nearest))
+        return Size(*(on_grid(side * resolution / base, self.cell_size) for side in nearest))
 
     def encode(self, image: Image.Image) -> Tensor:
         return compress(self.runner, self.pipeline.vae, image, self.memoize)

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...engine.conversation import Conversation, ImageRef, Turn
+from ...engine.guidance import Branch
 from ...engine.prefix import Item
-from ...engine.template import Branch, PromptTemplate, Size, StopConditions
+from ...engine.sizes import Size
+from ...engine.template import PromptTemplate, StopConditions, TextPrompt
 from ...engine.text_codec import TextCodec
 from .buckets import list_buckets, nearest_bucket
 
@@ -38,19 +40,18 @@ class HunyuanImage3Template(PromptTemplate):
     sizes: SizeTokens
     instruct: bool  # False for the base model, whose template has no roles and no answer tags
 
-    def question(self, conversation: Conversation) -> tuple[list[Item], StopConditions]:
+    def answer_prompt(self, conversation: Conversation) -> TextPrompt:
         closers = self._tags("</recaption>") if self.think == "recaption" else []
-        grammar = StopConditions(stops=frozenset(self._tags("<|endoftext|>")), closers=frozenset(closers))
-        return [*self._head(conversation), *self._opener()], grammar
+        stopping = StopConditions(stops=frozenset(self._tags("<|endoftext|>")), closers=frozenset(closers))
+        return TextPrompt([*self._head(conversation), *self._opener()], stopping)
 
-    def thinking(self, conversation: Conversation) -> tuple[list[Item], StopConditions]:
+    def thought_prompt(self, conversation: Conversation) -> TextPrompt:
         end_of_thought, recaption, end = self._tags("</think>", "<recaption>", "</recaption>")
         forced = {} if self.think == "recaption" else {end_of_thought: recaption}
-        return [*self._head(conversation), *self._opener()], StopConditions(closers=frozenset({end}), forced=forced)
+        stopping = StopConditions(closers=frozenset({end}), forced=forced)
+        return TextPrompt([*self._head(conversation), *self._opener()], stopping)
 
-    def size_question(
-        self, conversation: Conversation, thought: Sequence[int]
-    ) -> tuple[list[Item], Mapping[int, Size]]:
+    def size_prompt(self, conversation: Conversation, thought: Sequence[int]) -> tuple[list[Item], Mapping[int, Size]]:
         finished = list(thought[-1:]) == self._tags("</recaption>")
         reasoning = [*self._opener(), *thought] if finished else self._reasoning(thought, blank=False)
         return [
@@ -60,7 +61,9 @@ class HunyuanImage3Template(PromptTemplate):
             *self.sizes.opening(),
         ], self.sizes.choices()
 
-    def drawing(self, conversation: Conversation, thought: Sequence[int], size: Size, branch: Branch) -> list[Item]:
+    def image_prompt(
+        self, conversation: Conversation, thought: Sequence[int], size: Size, branch: Branch
+    ) -> list[Item]:
         """The unconditional branch has <cfg> in place of each word. Its tags and pictures stay."""
         blank = branch is Branch.UNCONDITIONAL
         head, reasoning = self._head(conversation, blank), self._reasoning(thought, blank)
@@ -84,7 +87,7 @@ class HunyuanImage3Template(PromptTemplate):
         items: list[Item] = []
         for part in turn.parts:
             if isinstance(part, ImageRef):
-                items += self.pictures[part.index]
+                items += self.images[part.index]
             elif turn.role == "user":
                 items += self._words(self.codec.encode([part]), blank)
             else:

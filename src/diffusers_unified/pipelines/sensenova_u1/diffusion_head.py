@@ -1,26 +1,36 @@
 """SenseNova-U1 denoises the pixels themselves."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...engine.diffusion_head import DiffusionHead
-from ...engine.prefix import Prefix
+from ...engine.diffusion_head import DiffusionHead, NoisyTokens
 from ...layers.attention import Run
+from ...models.sensenova_u1.model import SenseNovaU1Model
 
 _LEAST_SIGMA = 0.02  # the publisher's code uses this, not the config's `t_eps`
 
 
+@dataclass(frozen=True)
 class SenseNovaU1Head(DiffusionHead):
-    def from_noise(self, noise: Tensor) -> Tensor:
-        model = self.runner.model
-        return noise * model.noise_scale(self.size.height * self.size.width // model.config.cell_size**2)
+    model: SenseNovaU1Model
 
-    def velocities(self, latents: Tensor, sigma: float, next_sigma: float, prefixes: Sequence[Prefix]) -> Tensor:
-        model = self.runner.model
-        grids = model.embed_noisy_image(latents, latents.new_full((1,), 1 - sigma))
-        _, rows, columns, _ = grids.shape
-        hidden = grids.flatten(1, 2).repeat(len(prefixes) // len(latents), 1, 1)
-        hidden = self.runner.denoise(prefixes, hidden, model.grid_offsets(rows, columns), (Run(rows * columns, False),))
-        clean = model.predict_image(hidden.unflatten(1, (rows, columns))).to(latents.device)
-        return (latents - clean.unflatten(0, (-1, len(latents)))).div_(max(sigma, _LEAST_SIGMA))
+    def from_noise(self, noise: Tensor) -> Tensor:
+        rows, columns = self._grid(noise)
+        return noise * self.model.noise_scale(rows * columns)
+
+    def embed(self, latents: Tensor, sigma: float, next_sigma: float) -> NoisyTokens:
+        rows, columns = self._grid(latents)
+        grids = self.model.embed_noisy_image(latents, latents.new_full((1,), 1 - sigma))
+        offsets = self.model.grid_offsets(rows, columns)
+        return NoisyTokens(grids.flatten(1, 2), offsets, (Run(rows * columns, causal=False),))
+
+    def predict(self, hidden: Tensor, latents: Tensor, sigma: float) -> Tensor:
+        """The model predicts the clean image, from which the velocity follows."""
+        clean = self.model.predict_image(hidden.unflatten(1, self._grid(latents))).to(latents.device)
+        by_branch = clean.unflatten(0, (-1, len(latents)))
+        return (latents - by_branch).div_(max(sigma, _LEAST_SIGMA))
+
+    def _grid(self, pixels: Tensor) -> tuple[int, int]:
+        cell = self.model.config.cell_size
+        return pixels.shape[2] // cell, pixels.shape[3] // cell

@@ -6,9 +6,9 @@ from PIL import Image
 from torch import Tensor
 
 from ...engine.image_input import to_tensor
-from ...engine.prefix import ImageTokens, ModelRunner
-from ...engine.sizes import on_grid
-from ...engine.template import Size
+from ...engine.prefix import ImageTokens
+from ...engine.runner import ModelRunner
+from ...engine.sizes import Size, on_grid
 
 
 def fit_area(size: Size, cell: int, least_area: int, most_area: int) -> Size:

@@ -4,10 +4,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ...engine.guidance import Branch
 from ...engine.image_input import to_tensor
 from ...engine.prefix import ImageTokens
 from ...engine.request import Request
-from ...engine.template import Branch
 from ..objective import Objective
 
 
@@ -28,4 +28,4 @@ class SenseNovaU1Objective(Objective):
         return self.runner.model.predict_image(hidden.unflatten(1, self._grid(clean))).to(clean) - clean
 
     def _grid(self, pixels: Tensor) -> tuple[int, ...]:
-        return tuple(side // self.pipeline._cell_size for side in pixels.shape[2:])
+        return tuple(side // self.cell_size for side in pixels.shape[2:])

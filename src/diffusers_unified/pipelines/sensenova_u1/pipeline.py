@@ -1,44 +1,19 @@
 """The SenseNova-U1 pipeline."""
 
 from collections.abc import Sequence
-from functools import cached_property
-from pathlib import Path
-from typing import Any
 
-from diffusers import FlowMatchEulerDiscreteScheduler, SchedulerMixin
+from diffusers import SchedulerMixin
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, Qwen2Tokenizer
+from transformers import PreTrainedTokenizerBase
+from transformers.generation.streamers import BaseStreamer
 
-from ...checkpoints.settings import Settings
-from ...engine.arguments import Generators, generator_for_each, optional_count, warn
-from ...engine.denoising import StepCallback
-from ...engine.guidance import Guidance
-from ...engine.noise import Noise
-from ...engine.output import UnifiedOutput, convert_images
-from ...engine.prefix import ModelRunner
-from ...engine.request import Request, Task
-from ...engine.sampling import Sampler, read_sampling_defaults
-from ...engine.sizes import size_with_area
-from ...engine.template import Size, Think
-from ...engine.text_codec import TextCodec
-from ...loading.component import empty_model
-from ...memory.forecast import Workload
-from ...models.sensenova_u1.config import SenseNovaU1Config
+from ...engine.arguments import Generators
+from ...engine.output import UnifiedOutput
+from ...engine.params import GenerationParams, ImageInput, Prompt, StepCallback, Task, Think
 from ...models.sensenova_u1.model import SenseNovaU1Model
-from ..family import GuidanceArguments, Traits
-from ..loading import FORMAT_VERSION, check_format_version, load_tokenizer
-from ..system_prompts import OfficialPrompt
-from ..unified import Prompt, UnifiedPipeline
-from . import releases
-from . import system_prompt as system_prompts
-from .diffusion_head import SenseNovaU1Head
-from .images import embed_image, resize_input
-from .interleaved import Interleaver
-from .objective import SenseNovaU1Objective
-from .template import SenseNovaU1Template
-
-_INTERLEAVED_TOKENS = 8192
-_INTERLEAVED_IMAGES = 10
+from ..calling import run_call
+from ..saved_settings import FORMAT_VERSION, check_format_version
+from ..unified import UnifiedPipeline
 
 
 class SenseNovaU1Pipeline(UnifiedPipeline):
@@ -53,21 +28,6 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
     """
 
     model_cpu_offload_seq = "transformer"
-    _objective = SenseNovaU1Objective
-    _traits = Traits(
-        name="SenseNova-U1",
-        published_model_type="neo_chat",
-        published_prefixes={"transformer": ""},
-        unused_prefixes=(),
-        think_modes=(False, True),
-        thinking_tokens=1024,
-        answer_tokens=2048,
-        thinks_greedily=True,
-        max_images=64,  # beyond it, an edit's share of the pixels falls under the least area
-        composites_transparency=True,
-        licence_metadata={"license": "apache-2.0"},
-        licence_notice="The publisher's licence is Apache-2.0. Check the base model's card for its terms.",
-    )
 
     def __init__(
         self,
@@ -119,7 +79,7 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
     def generate_interleaved(
         self,
         prompt: Prompt,
-        image: Any = None,
+        image: ImageInput = None,
         *,
         height: int | None = None,
         width: int | None = None,
@@ -139,139 +99,50 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
         output_type: str = "pil",
         callback_on_step_end: StepCallback | None = None,
         callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
-        streamer: Any = None,
-        **sampling: Any,
+        streamer: BaseStreamer | None = None,
+        **sampling: float | None,
     ) -> UnifiedOutput:
-        """Write text and pictures in one answer. `<image>` in the text marks the place of each picture."""
-        with self._call(streamer) as (runner, stream):
-            self._check_outputs(output_type, callback_on_step_end_tensor_inputs)
-            request = self._read_request(
-                Task.INTERLEAVED, prompt, image, think or False, system_prompt, negative_prompt
-            )
-            generators = generator_for_each(generator, len(request.conversations))
-            noise = Noise(latents, *self._latent_format)
-            size = self._read_size(request, height, width, noise, pictures=None) or self._default_size(request)
-            guidance = GuidanceArguments(guidance_scale, image_guidance_scale, guidance_norm, guidance_interval)
-            stream.check_batch(len(request.conversations))
-            interleaver = Interleaver(
-                denoiser=self._denoiser(request, guidance, num_inference_steps, timestep_shift, callback_on_step_end),
-                sampler=Sampler({}, sampling),
-                max_new_tokens=optional_count(max_new_tokens, "max_new_tokens", _INTERLEAVED_TOKENS),
-                max_images=optional_count(max_images, "max_images", _INTERLEAVED_IMAGES),
-                noise=noise,
-                stream=stream,
-                canvas=self._canvas(runner, size, guidance),
-                layout=self._layout(runner, request),
-            )
-            answers = list(map(interleaver.answer, request.conversations, generators))
-            images = convert_images([picture for answer in answers for picture in answer.pictures], output_type)
-            return UnifiedOutput(images, [answer.text for answer in answers], [answer.tokens for answer in answers])
+        """Answer with text and images. The model decides where an image goes, and sees it before it goes on.
 
-    @classmethod
-    def _published_models(cls, config: Settings) -> dict[str, Any]:
-        return {"transformer": empty_model(SenseNovaU1Model, SenseNovaU1Config.from_published(config))}
+        Args:
+            prompt: A text or a list of chat messages, or a list of either.
+            image: One or several input images.
+            max_new_tokens: The longest text of one answer.
+            max_images: The most images in one answer.
+            latents: The starting noise, with a row for each image in turn.
+            streamer: A transformers streamer, which gets the text a token at a time.
 
-    @classmethod
-    def _published_settings(cls, folder: Path, config: Settings) -> dict[str, Any]:
-        in_folder = system_prompts.read_official(folder, system_prompts.GENERATION)
-        return {
-            "tokenizer": load_tokenizer(Qwen2Tokenizer, folder),
-            "scheduler": FlowMatchEulerDiscreteScheduler(shift=releases.TIMESTEP_SHIFT),
-            "system_prompt": system_prompts.read_installed() if in_folder is None else in_folder,
-            "interleaved_system_prompt": system_prompts.read_official(folder, system_prompts.INTERLEAVED),
-            "text_sampling": read_sampling_defaults(Settings.read(folder / "generation_config.json", optional=True)),
-            **releases.checkpoint_defaults(folder),
-        }
+        The other arguments are those of calling the pipeline, and apply to every image.
 
-    @classmethod
-    def _downloadable_prompts(cls, folder: Path) -> list[OfficialPrompt]:
-        return [system_prompts.GENERATION, system_prompts.INTERLEAVED]
+        Returns:
+            A `UnifiedOutput` with the `images` of all answers in order. `<image>` marks the place of each in `texts`.
 
-    @property
-    def _cell_size(self) -> int:
-        return self.transformer.config.cell_size
-
-    @property
-    def _latent_format(self) -> tuple[int, int]:
-        return 3, 1
-
-    @property
-    def _trained_sides(self) -> tuple[int, int]:
-        side = self.config.image_size
-        if not releases.is_u1_5_or_later(self.transformer.config):
-            return side, side
-        least, most = releases.U1_5_SIDES
-        return min(side, least), max(side, most)
-
-    def _defaults_with(self, file_name: str) -> dict[str, Any]:
-        steps = releases.adapter_steps(file_name)
-        if steps is None:
-            return {}
-        shift = self.scheduler.config.get("shift", self.scheduler.config.get("flow_shift"))
-        releases.warn_if_adapter_is_misused(file_name, self.transformer.config, shift)
-        return releases.few_step_defaults(steps)
-
-    def _workload(self, size: Size) -> Workload:
-        branches = 2 if self.config.guidance_scale > 1 else 1
-        return Workload(size.height * size.width // self._cell_size**2, branches, self.config.num_inference_steps, 512)
-
-    def _default_size(self, request: Request) -> Size:
-        if request.task is Task.INTERLEAVED:
-            return Size(self.config.interleaved_height, self.config.interleaved_width)
-        return size_with_area(self.config.image_size, request.aspect, self._cell_size)
-
-    def _default_system_prompt(self, task: Task, think: Think) -> str:
-        config = self.config
-        if task is Task.TEXT:
-            return ""
-        if task is Task.INTERLEAVED:
-            if config.interleaved_system_prompt is not None:
-                return config.interleaved_system_prompt
-            if config.system_prompt == "":  # a model that is run without system prompts, such as the built-in one
-                return ""
-            return self._prompt_finder.text_or_fallback(system_prompts.INTERLEAVED)
-        if config.system_prompt is not None:
-            return config.system_prompt
-        return self._installed_system_prompt or self._prompt_finder.text_or_fallback(system_prompts.GENERATION)
-
-    @cached_property
-    def _installed_system_prompt(self) -> str | None:
-        return system_prompts.read_installed()
-
-    def _system_prompt_origin(self, text: str) -> str:
-        return system_prompts.GENERATION.origin_of(text)
-
-    def _check_self_correction(self, think: Think | None) -> None:
-        if think:
-            raise ValueError("Self-correction was trained without thinking. Use either think or self_correct.")
-        if not releases.is_u1_5_or_later(self.transformer.config):
-            warn("Only SenseNova-U1.6 was trained to correct its own images, and this checkpoint is older.")
-
-    def _check_request(self, request: Request) -> None:
-        if self.config.vocabulary:
-            request.warn_outside(self.config.vocabulary)
-
-    def _guidance(self, request: Request, arguments: GuidanceArguments) -> Guidance:
-        image_scale = self.config.image_guidance_scale if arguments.image_scale is None else arguments.image_scale
-        if request.task is Task.IMAGE and not request.images:
-            image_scale = None
-            if arguments.image_scale not in (None, 1):
-                warn("image_guidance_scale has no effect without an image.")
-        return arguments.resolve(self.config.guidance_scale, image_scale, self._cell_size)
-
-    def _layout(self, runner: ModelRunner, request: Request) -> SenseNovaU1Template:
-        codec, config = TextCodec(self.tokenizer), self.config
-        least, most = config.min_question_pixels, config.max_input_pixels
-        # How many pictures share a prompt with each one: a picture of a chat message belongs to one prompt only.
-        company = {picture.index: len(c.pictures) for c in request.conversations for picture in c.pictures}
-        pictures = []
-        for index, image in enumerate(request.images):
-            if request.task is not Task.TEXT:
-                most = min(config.max_input_pixels, config.max_total_input_pixels // company[index])
-                least = min(config.min_edit_pixels, most)
-            block = embed_image(runner, resize_input(image, self._cell_size, least, most))
-            pictures.append((codec.control("<img>"), block, codec.control("</img>")))
-        return SenseNovaU1Template(codec, pictures, request.system, request.think, request.negative_prompt)
-
-    def _canvas(self, runner: ModelRunner, size: Size, arguments: GuidanceArguments) -> SenseNovaU1Head:
-        return SenseNovaU1Head(runner, size)
+        Example:
+            >>> answer = pipe.generate_interleaved("Show how to fold a paper boat, step by step.")
+            >>> print(answer.texts[0], len(answer.images))
+        """
+        params = GenerationParams(
+            task=Task.INTERLEAVED,
+            prompt=prompt,
+            image=image,
+            height=height,
+            width=width,
+            num_inference_steps=num_inference_steps,
+            guidance_scale=guidance_scale,
+            image_guidance_scale=image_guidance_scale,
+            negative_prompt=negative_prompt,
+            guidance_norm=guidance_norm,
+            guidance_interval=guidance_interval,
+            timestep_shift=timestep_shift,
+            think=think or False,
+            max_new_tokens=max_new_tokens,
+            max_images=max_images,
+            system_prompt=system_prompt,
+            latents=latents,
+            generator=generator,
+            output_type=output_type,
+            callback_on_step_end=callback_on_step_end,
+            callback_on_step_end_tensor_inputs=callback_on_step_end_tensor_inputs,
+            sampling=sampling,
+        )
+        return run_call(self, params, streamer)

@@ -3,32 +3,40 @@
 from collections.abc import Sequence
 
 from ...engine.conversation import Conversation, ImageRef, Turn
+from ...engine.guidance import Branch
 from ...engine.prefix import Item
-from ...engine.template import Branch, PromptTemplate, Size, StopConditions
+from ...engine.sizes import Size
+from ...engine.template import PromptTemplate, StopConditions, TextPrompt
 
 _NO_THINKING = "<think>\n\n</think>\n\n"
 
 
 class SenseNovaU1Template(PromptTemplate):
-    def question(self, conversation: Conversation) -> tuple[list[Item], StopConditions]:
+    def answer_prompt(self, conversation: Conversation) -> TextPrompt:
         items = self._chat(self.system_of(conversation), conversation.turns, "" if self.think else _NO_THINKING)
-        return items, StopConditions(stops=frozenset({self.codec.control("<|im_end|>")}))
+        return TextPrompt(items, StopConditions(stops=frozenset({self.codec.control("<|im_end|>")})))
 
-    def thinking(self, conversation: Conversation) -> tuple[list[Item], StopConditions]:
+    def thought_prompt(self, conversation: Conversation) -> TextPrompt:
         items = self._chat(self.system_of(conversation), _label_pictures(conversation), "<think>\n")
         stop, closer = self.codec.control("<|im_end|>"), self.codec.control("</think>")
-        return items, StopConditions(stops=frozenset({stop}), closers=frozenset({closer}))
+        return TextPrompt(items, StopConditions(stops=frozenset({stop}), closers=frozenset({closer})))
 
-    def drawing(self, conversation: Conversation, thought: Sequence[int], size: Size, branch: Branch) -> list[Item]:
+    def image_prompt(
+        self, conversation: Conversation, thought: Sequence[int], size: Size, branch: Branch
+    ) -> list[Item]:
         if branch is not Branch.CONDITIONAL:
             return [*self.guidance_opening(conversation, branch), self.codec.control("<img>")]
         if self.think:
-            return [*self.thinking(conversation)[0], *thought, *self.codec.encode(self.codec.markup("\n\n<img>"))]
+            return [
+                *self.thought_prompt(conversation).items,
+                *thought,
+                *self.codec.encode(self.codec.markup("\n\n<img>")),
+            ]
         return self._chat(self.system_of(conversation), _label_pictures(conversation), _NO_THINKING + "<img>")
 
     def guidance_opening(self, conversation: Conversation, branch: Branch) -> list[Item]:
         """The turn of a branch that does not see the prompt."""
-        seen = conversation.pictures if branch is Branch.IMAGE_ONLY else []
+        seen = conversation.images if branch is Branch.IMAGE_ONLY else []
         parts: tuple[str | ImageRef, ...] = (
             *(ImageRef(picture.index, inline=True) for picture in seen),
             self.negative_prompt,
@@ -45,7 +53,7 @@ class SenseNovaU1Template(PromptTemplate):
             pieces += markup(f"<|im_start|>{turn.role}\n")
             for part in turn.parts:
                 if isinstance(part, ImageRef):
-                    pieces += [*self.pictures[part.index], "" if part.inline else "\n"]
+                    pieces += [*self.images[part.index], "" if part.inline else "\n"]
                 else:
                     pieces += [part] if turn.role == "user" else self.codec.reply(part)
             pieces += markup("<|im_end|>\n")
@@ -54,11 +62,11 @@ class SenseNovaU1Template(PromptTemplate):
 
 def _label_pictures(conversation: Conversation) -> Sequence[Turn]:
     """In an edit, several pictures that the prompt does not place are numbered, so that it can refer to them."""
-    pictures = conversation.pictures
-    if len(pictures) < 2 or any(picture.inline for picture in pictures):
+    images = conversation.images
+    if len(images) < 2 or any(picture.inline for picture in images):
         return conversation.turns
 
     def labelled(part: str | ImageRef) -> tuple[str | ImageRef, ...]:
-        return (f"Image-{pictures.index(part) + 1}:", part) if isinstance(part, ImageRef) else (part,)
+        return (f"Image-{images.index(part) + 1}:", part) if isinstance(part, ImageRef) else (part,)
 
     return [Turn(turn.role, tuple(p for part in turn.parts for p in labelled(part))) for turn in conversation.turns]

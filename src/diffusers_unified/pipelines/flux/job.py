@@ -1,0 +1,122 @@
+"""A call of FLUX.1. diffusers' own loop runs it, so the job is a single step and shares no pass."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import diffusers
+from diffusers import FluxTransformer2DModel
+from diffusers.pipelines.flux.pipeline_output import FluxPipelineOutput
+from torch import Tensor
+
+from ...engine.arguments import warn, whole_number
+from ...engine.denoising import any_rank_interrupted
+from ...engine.events import TextEnded
+from ...engine.job import Job, Steps
+from ...engine.limits import check_characters, check_pixels
+from ...engine.output import not_finite
+from ...engine.params import StepCallback
+from ...parallel.ranks import ranks_of
+from ..state import state_of
+from .step_cache import cached_steps
+
+_CALL = inspect.signature(diffusers.FluxPipeline.__call__)
+_PROMPTS = ("prompt", "prompt_2", "negative_prompt", "negative_prompt_2")
+_SAME_ON_EVERY_RANK = (
+    *_PROMPTS,
+    "true_cfg_scale",
+    "guidance_scale",
+    "num_inference_steps",
+    "sigmas",
+    "num_images_per_prompt",
+    "max_sequence_length",
+    "height",
+    "width",
+)
+
+
+def call_defaults(transformer: FluxTransformer2DModel) -> dict[str, float]:
+    if transformer.config.guidance_embeds:  # dev
+        return {"num_inference_steps": 28, "guidance_scale": 3.5, "max_sequence_length": 512}
+    return {"num_inference_steps": 4, "guidance_scale": 0.0, "max_sequence_length": 256}
+
+
+class FluxJob(Job[FluxPipelineOutput]):
+    """It takes the arguments of diffusers' `FluxPipeline.__call__`."""
+
+    def __init__(self, pipeline: diffusers.FluxPipeline, /, *arguments: Any, **options: Any) -> None:
+        super().__init__(pipeline.transformer)
+        self.pipeline = pipeline
+        given = _bind(arguments, options)
+        self.arguments: dict[str, Any] = {**call_defaults(pipeline.transformer), **given}
+        self._check_limits()
+        if "negative_prompt" in given and given.get("true_cfg_scale", 1) <= 1:
+            warn("In FLUX.1, negative_prompt has no effect unless true_cfg_scale is above 1.")
+        if given.get("guidance_scale") and not pipeline.transformer.config.guidance_embeds:
+            warn("This FLUX.1 takes no guidance, so guidance_scale has no effect.")
+
+    def _check_limits(self) -> None:
+        for name in ("height", "width", "num_inference_steps", "num_images_per_prompt"):
+            whole_number(self.arguments.get(name, 1), name)
+        side = self.pipeline.config.image_size
+        check_pixels(self.arguments.get("width", side), self.arguments.get("height", side))
+        for name in _PROMPTS:
+            texts = self.arguments.get(name, [])
+            if isinstance(texts, str):
+                texts = [texts]
+            for text in texts:
+                check_characters(len(text), f"`{name}`")
+
+    def run(self) -> Steps[FluxPipelineOutput]:
+        yield TextEnded()
+        pipeline = self.pipeline
+        ranks = ranks_of(pipeline.transformer)
+        step_cache = state_of(pipeline).step_cache
+        if pipeline.transformer.is_cache_enabled and (step_cache or ranks.world.size > 1):
+            raise ValueError(
+                "diffusers' own cache works neither with the step cache nor on several ranks. "
+                "Call transformer.disable_cache(), and use enable_step_cache()."
+            )
+        outline = [repr(self.arguments.get(name)) for name in _SAME_ON_EVERY_RANK]
+        ranks.check_same((outline, step_cache), "another prompt, size, schedule or step cache")
+
+        arguments = dict(self.arguments)
+        arguments["callback_on_step_end"] = partial(self._end_step, arguments.get("callback_on_step_end"))
+        wanted_tensors = arguments.get("callback_on_step_end_tensor_inputs", ())
+        arguments["callback_on_step_end_tensor_inputs"] = ["latents", *wanted_tensors]
+        with cached_steps(pipeline, step_cache):
+            return diffusers.FluxPipeline.__call__(pipeline, **arguments)
+
+    def _end_step(
+        self,
+        callback: StepCallback | None,
+        pipeline: diffusers.FluxPipeline,
+        step: int,
+        timestep: Tensor,
+        tensors: dict[str, Tensor],
+    ) -> dict[str, Tensor]:
+        if not tensors["latents"].isfinite().all():
+            raise not_finite(f"prediction at step {step}")
+        changes = {}
+        if callback is not None:
+            changes = callback(pipeline, step, timestep, tensors) or {}
+        ranks = ranks_of(pipeline.transformer)
+        pipeline._interrupt = any_rank_interrupted(ranks, pipeline.interrupt or self.interrupt.is_set())
+        latents = changes.get("latents", tensors["latents"])
+        return {**changes, "latents": ranks.world.first_tensor(latents)}  # the ranks' callbacks may differ
+
+
+def _bind(arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+    """Those that are given, by name. The unified pipelines' arguments are allowed as long as they are unset."""
+    for name, value in options.items():
+        if name not in _CALL.parameters and not _is_unset(value):
+            raise ValueError(
+                f"FLUX.1 takes no `{name}`: it only draws from text, with the arguments of diffusers' FluxPipeline."
+            )
+    known = {name: value for name, value in options.items() if name in _CALL.parameters}
+    bound = _CALL.bind(None, *arguments, **known).arguments
+    return {name: value for name, value in bound.items() if value is not None}
+
+
+def _is_unset(value: object) -> bool:
+    return value is None or value is False or (type(value) is list and not value)

@@ -1,0 +1,289 @@
+"""The family of a language model that also denoises: from a call's arguments to the engine's jobs."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+from torch import nn
+
+from ..checkpoints.hub import Repository
+from ..checkpoints.settings import Settings
+from ..engine.arguments import generator_for_each, one_of, optional_count, warn
+from ..engine.decoding import TextDecoder
+from ..engine.denoising import Denoiser
+from ..engine.diffusion_head import DiffusionHead
+from ..engine.guidance import Branch, Guidance
+from ..engine.image_job import ImageJob, ImageSpec
+from ..engine.job import Job
+from ..engine.noise import LatentFormat, Noise
+from ..engine.output import OUTPUT_TYPES
+from ..engine.params import GenerationParams, Task, Think
+from ..engine.request import InputRules, Request, read_request
+from ..engine.runner import ModelRunner
+from ..engine.sampling import Sampler
+from ..engine.schedule import Schedule
+from ..engine.sizes import Size, requested_size, size_with_area, warn_if_untrained
+from ..engine.template import PromptTemplate
+from ..engine.text_job import TextJob
+from ..layers.sharding_plan import ShardingPlan
+from ..loading.source import INDEX_FILE, DiffusersSource, ModelSource, PublishedSource
+from ..lora.adapters import adaptable_layers
+from ..lora.dialects import read_fitting_adapter
+from ..memory.forecast import Workload
+from ..parallel.ranks import Ranks
+from ..parallel.sharding import Shard, shard_unified
+from ..quantization.stored import check_quantization
+from .family import Arguments, Family
+from .interrupts import bind_callback, new_interrupt_flag
+from .objective import Memoize, Objective, recompute
+from .saved_settings import read_saved_arguments
+from .state import execution_device, state_of
+from .system_prompts import UsedSystemPrompt
+from .unified import UnifiedPipeline
+
+_CALLBACK_TENSORS = ("latents",)
+
+
+class UnifiedFamily(Family[UnifiedPipeline]):
+    """A subclass supplies a `PromptTemplate`, a `DiffusionHead` and, to be trained, an `Objective`.
+
+    Its pipeline's config has `num_inference_steps`, `guidance_scale`, `image_size`, `think`, `text_sampling`,
+    `base_model` and `format_version`.
+
+    Attributes:
+        published_prefixes: Where each component's tensors are in the publisher's checkpoint.
+        unused_prefixes: The tensors there that no component needs.
+        thinking_tokens, answer_tokens: The default `max_new_tokens` of a thought, and of an answer.
+        thinks_greedily: Whether a thought ignores the checkpoint's sampling settings.
+    """
+
+    tasks = frozenset({Task.IMAGE, Task.TEXT})
+    inputs: ClassVar[InputRules] = InputRules()
+    objective_class: ClassVar[type[Objective] | None] = None
+    published_prefixes: ClassVar[Mapping[str, str]] = {"transformer": ""}
+    unused_prefixes: ClassVar[tuple[str, ...]] = ()
+    thinking_tokens: ClassVar[int] = 1024
+    answer_tokens: ClassVar[int] = 2048
+    thinks_greedily: ClassVar[bool] = False
+
+    # What every family supplies
+
+    @property
+    @abstractmethod
+    def cell_size(self) -> int:
+        """The pixels a side that one token covers."""
+
+    @property
+    @abstractmethod
+    def latent_format(self) -> LatentFormat: ...
+
+    @abstractmethod
+    def template(self, runner: ModelRunner, request: Request, memoize: Memoize = recompute) -> PromptTemplate:
+        """Embeds each input image, once."""
+
+    @abstractmethod
+    def diffusion_head(self, runner: ModelRunner, params: GenerationParams) -> DiffusionHead: ...
+
+    # What a family may change
+
+    @classmethod
+    def published_arguments(cls, folder: Path, config: Settings) -> Arguments:
+        """The pipeline's arguments for a checkpoint in the publisher's layout, with the models on the meta device."""
+        raise NotImplementedError
+
+    @classmethod
+    def check_saved_arguments(cls, arguments: Arguments, origin: str) -> None:
+        """Refuse a saved folder whose components and defaults do not go together."""
+
+    def check_request(self, request: Request) -> None:
+        """Refuse, or warn of, what this checkpoint cannot do."""
+
+    def default_system_prompt(self, task: Task, think: Think) -> str:
+        return ""
+
+    def system_prompt_origin(self, text: str) -> str:
+        """Whether a default prompt for images is "official", our "stand-in", the "checkpoint"'s own, or "none"."""
+        return "checkpoint" if text else "none"
+
+    def size_for(self, request: Request) -> Size | None:
+        """For a call that gives none. None leaves the choice to the model."""
+        return size_with_area(self.pipeline.config.image_size, request.aspect, self.cell_size)
+
+    @property
+    def trained_sides(self) -> tuple[int, int]:
+        """The sides of the squares with the least and the most area that the model was trained on."""
+        return self.pipeline.config.image_size, self.pipeline.config.image_size
+
+    def guidance(self, params: GenerationParams, request: Request) -> Guidance:
+        if params.image_guidance_scale not in (None, 1):
+            raise ValueError(f"{self.name} has no image guidance. Remove image_guidance_scale.")
+        return Guidance.from_params(params, self.guidance_scale(params))
+
+    def workload(self, size: Size) -> Workload:
+        config = self.pipeline.config
+        return Workload(
+            image_tokens=size.height * size.width // self.cell_size**2,
+            branches=2 if config.guidance_scale > 1 else 1,
+            steps=config.num_inference_steps,
+            prefix_tokens=512,
+        )
+
+    # From arguments to a job
+
+    def create_job(self, params: GenerationParams) -> Job:
+        if params.self_correct:
+            raise ValueError(f"{self.name} cannot correct its own images; SenseNova-U1.6 can. Remove self_correct.")
+        if params.task is Task.TEXT:
+            return self._text_job(params)
+        if params.task is Task.IMAGE:
+            return self._image_job(params)
+        raise NotImplementedError(
+            f"{self.name} cannot mix text and pictures in one answer. Use generate_text, and then draw."
+        )
+
+    def _text_job(self, params: GenerationParams) -> TextJob:
+        request = self.read_request(params)
+        runner = self.runner()
+        generators = generator_for_each(params.generator, len(request.conversations))
+        sampler = Sampler(self.pipeline.config.text_sampling or {}, params.sampling)
+        max_new_tokens = optional_count(params.max_new_tokens, "max_new_tokens", self.answer_tokens)
+        decoder = TextDecoder(runner, sampler, max_new_tokens)
+        return TextJob(request.conversations, generators, partial(self.template, runner, request), decoder)
+
+    def _image_job(self, params: GenerationParams) -> ImageJob:
+        request = self.read_request(params)
+        runner = self.runner()
+        copies = optional_count(params.num_images_per_prompt, "num_images_per_prompt", 1)
+        image_count = copies * len(request.conversations)
+        generators = generator_for_each(params.generator, image_count)
+        noise = Noise(params.latents, self.latent_format)
+        sizes = [self.read_size(params, single, noise, image_count) for single in request.each()]
+        denoiser = self.denoiser(runner, params, request)
+        thinker = self._thinker(runner, params, request)
+
+        samples_thoughts = thinker is not None and thinker.sampler.is_random
+        specs = []
+        for index, generator in enumerate(generators):
+            prompt_index = index // copies
+            thought_index = index if samples_thoughts else prompt_index
+            specs.append(ImageSpec(request.conversations[prompt_index], generator, sizes[prompt_index], thought_index))
+        make_template = partial(self.template, runner, request)
+        head = self.diffusion_head(runner, params)
+        return ImageJob(specs, make_template, thinker, denoiser, head, noise, params.output_type)
+
+    def runner(self) -> ModelRunner:
+        return ModelRunner(self.pipeline.transformer, execution_device(self.pipeline))
+
+    def read_request(self, params: GenerationParams) -> Request:
+        """The prompts and the input images, read and checked."""
+        think = params.think
+        if think is None:
+            think = self.pipeline.config.think if params.task is Task.IMAGE else False
+        request = read_request(params, think, self.inputs, self.name, self.default_system_prompt)
+        self.check_request(request)
+        return request
+
+    def read_size(
+        self, params: GenerationParams, request: Request, noise: Noise, image_count: int | None
+    ) -> Size | None:
+        height = params.height
+        width = params.width
+        if noise.size is not None:
+            height = noise.size.height if height is None else height
+            width = noise.size.width if width is None else width
+        size = requested_size(height, width, request.aspect, self.cell_size) or self.size_for(request)
+        if size is not None:
+            noise.check(size, image_count)
+            warn_if_untrained(size, *self.trained_sides)
+        return size
+
+    def guidance_scale(self, params: GenerationParams) -> float:
+        """The call's, or else the pipeline's default, which a few-step adapter may have changed."""
+        return self.pipeline.config.guidance_scale if params.guidance_scale is None else params.guidance_scale
+
+    def denoiser(self, runner: ModelRunner, params: GenerationParams, request: Request) -> Denoiser:
+        pipeline = self.pipeline
+        _check_outputs(params)
+        steps = params.num_inference_steps
+        if steps is None:
+            steps = pipeline.config.num_inference_steps
+        schedule = Schedule(pipeline.scheduler, steps, params.timestep_shift)
+        guidance = self.guidance(params, request)
+        interrupt = new_interrupt_flag(pipeline)
+        callback = params.callback_on_step_end
+        bound_callback = None if callback is None else bind_callback(pipeline, callback, interrupt)
+        denoiser = Denoiser(runner, schedule, guidance, state_of(pipeline).step_cache, bound_callback, interrupt)
+
+        branches = denoiser.branches
+        if branches == [Branch.CONDITIONAL] and (request.negative_prompt or params.guidance_interval is not None):
+            warn("No step is guided, so negative_prompt and guidance_interval have no effect. Raise guidance_scale.")
+        ranks = runner.ranks.guidance.size
+        if ranks > len(branches):
+            warn(f"This call has {len(branches)} guidance branch(es) for {ranks} ranks, so some are idle.")
+        return denoiser
+
+    def _thinker(self, runner: ModelRunner, params: GenerationParams, request: Request) -> TextDecoder | None:
+        sampling_defaults = None if self.thinks_greedily else self.pipeline.config.text_sampling
+        sampler = Sampler(sampling_defaults or {}, params.sampling)
+        max_new_tokens = optional_count(params.max_new_tokens, "max_new_tokens", self.thinking_tokens)
+        if request.think:
+            return TextDecoder(runner, sampler, max_new_tokens)
+        if any(value is not None for value in (params.max_new_tokens, *params.sampling.values())):
+            warn("max_new_tokens and the sampling arguments have no effect on a picture unless think is on.")
+        return None
+
+    # Opening, adapters and saving
+
+    @classmethod
+    def open_source(cls, repository: Repository, folder: Path, replacements: Arguments) -> ModelSource:
+        if isinstance(replacements.get("transformer"), str | os.PathLike):
+            raise ValueError(f"A Nunchaku file replaces the transformer of FLUX.1, which {repository.name} is not.")
+        if (folder / INDEX_FILE).exists():
+            return DiffusersSource(repository, folder)
+        return PublishedSource(repository, folder, cls.published_prefixes, cls.unused_prefixes)
+
+    @classmethod
+    def build(cls, source: ModelSource, replacements: Mapping[str, object]) -> Arguments:
+        if isinstance(source, DiffusersSource):
+            arguments = read_saved_arguments(cls, source, replacements)
+            cls.check_saved_arguments(arguments, source.index().origin)
+            return arguments
+        config = source.config()
+        check_quantization(config)
+        return {**cls.published_arguments(source.folder, config), "base_model": source.repository.hub_id}
+
+    def shard(self, model: nn.Module, plan: ShardingPlan, ranks: Ranks) -> Shard:
+        return shard_unified(model, plan, ranks)
+
+    @property
+    def is_trainable(self) -> bool:
+        return self.objective_class is not None
+
+    def check_adapter(self, path: str | os.PathLike[str]) -> None:
+        read_fitting_adapter(Repository(path), None, adaptable_layers(self.pipeline.transformer))
+
+    def settings_to_save(self) -> dict[str, str | None]:
+        """The system prompts that have not been needed yet are downloaded now, so that a saved pipeline never is."""
+        config = self.pipeline.config
+        if config.get("system_prompt") == "":
+            return {}
+        finder = state_of(self.pipeline).prompt_finder
+        lacking = [prompt for prompt in finder.downloads.values() if config[prompt.setting] is None]
+        return {prompt.setting: finder.find(prompt) for prompt in lacking}
+
+    def used_system_prompt(self, think: Think, given: str | None = None) -> UsedSystemPrompt:
+        if given is not None:
+            return UsedSystemPrompt("given", given)
+        text = self.default_system_prompt(Task.IMAGE, think)
+        return UsedSystemPrompt(self.system_prompt_origin(text), text)
+
+
+def _check_outputs(params: GenerationParams) -> None:
+    one_of(params.output_type, "output_type", OUTPUT_TYPES)
+    for name in params.callback_on_step_end_tensor_inputs:
+        one_of(name, "callback_on_step_end_tensor_inputs", _CALLBACK_TENSORS)
+    if params.callback_on_step_end is not None and not callable(params.callback_on_step_end):
+        raise TypeError("`callback_on_step_end` must be a function of (pipeline, step, timestep, tensors).")
