@@ -13,7 +13,9 @@ import torch
 
 from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.checkpoints.writing import lay_out_shards, staged_folder, write_tensor
-from diffusers_unified.pipelines.loading import read_blueprint
+from diffusers_unified.loading.options import LoadOptions
+from diffusers_unified.pipelines.loading import open_pipeline
+from diffusers_unified.pipelines.registry import family_of
 
 TEMPLATES = Path(__file__).parents[1] / "tests" / "data" / "checkpoints"
 DEFAULT_FOLDER = Path(tempfile.gettempdir()) / "diffusers-unified-benchmarks"
@@ -87,11 +89,11 @@ def copy_small_files(template: str, folder: Path, config_changes: dict) -> None:
 
 
 def published_shapes(folder: Path) -> dict[str, torch.Tensor]:
-    blueprint = read_blueprint(Repository(folder))
-    prefixes = blueprint.pipeline._traits.published_prefixes
+    empty = open_pipeline(Repository(folder), LoadOptions.parse("float32"))
+    prefixes = family_of(empty.pipeline).published_prefixes
     return {
         prefixes[component] + name: weight.data if component == "vae" else weight.data.bfloat16()
-        for component, model in blueprint.models.items()
+        for component, model in empty.models.items()
         for name, weight in model.named_parameters()
     }
 

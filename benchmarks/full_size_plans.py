@@ -4,12 +4,12 @@ python -m benchmarks.full_size_plans FOLDER_OF_RELEASES
 """
 
 import argparse
-from functools import partial
 from pathlib import Path
 
 from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.layers.forward_batch import Stage
-from diffusers_unified.tools.plan import describe_plan, read_subject
+from diffusers_unified.loading.options import LoadOptions
+from diffusers_unified.tools.plan import describe_plan, read_outline
 from diffusers_unified.training.footprint import step_bytes
 from diffusers_unified.training.settings import TrainingSettings
 
@@ -33,11 +33,11 @@ def main() -> None:
     for name in args.names:
         if not (folder := args.folder / f"sparse-{name}").exists():
             write_sparse_checkpoint(args.releases / name, folder)
-        read = partial(read_subject, Repository(folder), None, None)
         for format in (None, "int4"):
-            subject = read(format)
-            plan = describe_plan(subject, {"cuda:0": args.gpu, "cpu": args.host})
-            training, _ = step_bytes(subject.pipeline, TrainingSettings(), {Stage.DENOISING})
+            options = LoadOptions.parse(max_memory={"cuda:0": args.gpu, "cpu": args.host}, quantization_config=format)
+            outline = read_outline(Repository(folder), options)
+            plan = describe_plan(outline)
+            training, _ = step_bytes(outline.pipeline, TrainingSettings(), {Stage.DENOISING})
             sizes = plan["weight_bytes"], plan["minimum_bytes"], plan["activation_bytes"], training
             cells = " | ".join(f"{size / _GIB:.1f}" for size in (*sizes, plan["step"]["disk_bytes"]))
             print(f"| {name} | {format or 'bfloat16'} | {cells} |", flush=True)

@@ -14,6 +14,7 @@ import torch
 from diffusers_unified import UnifiedPipeline
 from diffusers_unified.layers.experts import Experts, route
 from diffusers_unified.layers.feed_forward import FusedSwiGLU
+from diffusers_unified.pipelines.registry import family_of
 
 from .checkpoints import DEFAULT_FOLDER, MID_SIZE, mid_size
 from .publisher import PROMPT
@@ -25,7 +26,7 @@ def denoising_step(name: str, args: argparse.Namespace) -> list[float]:
     checkpoint = mid_size(name, args.folder, args.small)
     pipeline = UnifiedPipeline.from_pretrained(checkpoint, dtype=args.dtype, device_map=args.device)
     pipeline.set_progress_bar_config(disable=True)
-    side = args.side * pipeline._cell_size
+    side = args.side * family_of(pipeline).cell_size
     return step_and_products(pipeline, args.repeats, height=side, width=side, system_prompt="")
 
 

@@ -20,6 +20,7 @@ from diffusers_unified.checkpoints.writing import staged_folder
 from diffusers_unified.parallel.config import MODES
 from diffusers_unified.parallel.devices import rank_device
 from diffusers_unified.parallel.group import Group
+from diffusers_unified.pipelines.registry import family_of
 from tests import tiny_flux
 
 from .checkpoints import DEFAULT_FOLDER, MID_SIZE, mid_size
@@ -41,7 +42,7 @@ class Contender:
     def __init__(self, pipeline: Any, args: argparse.Namespace) -> None:
         pipeline.set_progress_bar_config(disable=True)
         if isinstance(pipeline, UnifiedPipeline):
-            cell, options = pipeline._cell_size, {"think": False, "system_prompt": ""}
+            cell, options = family_of(pipeline).cell_size, {"think": False, "system_prompt": ""}
         else:
             cell, options = 2 * pipeline.vae_scale_factor, {"max_sequence_length": args.side**2 // 8}
         options |= {"height": args.side * cell, "width": args.side * cell, "num_inference_steps": args.steps}

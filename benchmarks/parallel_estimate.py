@@ -19,12 +19,13 @@ from torch import Tensor, distributed
 from torch.utils.flop_counter import FlopCounterMode
 
 from diffusers_unified import HunyuanImage3Config, HunyuanImage3Model, SenseNovaU1Config, SenseNovaU1Model
-from diffusers_unified.engine.prediction import Predictor
-from diffusers_unified.engine.runner import ModelRunner
-from diffusers_unified.engine.prefix import Prefix
-from diffusers_unified.engine.step_cache import Moment
+from diffusers_unified.engine.diffusion_head import DiffusionHead
 from diffusers_unified.engine.guidance import Branch
-from diffusers_unified.engine.sizes import Size
+from diffusers_unified.engine.job import Job, Steps, run_step
+from diffusers_unified.engine.prediction import Predictor
+from diffusers_unified.engine.prefix import Prefix
+from diffusers_unified.engine.runner import ModelRunner
+from diffusers_unified.engine.step_cache import Moment
 from diffusers_unified.layers.experts import Experts
 from diffusers_unified.loading.empty import empty_model, set_dtype
 from diffusers_unified.models.flux import sharding
@@ -56,24 +57,34 @@ class CountingGroup(Group):
             self.sent.append(rows.nbytes * (1 - counts[self.rank] / len(rows)))
 
 
-def unified_step(model: Any, ranks: Ranks, canvas: Callable[[ModelRunner], Any], latents: tuple[int, ...]) -> Step:
+def unified_step(model: Any, ranks: Ranks, head: DiffusionHead, latents: tuple[int, ...]) -> Step:
     set_dtype(model, torch.bfloat16)
-    shard_unified(model, model.sharding_plan(), ranks).connect(model)
+    shard_unified(model, model.model_plan.sharding, ranks).connect(model)
     branches = [Branch.CONDITIONAL, Branch.UNCONDITIONAL]
     prefixes = {branch: [Prefix([0] * PREFIX_TOKENS, PREFIX_TOKENS)] for branch in branches}
-    predictor = Predictor(canvas(ModelRunner(model, torch.device("meta"))), prefixes, branches, None)
-    return partial(predictor.velocities, torch.empty(1, *latents, device="meta"), Moment(0.5, False), 0.4, branches)
+    predictor = Predictor(ModelRunner(model, torch.device("meta")), head, prefixes, branches, None)
+
+    class OneStep(Job[Tensor]):
+        def run(self) -> Steps[Tensor]:
+            return predictor.velocities(torch.empty(1, *latents, device="meta"), Moment(0.5, False), 0.4, branches)
+
+    def step() -> Tensor:
+        job = OneStep(model)
+        run_step([job])
+        return job.result()
+
+    return step
 
 
 def sensenova(ranks: Ranks) -> tuple[Any, Step]:
     model = empty_model(SenseNovaU1Model, SenseNovaU1Config())
-    return model, unified_step(model, ranks, partial(SenseNovaU1Head, size=Size(2048, 2048)), (3, 2048, 2048))
+    return model, unified_step(model, ranks, SenseNovaU1Head(model), (3, 2048, 2048))
 
 
 def hunyuan(ranks: Ranks) -> tuple[Any, Step]:
     model = empty_model(HunyuanImage3Model, HunyuanImage3Config())
-    canvas = partial(HunyuanImage3Head, size=Size(1024, 1024), vae=None, guidance_scale=2.5)
-    return model, unified_step(model, ranks, canvas, (model.config.latent_channels, 64, 64))
+    head = HunyuanImage3Head(model, vae=None, guidance_scale=2.5)
+    return model, unified_step(model, ranks, head, (model.config.latent_channels, 64, 64))
 
 
 def flux(ranks: Ranks) -> tuple[Any, Step]:

@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from diffusers_unified import QuantizationConfig, load_streamed
 from diffusers_unified.checkpoints.hub import Repository
+from diffusers_unified.loading.options import LoadOptions
 from diffusers_unified.memory.buffers import DIRECT_VARIABLE
 from diffusers_unified.tools.convert import convert_checkpoint
 
@@ -71,7 +72,9 @@ def write_gguf(original: Path, file: Path) -> None:
 def prepare(original: Path, folder: Path, llama_cpp: Path | None) -> None:
     for name, modules in (("granite-int4", None), ("granite-int4-all", "all")):
         if not (folder / name / "config.json").exists():
-            convert_checkpoint(Repository(original), folder / name, quantization=QuantizationConfig(modules=modules))
+            convert_checkpoint(
+                Repository(original), folder / name, LoadOptions(quantization=QuantizationConfig(modules=modules))
+            )
     if llama_cpp and not (folder / "granite-q4.gguf").exists():
         write_gguf(original, whole := folder / "granite-f16.gguf")
         command = [llama_cpp / "llama-quantize", whole, folder / "granite-q4.partial", "Q4_K_M"]

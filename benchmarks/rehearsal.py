@@ -26,11 +26,11 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from peft import LoraConfig
 
 from diffusers_unified import QuantizationConfig, UnifiedPipeline, streaming_stats, training_loss
-from diffusers_unified.checkpoints.header import DTYPES, read_header
+from diffusers_unified.checkpoints.header import DTYPES
 from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.checkpoints.writing import encode_header, staged_folder, write_tensor
+from diffusers_unified.loading.options import LoadOptions
 from diffusers_unified.memory.budget import parse_bytes
-from diffusers_unified.quantization.packing import WeightQuantizer
 from diffusers_unified.tools.convert import PipelineConversion
 
 from .checkpoints import DEFAULT_FOLDER, copy_small_files, random_weight
@@ -89,13 +89,13 @@ def _shorten_config(file: Path, layers: int) -> None:
 
 def write_sparse_int4(original: Path, folder: Path) -> None:
     """The folder that `convert --quantize int4` would write, with holes for what is all zeros."""
-    quantizer = WeightQuantizer(QuantizationConfig("int4"))
-    conversion = PipelineConversion(Repository(original, local_files_only=True), None, read_header, quantizer)
+    options = LoadOptions(quantization=QuantizationConfig("int4"))
+    conversion = PipelineConversion(Repository(original, local_files_only=True), options)
     with staged_folder(folder, conversion.marker) as staging:
         places = conversion.lay_out(staging, None)
-        for weight in conversion.weights:
+        for weight in conversion.copied_weights:
             real = len(weight.stored.shape) == 1 or weight.name.endswith(_RANDOM + _RANDOM_AT_FIRST)
-            if real and weight.name not in quantizer.places:
+            if real:
                 stored = weight.stored.rows(0, _TOKENS) if weight.name.endswith(_RANDOM_AT_FIRST) else weight.stored
                 write_tensor(places[weight.name], stored.read())
         conversion.write_small_files(staging, folder)

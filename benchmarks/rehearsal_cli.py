@@ -70,8 +70,9 @@ def rehearse(args: argparse.Namespace, files: dict[str, bytes], scratch: Path) -
 
     from diffusers_unified.checkpoints.constants import parse_text_constant
     from diffusers_unified.checkpoints.hub import Repository
+    from diffusers_unified.loading.options import LoadOptions
     from diffusers_unified.pipelines.hunyuan_image_3.system_prompt import UNIFIED
-    from diffusers_unified.pipelines.loading import read_blueprint
+    from diffusers_unified.pipelines.loading import open_pipeline
     from diffusers_unified.pipelines.sensenova_u1.system_prompt import GENERATION
 
     from .rehearsal import peak_bytes, write_sparse_checkpoint
@@ -85,7 +86,7 @@ def rehearse(args: argparse.Namespace, files: dict[str, bytes], scratch: Path) -
         (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     pin = (UNIFIED if is_hunyuan else GENERATION).pin
     official = parse_text_constant(files[pin.file_name], pin.variable)
-    tokenizer: PreTrainedTokenizerBase = read_blueprint(Repository(folder)).pipeline.tokenizer
+    tokenizer: PreTrainedTokenizerBase = open_pipeline(Repository(folder), LoadOptions()).pipeline.tokenizer
 
     drawn, edited = scratch / "drawn.png", scratch / "edited.png"
     image_options = [f"--size={args.side}x{args.side}", "--steps=2"]

@@ -14,6 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from diffusers_unified import UnifiedPipeline
+from diffusers_unified.engine.job import Job, run_step
 
 ROOT = Path(__file__).parents[1]
 CHECKPOINTS = ROOT / "tests" / "data" / "checkpoints"
@@ -85,13 +86,28 @@ def rewrite_tensors(folder, change):
 
 @contextmanager
 def recorded(module):
-    """The first argument of each call of the module."""
+    """The first argument of each call of the module. Of a unified transformer, the hidden states of its batch."""
     inputs = []
-    handle = module.register_forward_pre_hook(
-        lambda _, args, kw: inputs.append([*args, *kw.values()][0]), with_kwargs=True
-    )
+
+    def record(_, args, kwargs):
+        inputs.append(kwargs["batch"].hidden if "batch" in kwargs else [*args, *kwargs.values()][0])
+
+    handle = module.register_forward_pre_hook(record, with_kwargs=True)
     yield inputs
     handle.remove()
+
+
+def run_steps(model, steps):
+    """The result of a part of a job, such as `runner.prefill(...)`."""
+
+    class Part(Job):
+        def run(self):
+            return (yield from steps)
+
+    job = Part(model)
+    while not job.finished:
+        run_step([job])
+    return job.result()
 
 
 def open_files():

@@ -7,8 +7,8 @@ from tokenizers import AddedToken
 from transformers import Qwen2Tokenizer
 
 from diffusers_unified.engine.conversation import parse_prompts
-from diffusers_unified.engine.prefix import ImageTokens, Item
 from diffusers_unified.engine.guidance import Branch
+from diffusers_unified.engine.prefix import ImageTokens, Item
 from diffusers_unified.engine.sizes import Size
 from diffusers_unified.engine.text_codec import TextCodec
 from diffusers_unified.pipelines.sensenova_u1.template import SenseNovaU1Template
@@ -82,17 +82,17 @@ def lay_out(rng: random.Random, script: Script, codec: TextCodec, seen: ImageTok
         return codec.encode(codec.markup(text))
 
     def drawing(branch: Branch) -> list[Item]:
-        return layout.drawing(conversation, encode(thought), Size(SIDE, SIDE), branch)
+        return layout.image_prompt(conversation, encode(thought), Size(SIDE, SIDE), branch)
 
     if script.task in ("draw", "edit"):
         if rng.random() < 0.06:  # guidance needs the branches that see no prompt
             branch = Branch.IMAGE_ONLY if has_input and rng.random() < 0.8 else Branch.UNCONDITIONAL
             return [Example(drawing(branch), [], script.drawn, script.seen if branch is Branch.IMAGE_ONLY else None)]
-        start = len(layout.thinking(conversation)[0])
+        start = len(layout.thought_prompt(conversation).items)
         taught = list(range(start, start + len(encode(thought)))) if think else []
         return [Example(drawing(Branch.CONDITIONAL), taught, script.drawn, script.seen)]
 
-    opening = layout.question(conversation)[0]
+    opening = layout.answer_prompt(conversation).items
     answer = encode((f"<think>\n{thought}\n\n" if think else "") + f"{script.answer}<|im_end|>")
     if script.task != "illustrate":
         return [Example(opening + answer, list(range(len(opening), len(opening) + len(answer))), None, script.seen)]

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from diffusers_unified import SenseNovaU1Model
 from diffusers_unified.engine.prefix import BatchBuilder, ImageTokens, Prefix, count_tokens
 from diffusers_unified.engine.text_codec import TextCodec
+from diffusers_unified.layers.forward_batch import ForwardBatch, Stage
 
 from .examples import Example, Script, lay_out
 from .probes import Probes
@@ -65,7 +66,8 @@ def losses(
     for example, start in zip(examples, accumulate([0, *lengths]), strict=False):
         rows += [start + count_tokens(example.items[:index]) - 1 for index in example.taught]
         targets += [example.items[index] for index in example.taught]
-    hidden = model(embeddings, positions, attention.over_prefixes, rows=torch.tensor(rows, dtype=torch.long))
+    output_rows = torch.tensor(rows, dtype=torch.long)
+    hidden = model(batch=ForwardBatch(embeddings, positions, attention.over_prefixes, Stage.TEXT, output_rows))
     text = cross_entropy(model.predict_text(hidden), torch.tensor(targets, dtype=torch.long), reduction="sum")
     seen = probes.seen_loss(_picture_rows(examples, lengths), [example.seen for example in examples if example.seen])
     image = _image_loss(model, examples, attention)
@@ -109,7 +111,7 @@ def _image_loss(model: SenseNovaU1Model, examples: list[Example], attention: Pad
     grids = model.embed_noisy_image(noisy, time)
     offsets = model.grid_offsets(side, side)
     positions = torch.cat([offsets + torch.tensor(model.position(len(example.items), 0)) for example in drawing])
-    hidden = model(grids.flatten(0, 2), positions, attention.over_pictures, denoising=True)
+    hidden = model(batch=ForwardBatch(grids.flatten(0, 2), positions, attention.over_pictures, Stage.DENOISING))
     errors = (model.predict_image(hidden.view(grids.shape)) - clean).square().mean(dim=(1, 2, 3))
     # The root keeps pictures that cannot be guessed, such as those with no prompt, from drowning out fine detail.
     return (errors + 1e-3).sqrt().mean()

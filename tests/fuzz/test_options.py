@@ -9,7 +9,7 @@ from diffusers_unified.cli import options
 from diffusers_unified.engine.arguments import real_number
 from diffusers_unified.engine.limits import MAX_PIXELS
 from diffusers_unified.engine.sizes import requested_size
-from diffusers_unified.memory.budget import Budget
+from diffusers_unified.memory.budget import Budget, parse_max_memory
 from tests.fuzz.harness import VALUES, damaged_bytes, fuzz
 
 WORDS = ["²", "٣", "１２", "1_0", "+1", "1e9", "1e999", "inf", "x", "×", "=", "cuda:256", "GiB", "9" * 12]
@@ -43,7 +43,9 @@ def test_a_flag(kind, good, is_sound):
 @pytest.mark.parametrize("good", ["24.5GiB", "0=20GiB,cuda:1=9e9, cpu = 48 GB"])
 def test_amounts_of_memory(good):
     def case(rng):
-        budget = Budget.given(options.max_memory(Namespace(max_memory=typed(rng, good), device="cpu")))
+        budget = Budget.given(
+            parse_max_memory(options.max_memory(Namespace(max_memory=typed(rng, good), device="cpu")))
+        )
         assert all(0 <= size < 2**63 and (device.index or 0) >= 0 for device, size in budget.devices.items())
 
     fuzz(case, 600, ValueError)

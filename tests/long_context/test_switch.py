@@ -1,5 +1,6 @@
 import copy
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -249,8 +250,8 @@ def test_pictures_keep_full_attention_between_sparse_texts(pipe):
     i, j = torch.arange(500)[:, None], torch.arange(500)
     mask = torch.where((i >= 200) & (i < 300), j < 300, (j <= i) & ((j < 8) | (i - j < 40)))
 
-    def check(_, arguments):
-        hidden, positions, attention = arguments
+    def check(_, __, kwargs):
+        attention = kwargs["batch"].attention
         assert isinstance(attention.causal, SparsePrefill)
 
         def checked(layer, *tensors):
@@ -259,9 +260,9 @@ def test_pictures_keep_full_attention_between_sparse_texts(pipe):
             seen.append(layer)
             return output
 
-        return hidden, positions, checked
+        return (), {"batch": replace(kwargs["batch"], attention=checked)}
 
-    model.register_forward_pre_hook(check)
+    model.register_forward_pre_hook(check, with_kwargs=True)
     text = tokens(200)[0].tolist()
-    ModelRunner(enable(model), torch.device("cpu")).prefill([[*text, picture, *text]])
+    tiny.run_steps(model, ModelRunner(enable(model), torch.device("cpu")).prefill([[*text, picture, *text]]))
     assert len(seen) == model.config.num_hidden_layers

@@ -8,19 +8,20 @@ from diffusers_unified import streaming_stats
 from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.cli.main import main
 from diffusers_unified.engine.sizes import Size
+from diffusers_unified.loading.options import LoadOptions
 from diffusers_unified.memory import available
 from diffusers_unified.memory.budget import CPU, Budget, parse_bytes
 from diffusers_unified.memory.device_map import as_device_map, plan_from_map
 from diffusers_unified.memory.placement import _modules_elsewhere
 from diffusers_unified.memory.plan import minimum_bytes, plan_from_budget, total_bytes
-from diffusers_unified.tools import plan as planning
+from diffusers_unified.tools.plan import describe_plan, read_outline
 from tests import tiny
 
 GPU, SECOND_GPU = torch.device("cuda:0"), torch.device("cuda:1")
 
 
-def subject(name, size=None):
-    return planning.read_subject(Repository(tiny.CHECKPOINTS / name), "float32", size)
+def subject(name, size=None, max_memory=None):
+    return read_outline(Repository(tiny.CHECKPOINTS / name), LoadOptions.parse("float32", max_memory=max_memory), size)
 
 
 @pytest.mark.parametrize("name", tiny.ALL)
@@ -56,7 +57,7 @@ def test_cpu_in_a_map_with_a_gpu_means_the_hosts_cache():
 
 def test_the_forecast_of_a_steps_reads(name):
     pipe, totals = tiny.load(name, max_memory={"cpu": 500_000}), []
-    report = planning.describe_plan(subject(name, Size(128, 128)), {"cpu": 500_000})
+    report = describe_plan(subject(name, Size(128, 128), {"cpu": 500_000}))
     options = {"height": 128, "width": 128, "num_inference_steps": 4}
     tiny.draw(pipe, callback_on_step_end=lambda *_: totals.append(streaming_stats(pipe).bytes_read), **options)
     assert totals[-1] - totals[-2] == pytest.approx(report["step"]["disk_bytes"], rel=0.15)

@@ -11,12 +11,13 @@ import torch
 
 from diffusers_unified.checkpoints.header import StoredTensor
 from diffusers_unified.checkpoints.hub import Repository
+from diffusers_unified.loading.options import LoadOptions
 from diffusers_unified.memory import available, budget, copy_streams, reading
 from diffusers_unified.memory.budget import CPU, Budget
 from diffusers_unified.memory.forecast import weight_bytes_at_peak
 from diffusers_unified.memory.plan import minimum_bytes, plan_from_budget, total_bytes
-from diffusers_unified.parallel.devices import own_memory
-from diffusers_unified.tools.plan import read_subject
+from diffusers_unified.parallel.devices import rank_budget
+from diffusers_unified.tools.plan import read_outline
 from tests import tiny
 
 GPU, SECOND_GPU, MPS = torch.device("cuda:0"), torch.device("cuda:1"), torch.device("mps:0")
@@ -60,12 +61,12 @@ def test_the_hosts_memory_is_budgeted_once(machine, integrated, expected, monkey
 def test_ranks_on_integrated_gpus_split_the_hosts_memory(machine, monkeypatch):
     machine(True, True)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert own_memory(SECOND_GPU, "auto", None, 10) == {SECOND_GPU: 440}
-    assert own_memory(SECOND_GPU, "auto", {1: 50, "cpu": 20}, 10) == {SECOND_GPU: 50, CPU: 20}
+    assert rank_budget(SECOND_GPU, None, True, 10) == Budget({SECOND_GPU: 440})
+    assert rank_budget(SECOND_GPU, {SECOND_GPU: 50, CPU: 20}, True, 10) == Budget({SECOND_GPU: 50}, host=20)
 
 
 def test_an_integrated_gpus_budget_covers_the_read_buffers_on_both_sides(machine):
-    units = read_subject(Repository(tiny.CHECKPOINTS / tiny.HUNYUAN), "float32").units
+    units = read_outline(Repository(tiny.CHECKPOINTS / tiny.HUNYUAN), LoadOptions.parse("float32")).units
     machine(True)
     least = minimum_bytes(units, GPU)
     for allowed in range(least, total_bytes(units), total_bytes(units) // 9):

@@ -11,13 +11,13 @@ import torch
 from safetensors.torch import save_file
 
 from diffusers_unified.checkpoints.header import read_header
+from diffusers_unified.layers.forward_batch import Stage
 from diffusers_unified.memory import reading
 from diffusers_unified.memory.budget import CPU, Budget
 from diffusers_unified.memory.copy_streams import CopyStream
 from diffusers_unified.memory.plan import plan_around
 from diffusers_unified.memory.reading import BufferLayout, Reader, host_bytes
 from diffusers_unified.memory.store import WeightStore
-from diffusers_unified.layers.forward_batch import Stage
 from diffusers_unified.memory.units import Kind, Unit, Weight
 
 EXPERT_BYTES = 4096

@@ -14,6 +14,7 @@ from diffusers import DiffusionPipeline
 from diffusers_unified import UnifiedPipeline, streaming_stats
 from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.layers.experts import Experts
+from diffusers_unified.loading.options import LoadOptions
 from diffusers_unified.memory import budget as budget_module
 from diffusers_unified.memory import placement
 from diffusers_unified.memory import store as store_module
@@ -23,7 +24,7 @@ from diffusers_unified.memory.store import WeightStore
 from diffusers_unified.memory.streaming import stores_of
 from diffusers_unified.memory.tier import Tier
 from diffusers_unified.pipelines.loading import BUILTIN_MODEL
-from diffusers_unified.tools.plan import describe_plan, read_subject
+from diffusers_unified.tools.plan import describe_plan, read_outline
 from tests import cases, tiny
 from tests.lora.test_adapters import keyed, merged, random_pairs
 from tests.peak_memory import peak_bytes
@@ -204,7 +205,7 @@ def test_auto_goes_by_free_memory_and_leaves_room_for_activations(monkeypatch):
     with pytest.warns(UserWarning, match="left for activations"):
         pipe = UnifiedPipeline.from_pretrained(device_map="auto")
     assert "disk" in pipe.hf_device_map.values()
-    assert describe_plan(read_subject(Repository(BUILTIN_MODEL)))["device_map"] == pipe.hf_device_map
+    assert describe_plan(read_outline(Repository(BUILTIN_MODEL), LoadOptions()))["device_map"] == pipe.hf_device_map
 
 
 def test_a_model_that_is_too_large_to_load_whole_says_how_to_run_it(name, monkeypatch):

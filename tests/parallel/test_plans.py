@@ -11,6 +11,7 @@ from diffusers_unified.checkpoints.excerpt import excerpt
 from diffusers_unified.checkpoints.header import read_header
 from diffusers_unified.cli.main import main
 from diffusers_unified.layers.sharding_plan import HeadGroups, Rowwise, ShardingPlan, local_heads
+from diffusers_unified.memory.budget import Budget, parse_max_memory
 from diffusers_unified.memory.reading import PromptTemplate, Reader
 from diffusers_unified.parallel import devices
 from diffusers_unified.parallel.config import mesh_shape
@@ -98,10 +99,10 @@ def test_each_rank_takes_its_own_gpu_and_its_share_of_the_host(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     gpu, cpu = torch.device("cuda:3"), torch.device("cpu")
     assert [devices.rank_device(given) for given in (None, "auto", "cuda", "cpu")] == [gpu, gpu, gpu, cpu]
-    assert devices.rank_device("auto", {"cpu": 5}) == cpu
-    for given in (None, "auto", "cuda"):
-        assert devices.own_memory(gpu, given, None, 10) == {gpu: 70, cpu: 100}
-    assert devices.own_memory(gpu, None, {0: 1, 3: 20, "cpu": 30}, 10) == {gpu: 20, cpu: 30}
+    assert devices.rank_device("auto", {cpu: 5}) == cpu
+    for automatic in (False, True):
+        assert devices.rank_budget(gpu, None, automatic, 10) == Budget({gpu: 70}, host=100)
+    assert devices.rank_budget(gpu, parse_max_memory({0: 1, 3: 20, "cpu": 30}), False, 10) == Budget({gpu: 20}, host=30)
     monkeypatch.setenv("LOCAL_RANK", "4")
     with pytest.raises(ValueError, match="Lower --nproc-per-node"):
         devices.rank_device("auto")

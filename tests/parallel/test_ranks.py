@@ -10,6 +10,7 @@ from PIL import Image
 
 from diffusers_unified import ParallelConfig
 from diffusers_unified.cli.main import main
+from diffusers_unified.pipelines.registry import family_of
 from tests import cases, rank_tasks, tiny
 from tests.ranks import SLOW_TESTS, Job, forks, free_port, on_ranks, slow
 
@@ -34,7 +35,7 @@ MORE_LAYOUTS = [
 
 @cache
 def cell_size(name):
-    return tiny.load(name)._cell_size
+    return family_of(tiny.load(name)).cell_size
 
 
 def label(value):
@@ -82,7 +83,7 @@ def test_in_bfloat16(name, degrees):
 
 
 def test_a_picture_with_fewer_tokens_than_ranks(sensenova):
-    call = {"height": sensenova._cell_size, "width": sensenova._cell_size}
+    call = {"height": family_of(sensenova).cell_size, "width": family_of(sensenova).cell_size}
     results = on_ranks(4, rank_tasks.draw, tiny.SENSENOVA, {"parallel_config": {"sequence": 4, "expert": 4}}, **call)
     tiny.assert_same(results[-1][0], tiny.draw(sensenova, **call))
 

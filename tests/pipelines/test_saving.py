@@ -105,7 +105,9 @@ def test_an_offloaded_pipeline_saves_its_real_weights(pipe, tmp_path):
 def test_converting_gives_the_same_folder_with_one_tensor_in_memory(name, tmp_path):
     pipe = UnifiedPipeline.from_pretrained(tiny.CHECKPOINTS / name)
     pipe.save_pretrained(tmp_path / "saved", max_shard_size="1MB")
-    peak = peak_bytes(lambda: convert_checkpoint(Repository(tiny.CHECKPOINTS / name), tmp_path / "made", None, "1MB"))
+    peak = peak_bytes(
+        lambda: convert_checkpoint(Repository(tiny.CHECKPOINTS / name), tmp_path / "made", shard_size="1MB")
+    )
     assert contents(tmp_path / "made") == contents(tmp_path / "saved")
     assert peak <= 3 * max(w.nbytes for model in saving.models_of(pipe).values() for w in model.parameters())
 

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from diffusers_unified import streaming_stats
-from diffusers_unified.engine.step_cache import Moment, StepCache, StepCacheSettings
+from diffusers_unified.engine.step_cache import Moment, StepCacheSettings, TaylorCache
 from diffusers_unified.parallel.group import NO_OTHERS
+from diffusers_unified.pipelines.registry import family_of
 from tests import rank_tasks, tiny, tiny_flux
 
 METHODS = ["taylor", "first-block"]
@@ -23,14 +24,14 @@ def draw(pipe, prompt="a red fox", **options):
 
 def run_cache(sigmas, function, threshold, most=6):
     """The predictions of a model that is a function of sigma, and the steps at which it ran."""
-    cache, computed, predictions = StepCache(StepCacheSettings("taylor", threshold, most), NO_OTHERS), [], []
+    cache, computed, predictions = TaylorCache(StepCacheSettings("taylor", threshold, most), NO_OTHERS), [], []
     for step, sigma in enumerate(sigmas):
-
-        def compute(_, step=step, sigma=sigma):
+        moment = Moment(sigma, step + 1 == len(sigmas))
+        stale = cache.stale_images(["only"], 1, moment)
+        if stale:
             computed.append(step)
-            return function(sigma)[None, None]
-
-        predictions.append(cache.predict(["only"], 1, Moment(sigma, step + 1 == len(sigmas)), compute)[0, 0])
+        value = function(sigma)[None, None] if stale else None
+        predictions.append(cache.complete(["only"], 1, moment, stale, value)[0, 0])
     return predictions, computed
 
 
@@ -85,7 +86,10 @@ def test_each_item_of_a_batch_equals_its_own_call(checkpoint, method):
     if rank_tasks.is_flux(pipe):
         shape, guided = (15, 16), {"negative_prompt": "blur", "true_cfg_scale": 2.0}
     else:
-        shape, guided = (pipe._latent_format[0], *(side // pipe._latent_format[1] for side in (32, 64))), {}
+        shape, guided = (
+            (family_of(pipe).latent_format[0], *(side // family_of(pipe).latent_format[1] for side in (32, 64))),
+            {},
+        )
     latents = torch.stack([scale * torch.randn(shape, generator=tiny.seeded()) for scale in (0.1, 1, 5)])
     pipe.enable_step_cache(method, threshold=threshold)
     with tiny.recorded(rank_tasks.last_block(pipe)) as passes:

@@ -119,7 +119,7 @@ def test_bad_messages(pipe, messages, message):
 def test_where_sensenova_puts_the_pictures_of_an_edit(sensenova, prompt, images, expected):
     codec = TextCodec(sensenova.tokenizer)
     layout = SenseNovaU1Template(codec, [codec.encode("A"), codec.encode("B")], "", False)
-    items = layout.drawing(parse_prompts(prompt, images)[0][0], [], Size(8, 8), Branch.CONDITIONAL)
+    items = layout.image_prompt(parse_prompts(prompt, images)[0][0], [], Size(8, 8), Branch.CONDITIONAL)
     assert codec.decode(items, keep_special=True).startswith(f"<|im_start|>user\n{expected}<|im_end|>")
 
 
@@ -137,8 +137,8 @@ def test_what_hunyuans_unconditional_branch_keeps_of_a_thought(hunyuan, think, t
     codec = TextCodec(hunyuan.tokenizer)
     layout = HunyuanImage3Template(codec, [], "", think, sizes=SizeTokens(codec, 256), instruct=True)
     subject = parse_prompts("p", 0)[0][0], hunyuan.tokenizer.encode(thought), Size(256, 256)
-    items = layout.drawing(*subject, Branch.UNCONDITIONAL)
-    assert len(items) == len(layout.drawing(*subject, Branch.CONDITIONAL))
+    items = layout.image_prompt(*subject, Branch.UNCONDITIONAL)
+    assert len(items) == len(layout.image_prompt(*subject, Branch.CONDITIONAL))
     assert codec.decode(items, keep_special=True).replace("<cfg>", "_") == (
         f"<|startoftext|>User: _\n\nAssistant: {expected}<answer><boi><img_size_256><img_ratio_16>"
     )

@@ -1,6 +1,7 @@
 """No work is done twice."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from diffusers_unified.engine.runner import ModelRunner
 from diffusers_unified.layers import attention
 from diffusers_unified.layers.experts import Experts
 from diffusers_unified.pipelines.hunyuan_image_3.diffusion_head import HunyuanImage3Head
+from diffusers_unified.pipelines.registry import family_of
 from tests import cases, tiny
 from tests.peak_memory import peak_bytes
 from tests.tiny import ask, call, draw, photo, recorded
@@ -37,7 +39,7 @@ def distinct_tokens(prefills):
 def test_a_guided_batch_takes_one_pass_a_step(pipe, prefills):
     with recorded(pipe.transformer) as passes:
         draw(pipe, ["a red fox", "a red tree in the rain"], num_images_per_prompt=2, num_inference_steps=3)
-    step_tokens = 8 * (32 * 64 // pipe._cell_size**2 + hasattr(pipe, "vae"))
+    step_tokens = 8 * (32 * 64 // family_of(pipe).cell_size ** 2 + hasattr(pipe, "vae"))
     assert [len(hidden) for hidden in passes] == [distinct_tokens(prefills), *[step_tokens] * 3]
 
 
@@ -122,7 +124,7 @@ def test_only_branches_with_a_coefficient_run(sensenova, options, branches):
 
 
 def test_activation_memory_grows_with_the_tokens_not_their_square(pipe):
-    side = 16 * pipe._cell_size
+    side = 16 * family_of(pipe).cell_size
 
     def peak(side):
         return peak_bytes(lambda: draw(pipe, height=side, width=side, num_inference_steps=1))
@@ -144,6 +146,7 @@ def test_the_transformers_own_memory_is_linear_too(hunyuan, monkeypatch):
 def test_sharing_and_reuse_never_change_a_prefix(pipe, seed):
     rng, model = random.Random(seed), pipe.transformer
     runner = ModelRunner(model, torch.device("cpu"))
+    run = partial(tiny.run_steps, model)
     pool = [
         5,
         6,
@@ -154,7 +157,7 @@ def test_sharing_and_reuse_never_change_a_prefix(pipe, seed):
     for _ in range(4):
         stems = [rng.choice(sequences) for _ in range(rng.randint(1, 4))]
         sequences = [stem[: rng.choice([1, 3, 99, 99])] + rng.choices(pool, k=rng.randint(0, 3)) for stem in stems]
-        prefixes = runner.prefill(sequences, reuse=prefixes)
-        alone = [runner.prefill([sequence])[0] for sequence in sequences]
+        prefixes = run(runner.prefill(sequences, reuse=prefixes))
+        alone = [run(runner.prefill([sequence]))[0] for sequence in sequences]
         assert [prefix.items for prefix in prefixes] == sequences
-        tiny.assert_same(runner.next_logits(prefixes), runner.next_logits(alone))
+        tiny.assert_same(run(runner.next_logits(prefixes)), run(runner.next_logits(alone)))

@@ -11,6 +11,7 @@ from diffusers_unified import QuantizationConfig
 from diffusers_unified.checkpoints import transfer
 from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.cli.main import main
+from diffusers_unified.loading.options import LoadOptions
 from diffusers_unified.tools.convert import convert_checkpoint
 from tests import tiny
 
@@ -22,7 +23,7 @@ def contents(folder):
 
 
 def convert(source, target, config=INT4):
-    convert_checkpoint(Repository(source), target, None, "200KB", config)
+    convert_checkpoint(Repository(source), target, LoadOptions.parse(quantization_config=config), "200KB")
 
 
 class Killed(BaseException):
@@ -106,7 +107,7 @@ def test_a_killed_process_and_a_rerun_with_other_options(tmp_path, monkeypatch):
 
 
 def test_svdquant_resumes_with_the_same_calibration(tmp_path, monkeypatch):
-    monkeypatch.setattr("diffusers_unified.pipelines.calibration._LARGEST_SIDE", 64)
+    monkeypatch.setattr("diffusers_unified.pipelines.family._LARGEST_CALIBRATION_SIDE", 64)
     source, prompts = tiny.CHECKPOINTS / "sensenova-u1-dense", tmp_path / "prompts.txt"
     prompts.write_text("a red fox\r\n\r\na dog\r\n", encoding="utf-16")
     options = ["--quantize", "svdquant-int4", "--rank", "2", "--calibration-prompts", str(prompts)]

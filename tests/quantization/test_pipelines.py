@@ -28,7 +28,7 @@ ON_DISK = {"device_map": "disk"}
 
 @pytest.fixture(autouse=True)
 def quick_calibration(monkeypatch):
-    monkeypatch.setattr("diffusers_unified.pipelines.calibration._LARGEST_SIDE", 64)
+    monkeypatch.setattr("diffusers_unified.pipelines.family._LARGEST_CALIBRATION_SIDE", 64)
 
 
 def dequantized(name, quantized):

@@ -10,6 +10,7 @@ from PIL import Image
 from diffusers_unified import QuantizationConfig, load_streamed, streaming_stats, training_loss
 from diffusers_unified.memory.streaming import stores_of
 from diffusers_unified.memory.units import Kind
+from diffusers_unified.pipelines.registry import family_of
 from diffusers_unified.training import loss as loss_module
 from diffusers_unified.training.loss import objective_of
 from tests import tiny
@@ -52,7 +53,7 @@ def test_the_loss_is_the_error_of_the_samplers_own_prediction(name, monkeypatch)
     objective = objective_of(pipe)
     clean = objective.encode(example["target_image"])
     noise, sigma = torch.randn(clean.shape, generator=seeded()), 0.75  # of two steps with a shift of 3
-    scale = 1 if hasattr(pipe, "vae") else pipe.transformer.noise_scale(64 * 32 // pipe._cell_size**2)
+    scale = 1 if hasattr(pipe, "vae") else pipe.transformer.noise_scale(64 * 32 // family_of(pipe).cell_size ** 2)
     noisy = (1 - sigma) * clean + sigma * scale * noise
     monkeypatch.setattr(loss_module, "_draw_noise", lambda *_: (clean, noise, torch.tensor([sigma])))
     if getattr(pipe.transformer.config, "use_meanflow", False):  # it trains on the flow at an instant

@@ -9,6 +9,7 @@ from typing import Any
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from ..checkpoints.pinned import text_sha256
 from ..checkpoints.writing import staged_file
 from ..pipelines.system_prompts import UsedSystemPrompt
 

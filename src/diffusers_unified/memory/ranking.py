@@ -6,9 +6,8 @@ Never by recency: a scan would evict each unit just before it is needed again.
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from units import Kind, Unit
-
 from ..layers.forward_batch import Stage
+from .units import Kind, Unit
 
 _GOLDEN_RATIO = 0.6180339887498949
 _DENSE = 1e9

@@ -90,8 +90,13 @@ class UnifiedFamily(Family[UnifiedPipeline]):
     # What a family may change
 
     @classmethod
-    def published_arguments(cls, folder: Path, config: Settings) -> Arguments:
-        """The pipeline's arguments for a checkpoint in the publisher's layout, with the models on the meta device."""
+    def published_models(cls, config: Settings) -> Arguments:
+        """For a checkpoint in the publisher's layout: the models that its config.json describes, built empty."""
+        raise NotImplementedError
+
+    @classmethod
+    def published_settings(cls, folder: Path, config: Settings) -> Arguments:
+        """The pipeline's other arguments for such a checkpoint."""
         raise NotImplementedError
 
     @classmethod
@@ -253,7 +258,8 @@ class UnifiedFamily(Family[UnifiedPipeline]):
             return arguments
         config = source.config()
         check_quantization(config)
-        return {**cls.published_arguments(source.folder, config), "base_model": source.repository.hub_id}
+        models = cls.published_models(config)
+        return {**models, **cls.published_settings(source.folder, config), "base_model": source.repository.hub_id}
 
     def shard(self, model: nn.Module, plan: ShardingPlan, ranks: Ranks) -> Shard:
         return shard_unified(model, plan, ranks)

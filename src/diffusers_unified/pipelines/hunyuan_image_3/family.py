@@ -76,8 +76,24 @@ class HunyuanImage3Family(UnifiedFamily):
     )
 
     @classmethod
-    def published_arguments(cls, folder: Path, config: Settings) -> Arguments:
-        models = _published_models(config)
+    def published_models(cls, config: Settings) -> Arguments:
+        tower = config.section("vit")
+        tower_config = Siglip2VisionConfig(
+            **{key: tower.size(key) for key in _TOWER_SIZES},
+            hidden_act=tower.get("hidden_act", str),
+            layer_norm_eps=tower.get("layer_norm_eps", float),
+            vision_use_head=False,
+            dtype=config.dtype(),
+        )
+        vae_config = AutoencoderKLHunyuanImage3.config_from_published(config.section("vae"))
+        return {
+            "transformer": empty_model(HunyuanImage3Model, HunyuanImage3Config.from_published(config)),
+            "vae": empty_model(AutoencoderKLHunyuanImage3, vae_config),
+            "image_encoder": empty_model(HunyuanImage3VisionModel, tower_config),
+        }
+
+    @classmethod
+    def published_settings(cls, folder: Path, config: Settings) -> Arguments:
         generation = Settings.read(folder / "generation_config.json")  # nothing else tells base from Instruct
         generation.require("sequence_template", "instruct", "pretrain")
         generation.require("drop_think", False)
@@ -85,7 +101,6 @@ class HunyuanImage3Family(UnifiedFamily):
         processor = config.section("vit_processor")
         processor_options = {key: processor.values[key] for key in _PROCESSOR_KEYS if key in processor}
         return {
-            **models,
             "feature_extractor": Siglip2ImageProcessorPil(**processor_options),
             "tokenizer": load_tokenizer(PreTrainedTokenizerFast, folder),
             "scheduler": FlowMatchEulerDiscreteScheduler(shift=generation.get("flow_shift", float, 3.0)),
@@ -187,20 +202,3 @@ class HunyuanImage3Family(UnifiedFamily):
         images = encoder.encode(request.images)
         instruct = pipeline.config.sequence_template == "instruct"
         return HunyuanImage3Template(codec, images, request.system, request.think, sizes=sizes, instruct=instruct)
-
-
-def _published_models(config: Settings) -> Arguments:
-    tower = config.section("vit")
-    tower_config = Siglip2VisionConfig(
-        **{key: tower.size(key) for key in _TOWER_SIZES},
-        hidden_act=tower.get("hidden_act", str),
-        layer_norm_eps=tower.get("layer_norm_eps", float),
-        vision_use_head=False,
-        dtype=config.dtype(),
-    )
-    vae_config = AutoencoderKLHunyuanImage3.config_from_published(config.section("vae"))
-    return {
-        "transformer": empty_model(HunyuanImage3Model, HunyuanImage3Config.from_published(config)),
-        "vae": empty_model(AutoencoderKLHunyuanImage3, vae_config),
-        "image_encoder": empty_model(HunyuanImage3VisionModel, tower_config),
-    }

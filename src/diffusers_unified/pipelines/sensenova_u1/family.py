@@ -57,12 +57,14 @@ class SenseNovaU1Family(UnifiedFamily):
     )
 
     @classmethod
-    def published_arguments(cls, folder: Path, config: Settings) -> Arguments:
-        transformer = empty_model(SenseNovaU1Model, SenseNovaU1Config.from_published(config))
+    def published_models(cls, config: Settings) -> Arguments:
+        return {"transformer": empty_model(SenseNovaU1Model, SenseNovaU1Config.from_published(config))}
+
+    @classmethod
+    def published_settings(cls, folder: Path, config: Settings) -> Arguments:
         generation = Settings.read(folder / "generation_config.json", optional=True)
         prompt_in_folder = system_prompt.read_official(folder, system_prompt.GENERATION)
         return {
-            "transformer": transformer,
             "tokenizer": load_tokenizer(Qwen2Tokenizer, folder),
             "scheduler": FlowMatchEulerDiscreteScheduler(shift=releases.TIMESTEP_SHIFT),
             "system_prompt": system_prompt.read_installed() if prompt_in_folder is None else prompt_in_folder,
