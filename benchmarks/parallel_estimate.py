@@ -110,7 +110,7 @@ def count(build: Callable[[Ranks], tuple[Any, Step]], degrees: dict[str, int]) -
     sent: list[float] = []
     groups = {mode: CountingGroup(size - 1, size, sent=sent) for mode, size in degrees.items() if mode != "expert"}
     model, step = build(Ranks(**groups, sequence_shards_experts="expert" in degrees))
-    with mock.patch.object(Experts, "_run_in_turn", evenly_routed), FlopCounterMode(display=False) as counter:
+    with mock.patch.object(Experts, "run_in_turn", evenly_routed), FlopCounterMode(display=False) as counter:
         step()
     return sum(weight.nbytes for weight in model.parameters()), counter.get_total_flops(), sent
 

@@ -48,7 +48,7 @@ class Experts(nn.ModuleList):
         if grouped and (stacks := self.store.stacked(self)):
             chunks = zip(*(part.split(_GROUPED_TOKENS) for part in (hidden, chosen, weights)), strict=True)
             return torch.cat([self._run_grouped(stacks, *chunk) for chunk in chunks])
-        return self._run_in_turn(hidden, chosen, weights)
+        return self.run_in_turn(hidden, chosen, weights)
 
     def _sort_pairs(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
         """The (token, expert) pairs' flat indexes in the order of the experts, and where each expert's end."""
@@ -61,7 +61,7 @@ class Experts(nn.ModuleList):
         outputs = torch.cat([expert(hidden) for expert in self.store.fetch(self, indexes.tolist())])
         return (outputs * weights[order, None]).sum(dim=0, keepdim=True).to(hidden.dtype)
 
-    def _run_in_turn(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def run_in_turn(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         pairs, ends = self._sort_pairs(chosen)
         bounds = [0, *ends.tolist()]  # the layer's only read back from the device
         routed = [index for index in range(len(self)) if bounds[index] < bounds[index + 1]]

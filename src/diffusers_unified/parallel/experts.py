@@ -39,4 +39,4 @@ class LocalExperts(Experts):
 
     def _run_own(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         # The other ranks' experts get numbers after ours, and so never have their turn.
-        return self._run_in_turn(hidden, torch.where(chosen < self.first, len(self), chosen - self.first), weights)
+        return self.run_in_turn(hidden, torch.where(chosen < self.first, len(self), chosen - self.first), weights)

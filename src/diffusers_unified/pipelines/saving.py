@@ -99,13 +99,15 @@ def _weight(model: nn.Module, name: str) -> Tensor:
 def lay_out_weights(model: Any, folder: Path, shard_size: int | str | None) -> Tensors:
     """The place of each parameter in the model's new files."""
     names = stored_names(model)
-    shapes = {names.get(name, name): torch.empty_like(weight, device="meta") for name, weight in _parameters(model)}
+    shapes = {
+        names.get(name, name): torch.empty_like(weight, device="meta") for name, weight in _saved_parameters(model)
+    }
     folder.mkdir(parents=True, exist_ok=True)
     stem = "model" if isinstance(model, PreTrainedModel) else "diffusion_pytorch_model"
     return under_parameter_names(model, lay_out_shards(folder, stem, shapes, shard_size or SHARD_SIZE))
 
 
-def _parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def _saved_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     return ((name, weight) for name, weight in model.named_parameters() if name != ANCHOR)
 
 
