@@ -146,7 +146,7 @@ def test_one_flipped_bit_in_the_hubs_cache_fails_its_checksum(check, tmp_path):
 
 
 def test_a_hole_is_found_in_a_tensor_that_is_read_in_stretches(dense, monkeypatch):
-    monkeypatch.setattr(scanning, "_STRETCH", 256)
+    monkeypatch.setattr(scanning, "_CHUNK_BYTES", 256)
     file, reads = min(dense.glob("*.safetensors")), []
     name, stored = max(read_header(file).items(), key=lambda entry: entry[1].nbytes)
     with file.open("r+b") as stream:

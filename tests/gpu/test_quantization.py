@@ -45,7 +45,7 @@ def test_the_triton_kernel(format, triton_dtype, device):
     moved = [part.to(device) for part in parts.values()]
     for rows in ROWS:
         inputs = torch.randn(rows, format.inputs).to(triton_dtype)
-        found = triton_kernels.product(inputs.to(device), *moved, 8 if isinstance(format, Int8) else 4)
+        found = triton_kernels.matmul(inputs.to(device), *moved, 8 if isinstance(format, Int8) else 4)
         assert_rows_close(found, inputs.double() @ matrix.T, TOLERANCES[triton_dtype])
 
 

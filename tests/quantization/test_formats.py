@@ -114,7 +114,7 @@ torch.manual_seed(0)
 for bits, format in [(8, formats.Int8(70, 100)), (4, formats.Int4(96, 96, 32)), (4, formats.Int4(32, 256, 128))]:
     for rows in (1, 70):
         parts, inputs = format.pack(torch.randn(format.outputs, format.inputs)), torch.randn(rows, format.inputs).half()
-        found = triton_kernels.product(inputs, *parts.values(), bits)
+        found = triton_kernels.matmul(inputs, *parts.values(), bits)
         torch.testing.assert_close(found.float(), inputs.float() @ format.matrix(parts).T, atol=0.03, rtol=0.002)
 print("equal")
 """

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .header import CheckpointError, read_header
 
-_STRETCH = 4 * 2**20
+_CHUNK_BYTES = 4 * 2**20
 
 
 @dataclass
@@ -26,12 +26,12 @@ class Findings:
 def scan(file: Path, advance: Callable[[int], object], keep_cached: bool = True) -> Findings:
     """`advance` gets the size of each read. Without `keep_cached`, other files stay in the page cache instead."""
     findings, checksum, digest = Findings(), _published_checksum(file), hashlib.sha256()
-    buffer = torch.empty(_STRETCH, dtype=torch.uint8, device="cpu")
+    buffer = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device="cpu")
     tensors = sorted(read_header(file).items(), key=lambda entry: (entry[1].offset, entry[1].nbytes))
     with file.open("rb") as stream:
 
         def read_up_to(end: int) -> Iterator[Tensor]:
-            while (size := min(_STRETCH, end - stream.tell())) > 0:
+            while (size := min(_CHUNK_BYTES, end - stream.tell())) > 0:
                 if stream.readinto(memory := buffer[:size].numpy().data) != size:
                     raise CheckpointError("was cut short while it was being read")
                 if checksum:

@@ -13,7 +13,7 @@ from ..checkpoints.header import StoredTensor
 from ..checkpoints.matching import check_match
 from ..memory import stacked_experts
 from ..memory.stacked_experts import ParameterSources
-from ..quantization.stock_loading import renamed
+from ..quantization.stock_loading import with_converted_names
 from ..quantization.stored import adopt_formats, under_parameter_names
 from .source import ModelSource
 
@@ -29,7 +29,7 @@ class TransformersSource(ModelSource):
 
     def match(self, component: str, model: PreTrainedModel) -> ParameterSources:
         stored = self.tensors(component)
-        adopt_formats(model, renamed(model, stored))
+        adopt_formats(model, with_converted_names(model, stored))
         whole, in_parts = _under_model_names(model, stored)
         for target, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
             shared = whole.get(source) or whole.get(target)

@@ -47,7 +47,9 @@ class _Sums:
 
 
 @contextmanager
-def watched(model: nn.Module, config: QuantizationConfig, prefix: str = "") -> Iterator[dict[str, Tensor]]:
+def record_activation_scales(
+    model: nn.Module, config: QuantizationConfig, prefix: str = ""
+) -> Iterator[dict[str, Tensor]]:
     """On exit, the dict has the root mean square of each input of the layers that ran inside the block."""
     sums, activation_scales = _Sums(), dict[str, Tensor]()
     with ExitStack() as hooks:
@@ -77,7 +79,7 @@ def _watching_the_gate(stacked: Any, record: Callable[[Tensor], Tensor]) -> Iter
 
 @torch.no_grad()
 def calibrate_language_model(model: Any, tokenizer: Any, config: QuantizationConfig) -> dict[str, Tensor]:
-    with watched(model, config) as activation_scales:
+    with record_activation_scales(model, config) as activation_scales:
         for prompt in config.calibration_prompts or TEXT_PROMPTS:
             model.base_model(tokenizer(prompt, return_tensors="pt").input_ids.to(model.device), use_cache=False)
     return activation_scales

@@ -117,7 +117,7 @@ def _make_trial(
 def _triton(inputs: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
     from . import triton_kernels
 
-    return triton_kernels.product(inputs, codes, scales, bits)
+    return triton_kernels.matmul(inputs, codes, scales, bits)
 
 
 def _aligned(tensor: Tensor) -> Tensor:

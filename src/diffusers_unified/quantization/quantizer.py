@@ -38,12 +38,12 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
         from ..checkpoints.header import read_header
-        from .stock_loading import PackWhileLoading, renamed
+        from .stock_loading import PackWhileLoading, with_converted_names
         from .stored import adopt_formats
 
         if self.pre_quantized:
             stored = {key: own for file in checkpoint_files for key, own in read_header(Path(file)).items()}
-            adopt_formats(model, renamed(model, stored))
+            adopt_formats(model, with_converted_names(model, stored))
         else:
             self.packing = PackWhileLoading(model, self.quantization_config)
 

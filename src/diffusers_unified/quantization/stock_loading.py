@@ -14,7 +14,7 @@ from .selection import choose_layers, make_format
 from .unstacking import unstacked
 
 
-def renamed(model: Any, stored: Tensors) -> Tensors:
+def with_converted_names(model: Any, stored: Tensors) -> Tensors:
     """Under their stored names, and under those that transformers' table of conversions gives them."""
     renamings = [entry for entry in get_model_conversion_mapping(model) if isinstance(entry, WeightRenaming)]
     return {rename_source_key(key, renamings, [])[0]: tensor for key, tensor in stored.items()} | stored

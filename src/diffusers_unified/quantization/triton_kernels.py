@@ -56,7 +56,7 @@ def constants(bits: int, rows: int, group: int) -> dict[str, int]:
     return {"BITS": bits, "GROUP": group, "BLOCK_ROWS": block_rows, "BLOCK_OUT": BLOCK_OUTPUTS, "BLOCK_IN": block_in}
 
 
-def product(inputs: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
+def matmul(inputs: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
     rows, width_in = inputs.shape
     width_out, group = (len(codes), 64) if bits == 8 else (scales.shape[1], width_in // len(scales))
     outputs, chosen = inputs.new_empty(rows, width_out), constants(bits, rows, group)
