@@ -49,7 +49,7 @@ def from_first(pipeline: Any, own: Any) -> Any:
     """The first rank's value, however long it takes."""
     from ..parallel.ranks import ranks_of
 
-    return ranks_of(pipeline.transformer).patient.every_value(own)[0]
+    return ranks_of(pipeline.transformer).patient.gather_objects(own)[0]
 
 
 def record_success() -> None:

@@ -67,7 +67,7 @@ class TextDecoder:
                 yield from runner.advance(prefixes, [state.tokens[-1] for state in running.values()])
             logits = yield from runner.next_logits(prefixes)
             tokens = [state.next_token(self.sampler, row) for state, row in zip(running.values(), logits, strict=True)]
-            tokens = runner.ranks.control.first_numbers(tokens)  # the ranks' generators may differ
+            tokens = runner.ranks.control.broadcast_ints(tokens)  # the ranks' generators may differ
             for (index, state), token in zip(list(running.items()), tokens, strict=True):
                 if token in state.stopping.stops:
                     state.stop_token = token

@@ -60,7 +60,7 @@ class Denoiser:
         ranks = self.runner.ranks
         settings = (noise.shape, schedule.sigmas, self.guidance, self.step_cache)
         ranks.check_same(settings, "another size, schedule, guidance or step cache")
-        latents = head.from_noise(ranks.world.first_tensor(noise))
+        latents = head.from_noise(ranks.world.broadcast(noise))
         stepper = schedule.start(generators)
         predictor = Predictor(self.runner, head, prefixes, self.branches, self.step_cache)
         steps = len(schedule.timesteps)
@@ -77,7 +77,7 @@ class Denoiser:
             latents = stepper.step(velocity, timestep, latents)
             latents = self._end_step(step, timestep, latents)
             stops_here = any_rank_interrupted(ranks, self.interrupt.is_set())
-            latents = ranks.world.first_tensor(latents)  # the ranks' generators and callbacks may differ
+            latents = ranks.world.broadcast(latents)  # the ranks' generators and callbacks may differ
             yield StepEnded(step, latents)
             if stops_here:
                 self.interrupt.set()

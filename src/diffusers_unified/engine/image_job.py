@@ -104,7 +104,7 @@ class ImageJob(Job[UnifiedOutput]):
             prompts.append(prompt)
         context.prefixes = yield from self.runner.prefill(prompts, reuse=context.prefixes)
         logits = yield from self.runner.next_logits(context.prefixes, tuple(choices))
-        best = self.runner.ranks.control.first_numbers(logits.argmax(dim=-1).tolist())
+        best = self.runner.ranks.control.broadcast_ints(logits.argmax(dim=-1).tolist())
         sizes = list(choices.values())
         return [sizes[index] for index in best]
 

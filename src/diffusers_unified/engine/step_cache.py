@@ -114,7 +114,7 @@ class _StepCache:
             ratios = self.holders.sum(torch.stack(list(candidates.values()))).tolist()  # one read back for all
             for index, (difference, norm) in zip(candidates, ratios, strict=True):
                 skips[index] = difference < self.settings.threshold * norm
-        agreed = self.deciders.first_numbers(skips)
+        agreed = self.deciders.broadcast_ints(skips)
         return [index for index, skip in enumerate(agreed) if not skip]
 
     def _record_or_forecast(self, rows: Sequence[Row], sigma: float, computed: dict[Row, Tensor]) -> Tensor:

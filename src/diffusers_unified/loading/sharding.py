@@ -59,4 +59,4 @@ class Sharding:
     def connect(self) -> None:
         """Add the collectives, once the weights are in place."""
         self._shard.connect(self._model)
-        self.ranks.patient.every_value(None)  # loading at different speeds must not count against the timeout
+        self.ranks.patient.gather_objects(None)  # loading at different speeds must not count against the timeout

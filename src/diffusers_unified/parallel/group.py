@@ -22,7 +22,7 @@ class Group:
     def of(cls, handle: Any) -> "Group":
         return cls(handle.rank(), handle.size(), handle)
 
-    def own(self, total: int) -> range:
+    def local_range(self, total: int) -> range:
         return share(total, self.rank, self.size)
 
     def lengths(self, total: int) -> list[int]:
@@ -56,20 +56,20 @@ class Group:
         self._run(distributed.all_to_all_single, arrived, _sendable(rows), list(received), list(sent))
         return arrived
 
-    def first_tensor(self, own: Tensor) -> Tensor:
+    def broadcast(self, own: Tensor) -> Tensor:
         """The first rank's."""
         if self.size > 1:
             own = _sendable(own) if self.rank == 0 else own.new_empty(own.shape)
             self._run(distributed.broadcast, own, group_src=0)
         return own
 
-    def first_numbers(self, own: Sequence[int]) -> list[int]:
+    def broadcast_ints(self, own: Sequence[int]) -> list[int]:
         """The first rank's. The group must take CPU tensors."""
         if self.size == 1 or not own:
             return list(own)
-        return self.first_tensor(torch.tensor(own, dtype=torch.long, device="cpu")).tolist()
+        return self.broadcast(torch.tensor(own, dtype=torch.long, device="cpu")).tolist()
 
-    def every_value(self, own: Value) -> list[Value]:
+    def gather_objects(self, own: Value) -> list[Value]:
         values = [own] * self.size
         if self.size > 1:
             self._run(distributed.all_gather_object, values, own)

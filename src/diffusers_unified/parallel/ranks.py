@@ -35,7 +35,7 @@ class Ranks:
 
     def check_same(self, value: object, what: str) -> None:
         """Ranks that went different ways would wait for each other until the timeout."""
-        values = self.control.every_value(value)
+        values = self.control.gather_objects(value)
         if different := [rank for rank, own in enumerate(values) if own != values[0]]:
             raise ValueError(f"Rank {different[0]} was given {what} than rank 0. Make the same call on every rank.")
 

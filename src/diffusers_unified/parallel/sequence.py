@@ -30,7 +30,7 @@ class TokenSplit:
         if batch.stage is not Stage.DENOISING or tokens < self.group.size:
             return arguments, {"batch": replace(batch, attention=LocalHeads(batch.attention, self.group))}
         self.lengths = self.group.lengths(tokens)
-        local = self.group.own(tokens)
+        local = self.group.local_range(tokens)
         rows = slice(local.start, local.stop)
         attention = Ulysses(batch.attention, self.group, self.lengths)
         batch = replace(batch, hidden=batch.hidden[rows], positions=batch.positions[rows], attention=attention)
@@ -90,7 +90,7 @@ class RowSplit:
 
     def _before(self, _: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
         self._rows = arguments[0].shape[self.input_axis]
-        own = self.group.own(self._rows)
+        own = self.group.local_range(self._rows)
         return arguments if self._too_few else (arguments[0].narrow(self.input_axis, own.start, len(own)),)
 
     def _after(self, _: nn.Module, arguments: tuple[Tensor], output: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ class FluxTokenSplit:
         options, lengths = dict(options), []
         for tokens, ids in (("encoder_hidden_states", "txt_ids"), ("hidden_states", "img_ids")):
             lengths.append(self.group.lengths(options[tokens].shape[1]))
-            own = self.group.own(options[tokens].shape[1])
+            own = self.group.local_range(options[tokens].shape[1])
             options |= {name: options[name][..., own.start : own.stop, :] for name in (tokens, ids)}
         if 0 in lengths[1]:
             raise ValueError(f"The picture has {sum(lengths[1])} token(s) for {self.group.size} ranks. Draw it larger.")

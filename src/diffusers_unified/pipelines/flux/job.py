@@ -103,7 +103,7 @@ class FluxJob(Job[FluxPipelineOutput]):
         ranks = ranks_of(pipeline.transformer)
         pipeline._interrupt = any_rank_interrupted(ranks, pipeline.interrupt or self.interrupt.is_set())
         latents = changes.get("latents", tensors["latents"])
-        return {**changes, "latents": ranks.world.first_tensor(latents)}  # the ranks' callbacks may differ
+        return {**changes, "latents": ranks.world.broadcast(latents)}  # the ranks' callbacks may differ
 
 
 def _bind(arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:

@@ -85,7 +85,7 @@ class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):
     def prepare_latents(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
         """As in diffusers. On several ranks, all start from the first one's noise."""
         latents, positions = super().prepare_latents(*arguments, **options)
-        return ranks_of(self.transformer).world.first_tensor(latents), positions
+        return ranks_of(self.transformer).world.broadcast(latents), positions
 
     def generate_text(self, *_: object, **__: object) -> NoReturn:
         """Not for FLUX.1."""
