@@ -53,7 +53,7 @@ def workplace(stand_ins, hub, tmp_path, monkeypatch):
         hub.publish(name, folder)
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny.ROOT / "examples", "examples")
-    shutil.copytree("examples/graph-paper", "my-pictures")
+    shutil.copytree("examples/graph-paper", "my-images")
     for name in ("book.txt", "sample.txt"):
         (tmp_path / name).write_text("a red dog " * 350, encoding="utf-8")
 
