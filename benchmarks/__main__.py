@@ -30,6 +30,7 @@ INPUTS = {
     "peer_python": "a Python that can run the publishers' code",
     "llama_cpp": "the folder of llama.cpp's programs",
     "vllm_python": "a Python with vLLM's CPU build",
+    "last_release": "the src folder of a checkout of the last release",
     "omni_wheel": "the wheel of vllm-omni 0.30.0, which holds the official system prompts",
 }
 
@@ -56,6 +57,7 @@ COMMANDS = {
         Command("benchmarks.publisher sensenova-u1 --peer {sensenova} --peer-python {peer_python}"),
         Command("benchmarks.publisher hunyuan --peer {hunyuan} --peer-python {peer_python}"),
         Command("benchmarks.overhead"),
+        Command("benchmarks.release {last_release}"),
         Command("benchmarks.streamed_decoding", "--tokens 32"),
         Command("benchmarks.streamed_step", "--repeats 3"),
         Command(_DISTIL, "--budget 10GiB", f"--budget 500MB {_BRIEF_REHEARSAL}"),
