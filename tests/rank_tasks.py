@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import psutil
 import torch
 
-import diffusers_unified.pipelines.flux.loading  # noqa: F401  (before the ranks are forked)
+import diffusers_unified.pipelines.flux.family  # noqa: F401  (before the ranks are forked)
 from diffusers_unified import HunyuanImage3Pipeline, SenseNovaU1Pipeline, UnifiedPipeline, streaming_stats  # noqa: F401
 from diffusers_unified.cli.main import main
 from diffusers_unified.layers.compiling import repeated_blocks

@@ -31,7 +31,7 @@ def token_by_token(layer, hidden, chosen, weights):
 @pytest.mark.parametrize("seed", range(15))
 @torch.no_grad()
 def test_equals_a_loop_over_tokens(seed, grouped, monkeypatch):
-    monkeypatch.setattr(experts_module, "has_grouped_product", lambda _: grouped)
+    monkeypatch.setattr(experts_module, "has_grouped_matmul", lambda _: grouped)
     monkeypatch.setattr(experts_module, "_GROUPED_TOKENS", 20)
     layer, *inputs = random_layer(seed)
     expected = token_by_token(layer, *inputs)

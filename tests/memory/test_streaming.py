@@ -209,7 +209,7 @@ def test_auto_goes_by_free_memory_and_leaves_room_for_activations(monkeypatch):
 
 
 def test_a_model_that_is_too_large_to_load_whole_says_how_to_run_it(name, monkeypatch):
-    monkeypatch.setattr(placement, "free_bytes", lambda _: 1000)
+    monkeypatch.setattr("diffusers_unified.loading.loader.free_bytes", lambda _: 1000)
     with pytest.raises(ValueError, match=r"need .* MiB.*device_map='auto'"):
         tiny.load(name)
 

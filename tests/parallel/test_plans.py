@@ -12,7 +12,7 @@ from diffusers_unified.checkpoints.header import read_header
 from diffusers_unified.cli.main import main
 from diffusers_unified.layers.sharding_plan import HeadGroups, Rowwise, ShardingPlan, local_heads
 from diffusers_unified.memory.budget import Budget, parse_max_memory
-from diffusers_unified.memory.reading import PromptTemplate, Reader
+from diffusers_unified.memory.reading import BufferLayout, Reader
 from diffusers_unified.parallel import devices
 from diffusers_unified.parallel.config import mesh_shape
 from tests import tiny
@@ -29,7 +29,7 @@ def test_an_excerpt_reads_what_indexing_gives(seed, tmp_path):
     expected = whole.index_select(axis, torch.tensor([index for span in spans for index in span]))
     assert torch.equal(part.read(), expected)
     start = rng.randrange(len(expected))
-    reader = Reader([part.file], PromptTemplate(direct=rng.random() < 0.5), 4 * rng.randint(1, 20))
+    reader = Reader([part.file], BufferLayout(direct=rng.random() < 0.5), 4 * rng.randint(1, 20))
     assert torch.equal(
         reader.copy(part.rows(start, len(expected)), torch.empty_like(expected[start:])), expected[start:]
     )
