@@ -8,10 +8,11 @@ from diffusers_unified import streaming_stats
 from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.cli.main import main
 from diffusers_unified.engine.sizes import Size
+from diffusers_unified.loading.loader import plan_weights
 from diffusers_unified.loading.options import LoadOptions
 from diffusers_unified.memory import available
 from diffusers_unified.memory.budget import CPU, Budget, parse_bytes
-from diffusers_unified.memory.device_map import as_device_map, plan_from_map
+from diffusers_unified.memory.device_map import as_device_map
 from diffusers_unified.memory.placement import _modules_elsewhere
 from diffusers_unified.memory.plan import minimum_bytes, plan_from_budget, total_bytes
 from diffusers_unified.tools.plan import describe_plan, read_outline
@@ -50,7 +51,8 @@ def test_a_second_gpu_takes_whole_layers_from_the_end():
 
 
 def test_cpu_in_a_map_with_a_gpu_means_the_hosts_cache():
-    plan = plan_from_map(subject(tiny.HUNYUAN).units, {"": 0, "transformer.model.layers.1": "cpu", "vae": "disk"}, None)
+    options = LoadOptions.parse(device_map={"": 0, "transformer.model.layers.1": "cpu", "vae": "disk"})
+    plan = plan_weights(subject(tiny.HUNYUAN).units, options, activation_bytes=0)
     assert {unit.layer for unit in plan.on_host} == {"transformer.model.layers.1"}
     assert plan.host_cache == sum(map(plan.buffers.layout.size, plan.on_host))
 

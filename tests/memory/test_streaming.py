@@ -16,7 +16,6 @@ from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.layers.experts import Experts
 from diffusers_unified.loading.options import LoadOptions
 from diffusers_unified.memory import budget as budget_module
-from diffusers_unified.memory import placement
 from diffusers_unified.memory import store as store_module
 from diffusers_unified.memory.buffers import DIRECT_VARIABLE
 from diffusers_unified.memory.reading import Reader

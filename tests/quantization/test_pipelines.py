@@ -181,7 +181,7 @@ def test_a_bitsandbytes_repack_gives_the_librarys_own_values(format, tmp_path):
     assert {f"{module}.weight" for module in layers} == set(values)
     for module, layer in layers.items():
         torch.testing.assert_close(layer.format.matrix(layer.parts), values[f"{module}.weight"], rtol=2e-7, atol=0)
-    streamed = tiny.load(repack, **ON_DISK)
+    streamed = tiny.load(repack, system_prompt="", **ON_DISK)
     with warnings.catch_warnings(action="error"):
         streamed.save_pretrained(tmp_path / "saved")
     for other in (pipe, streamed, tiny.load(tmp_path / "saved")):
