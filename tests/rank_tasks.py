@@ -13,7 +13,7 @@ import torch
 import diffusers_unified.pipelines.flux.family  # noqa: F401  (before the ranks are forked)
 from diffusers_unified import HunyuanImage3Pipeline, SenseNovaU1Pipeline, UnifiedPipeline, streaming_stats  # noqa: F401
 from diffusers_unified.cli.main import main
-from diffusers_unified.layers.compiling import repeated_blocks
+from diffusers_unified.layers.model_plan import repeated_blocks
 from diffusers_unified.memory.plan import DoesNotFit
 from tests import cases, tiny, tiny_flux
 
