@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -108,6 +109,11 @@ def run_steps(model, steps):
     while not job.finished:
         run_step([job])
     return job.result()
+
+
+def cpu_as_accelerator():
+    """diffusers 0.40 looks the accelerator up even to offload groups to the CPU."""
+    return mock.patch.object(torch.accelerator, "current_accelerator", lambda **_: torch.device("cpu"))
 
 
 def open_files():

@@ -117,10 +117,9 @@ def test_memory_is_flat_and_deleting_frees_everything(name):
     ],
     ids=["model", "sequential", "leaves", "blocks"],
 )
-def test_diffusers_offloading(pipe, offload, monkeypatch):
+def test_diffusers_offloading(pipe, offload):
     expected = everything(pipe)
-    with monkeypatch.context() as patch:  # diffusers 0.40 looks the accelerator up even to offload to the CPU
-        patch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cpu"))
+    with tiny.cpu_as_accelerator():
         offload(pipe)
     for _ in range(2):
         images, *tokens = everything(pipe)

@@ -115,7 +115,8 @@ def test_flux_with_diffusers_own_offloading(flux, offload, method):
     pipe.enable_step_cache(method, threshold=100)
     cached = draw(pipe, num_inference_steps=5)
     arguments = (torch.device("cpu"), torch.device("cpu"), "leaf_level") if offload == "group" else (None, "cpu")
-    getattr(pipe, f"enable_{offload}_offload")(*arguments)
+    with tiny.cpu_as_accelerator():
+        getattr(pipe, f"enable_{offload}_offload")(*arguments)
     for _ in range(2):
         assert torch.equal(draw(pipe, num_inference_steps=5), cached)
     pipe.disable_step_cache()
