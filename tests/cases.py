@@ -1,7 +1,9 @@
 """Check a pipeline against what the publisher's code gave."""
 
 import json
+from contextlib import nullcontext
 
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -28,7 +30,10 @@ def run(name, pipe, **changes):
     arguments["image"] = [Image.open(CASES / name / file) for file in arguments.get("image", [])]
     if "images" in tensors:
         arguments |= {"latents": tensors["latents"], "output_type": "pt"}
-    return getattr(pipe, case["method"])(**arguments | changes)
+    is_transparent = any(image.has_transparency_data for image in arguments["image"])
+    warns = is_transparent and case["checkpoint"].startswith("hunyuan")
+    with pytest.warns(UserWarning, match="ignores transparency") if warns else nullcontext():
+        return getattr(pipe, case["method"])(**arguments | changes)
 
 
 def check(name, pipe):

@@ -5,6 +5,7 @@ import tempfile
 import pytest
 
 from tests.mock_hub import MockHub
+from tests.quick import is_quick
 
 # Before any library reads them: no test may reach the real Hub, or the user's cache or token.
 HUB = MockHub()
@@ -27,6 +28,11 @@ def pytest_ignore_collect(collection_path, config):
     if config.option.markexpr == "gpu" and collection_path.is_file() and not is_gpu_test:
         return True
     return None
+
+
+def pytest_itemcollected(item):
+    if is_quick(item.nodeid):
+        item.add_marker(pytest.mark.quick)
 
 
 def pytest_unconfigure():

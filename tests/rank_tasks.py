@@ -7,6 +7,7 @@ import sys
 import time
 from types import SimpleNamespace
 
+import diffusers_unified.pipelines.flux.loading
 import psutil
 import torch
 

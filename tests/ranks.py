@@ -43,10 +43,14 @@ class Job:
             self.processes.append(process)
 
     def outcomes(self, function, *arguments, **options):
-        """Each rank's result or exception."""
+        """Each rank's result or exception. Their warnings are given again here, under the test's filters."""
         for pipe in self.pipes:
             pipe.send_bytes(pickle.dumps((function, arguments, options)))
-        return [self._outcome(pipe) for pipe in self.pipes]
+        replies = [self._reply(pipe) for pipe in self.pipes]
+        for _, messages in replies:
+            for message in messages:
+                warnings.warn(message, stacklevel=1)
+        return [outcome for outcome, _ in replies]
 
     def run(self, function, *arguments, **options):
         outcomes = self.outcomes(function, *arguments, **options)
@@ -63,11 +67,13 @@ class Job:
             process.join()
 
     @staticmethod
-    def _outcome(pipe):
+    def _reply(pipe):
         try:
-            return pickle.loads(pipe.recv_bytes()) if pipe.poll(_PATIENCE) else TimeoutError("a rank hangs")
+            if not pipe.poll(_PATIENCE):
+                return TimeoutError("a rank hangs"), []
+            return pickle.loads(pipe.recv_bytes())
         except (EOFError, ConnectionResetError):
-            return EOFError("the rank has died")
+            return EOFError("the rank has died"), []
 
 
 def on_ranks(size, function, *arguments, **options):
@@ -84,15 +90,17 @@ def _serve(rank, size, port, pipe):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    warnings.filterwarnings("ignore", category=UserWarning, module="diffusers_unified")
     while True:
         try:
             function, arguments, options = pickle.loads(pipe.recv_bytes())
         except EOFError:
             return
-        try:
-            outcome = function(*arguments, **options)
-        except Exception as error:
-            error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")
-            outcome = error
-        pipe.send_bytes(pickle.dumps(outcome))
+        # Recorded, not raised: an error on one rank would leave the others waiting.
+        with warnings.catch_warnings(record=True, action="ignore") as caught:
+            warnings.filterwarnings("always", category=UserWarning, module="diffusers_unified|tests")
+            try:
+                outcome = function(*arguments, **options)
+            except Exception as error:
+                error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")
+                outcome = error
+        pipe.send_bytes(pickle.dumps((outcome, [str(warning.message) for warning in caught])))

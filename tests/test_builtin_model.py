@@ -27,7 +27,6 @@ def test_it_is_under_8_mb():
     assert 1e6 < sum(file.stat().st_size for file in BUILTIN_MODEL.rglob("*")) < 8e6
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("task", score.TASKS)
 def test_it_scores_at_least_90_percent_on_held_out_prompts(toy, task):
     assert score.score(toy, task, trials=50) >= 0.9

@@ -3,6 +3,7 @@ import torch
 
 from diffusers_unified import UnifiedPipeline
 from tests import cases, tiny
+from tests.marks import no_official_prompt, small_images
 
 
 def load_for(case, **options):
@@ -10,6 +11,7 @@ def load_for(case, **options):
 
 
 @pytest.mark.parametrize("case", cases.NAMES)
+@small_images
 def test_publishers_layout(case):
     cases.check(case, load_for(case, dtype=torch.float32))
 
@@ -27,6 +29,7 @@ for case in cases.NAMES:
 """
 
 
+@no_official_prompt
 def test_saved_folders_through_the_standard_loader_in_a_fresh_process(tmp_path):
     for name in tiny.ALL:
         UnifiedPipeline.from_pretrained(tiny.CHECKPOINTS / name, dtype=torch.float32).save_pretrained(tmp_path / name)

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+from contextlib import nullcontext
 from importlib import import_module
 
 import pytest
@@ -11,20 +12,42 @@ from safetensors.torch import save_file
 
 from benchmarks.__main__ import COMMANDS as ALL_BENCHMARKS
 from benchmarks.toy_training import COMMANDS
-from diffusers_unified import UnifiedPipeline
+from diffusers_unified import HunyuanImage3Pipeline, UnifiedPipeline
 from diffusers_unified.cli.main import build_parser, main
 from diffusers_unified.pipelines.loading import BUILTIN_MODEL
 from tests import tiny
 from tests.long_context.language_models import build, save_with_tokenizer
 from tests.lora.test_adapters import keyed, random_pairs
 
-PAGES = {page.name: page for page in [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]}
-UNIFIED = ["tencent/HunyuanImage-3.0-Instruct", "tencent/HunyuanImage-3.0-Instruct-Distil"]
-UNIFIED += ["sensenova/SenseNova-U1.5-8B-MoT", "sensenova/SenseNova-U1.6-8B-MoT"]
+FILES = [tiny.ROOT / "README.md", tiny.ROOT / "CONTRIBUTING.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
+PAGES = {page.name: page for page in FILES}
+HUNYUAN = {
+    "tencent/HunyuanImage-3.0-Instruct": "hunyuan-image-3-instruct",
+    "tencent/HunyuanImage-3.0-Instruct-Distil": "hunyuan-image-3-distil",
+}
+SENSENOVA = ["sensenova/SenseNova-U1.5-8B-MoT", "sensenova/SenseNova-U1.6-8B-MoT"]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # These wait for a browser, or need a file that only their own tests can make.
 ONLY_PARSED = re.compile(r"^app|--transformer|--parallel|FOLDER")
-BRIEFLY = {"train": "--steps 2 --samples 0", "flux": "--size 16x16 --steps 2"}
+# Random weights never end a thought or an answer, so their texts are cut short.
+BRIEFLY = {
+    r"^train": "--steps 2 --samples 0",
+    r"^generate.*FLUX": "--size 16x16 --steps 2",
+    r"^generate.*(?i:hunyuan)": "--max-new-tokens 4",
+}
+REPLACEMENTS = {
+    "README.md": {
+        "think=True)": "think=True, max_new_tokens=4)",
+        "image=out.images[0])": "image=out.images[0], max_new_tokens=4)",
+        'image="winter.png")': 'image="winter.png", max_new_tokens=4)',
+    },
+    "flux.md": {'dusk")': 'dusk", height=16, width=16)'},
+    # The built-in model knows few words.
+    "lora.md": {"a lighthouse at dusk": "a red circle"},
+    "models.md": {"a poster of the water cycle": "draw a green square and describe it"},
+}
+# The built-in model has the architecture of U1, and stands in for later releases.
+WARNINGS = {"lora.md": "few-step adapter|was distilled from", "models.md": "this checkpoint is older"}
 
 
 def snippets(page, language):
@@ -42,7 +65,10 @@ def stand_ins(tmp_path_factory, flux):
     save_with_tokenizer(build(num_hidden_layers=1), folder / "language")
     (folder / "adapters").mkdir()
     save_file(adapter, folder / "adapters" / "SenseNova-U1.5-8B-MoT-LoRA-8step-V2.safetensors")
-    models = dict.fromkeys(UNIFIED, BUILTIN_MODEL) | {GRANITE: folder / "language"}
+    models = dict.fromkeys(SENSENOVA, BUILTIN_MODEL) | {GRANITE: folder / "language"}
+    for hub_id, name in HUNYUAN.items():
+        models[hub_id] = tiny.copy(name, folder / name)
+        (models[hub_id] / "system_prompt.py").write_text('unified_system_prompt_en = "Draw."', encoding="utf-8")
     models |= dict.fromkeys(["black-forest-labs/FLUX.1-dev", "black-forest-labs/FLUX.1-schnell"], flux)
     return models | {"sensenova/SenseNova-U1.5-8B-MoT-LoRAs": folder / "adapters"}
 
@@ -64,9 +90,12 @@ def test_the_python_snippets_run_in_order(page, workplace, stand_ins):
     shutil.copytree(stand_ins["sensenova/SenseNova-U1.5-8B-MoT-LoRAs"], "my-style")
     names = {}
     for snippet in snippets(page, "python"):
-        small = snippet.replace('dusk")', 'dusk", height=16, width=16)') if page == "flux.md" else snippet
-        small = small.replace("a poster of the water cycle", "draw a green square and describe it")  # the toy can
-        exec(small, names)
+        for old, new in REPLACEMENTS.get(page, {}).items():
+            snippet = snippet.replace(old, new)
+        with pytest.warns(UserWarning, match=WARNINGS[page]) if page in WARNINGS else nullcontext():
+            exec(snippet, names)
+    if page == "README.md":
+        assert isinstance(names["pipe"], HunyuanImage3Pipeline)
     if page == "api.md":
         assert "blue circle" in names["edited"].texts[0] and len(names["story"].images) == 1
 
@@ -74,8 +103,10 @@ def test_the_python_snippets_run_in_order(page, workplace, stand_ins):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_the_commands_run_in_order(page, workplace):
     for command in commands(page):
-        kind = "flux" if "FLUX" in command and command.startswith("generate") else command.split()[0]
-        arguments = shlex.split(f"{command.replace('MODEL', GRANITE)} {BRIEFLY.get(kind, '')}")
+        arguments = shlex.split(command.replace("MODEL", GRANITE))
+        for pattern, options in BRIEFLY.items():
+            if re.search(pattern, command):
+                arguments += options.split()
         if ONLY_PARSED.search(command) or ("FLUX" in command and "svdquant" in command):
             build_parser().parse_args(arguments)
         else:

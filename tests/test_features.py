@@ -10,7 +10,10 @@ import torch
 from diffusers_unified import QuantizationConfig
 from diffusers_unified.quantization.layers import quantized_layers
 from tests import rank_tasks, tiny, tiny_flux
+from tests.marks import small_images
 from tests.ranks import forks, on_ranks
+
+pytestmark = small_images
 
 FAMILIES = (*tiny.FAMILIES, "flux")
 FEATURES, MODES = ("streamed", "quantised", "LoRA", "step cache"), ("tensor", "sequence", "guidance", "expert")
@@ -54,6 +57,7 @@ def test_the_table_has_every_pair():
 @forks
 @pytest.mark.parametrize("pair", TABLE, ids="+".join)
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.filterwarnings("ignore:The quantised weights do not all fit")
 def test_pair(family, pair, flux):
     checkpoint, mode = flux if family == "flux" else family, pair[1] if pair[1] in MODES else None
     loading = {"streamed": "streamed" in pair, "quantization_config": INT4 if "quantised" in pair else None}

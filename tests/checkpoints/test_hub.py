@@ -7,9 +7,13 @@ from huggingface_hub import snapshot_download
 
 from diffusers_unified.cli.main import main
 from tests import tiny
+from tests.marks import no_official_prompt, small_images
 from tests.tiny import draw
 
+pytestmark = small_images
 
+
+@no_official_prompt
 def test_a_publishers_repository(hub, folder, name, tmp_path):
     for extra in ("modeling.py", "adapters/fast.safetensors", "pytorch_model.bin"):
         (folder / extra).parent.mkdir(exist_ok=True)
@@ -27,6 +31,7 @@ def test_a_publishers_repository(hub, folder, name, tmp_path):
     assert "base_model: maker/model" in (tmp_path / "saved" / "README.md").read_text(encoding="utf-8")
 
 
+@no_official_prompt
 def test_a_saved_repository_through_both_loaders(hub, pipe, tmp_path):
     pipe.save_pretrained(tmp_path / "saved", max_shard_size="1MB", push_to_hub=True, repo_id="me/saved", token="secret")
     ours = tiny.load("me/saved", cache_dir=tmp_path / "ours")

@@ -9,6 +9,7 @@ from diffusers import FlowMatchHeunDiscreteScheduler
 from diffusers_unified import HunyuanImage3Pipeline, SenseNovaU1Pipeline, UnifiedPipeline
 from diffusers_unified.checkpoints.header import CheckpointError, StoredTensor, read_header
 from tests import tiny
+from tests.marks import small_images
 from tests.peak_memory import peak_bytes
 from tests.tiny import draw
 
@@ -17,6 +18,7 @@ def snapshot(folder):
     return {file: file.stat().st_mtime_ns for file in [folder, *folder.rglob("*")]}
 
 
+@small_images
 def test_an_odd_read_only_folder_of_links_under_the_home_folder(name, tmp_path, monkeypatch):
     folder = tmp_path / "flux v1.5 模型"
     folder.mkdir()
@@ -64,6 +66,7 @@ def test_an_index_cannot_point_outside_its_folder(folder, target):
         tiny.load(folder)
 
 
+@small_images
 def test_one_unsharded_file_is_read_a_tensor_at_a_time(folder, name):
     tiny.rewrite_tensors(folder, lambda tensors: None)
     loaded = []

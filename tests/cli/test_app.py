@@ -17,6 +17,7 @@ from diffusers_unified.cli.webui.previews import Palette, forecast
 from diffusers_unified.cli.webui.studio import Exchange, Form, Studio
 from diffusers_unified.engine.image_input import to_tensor
 from tests import tiny, tiny_flux
+from tests.marks import no_official_prompt, small_images
 
 SMALL = {"size": "64x32", "steps": "3", "seed": "0"}
 
@@ -41,6 +42,8 @@ def drawn(studio, text="a red fox", **fields):
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "flux"])
+@no_official_prompt
+@small_images
 def test_each_family_draws_as_its_pipeline_does_with_previews_and_adapters(studio_for, family, flux, tmp_path):
     pipe = tiny.load(flux if family == "flux" else family)
     plain = pipe("a red fox", width=64, height=32, num_inference_steps=3, generator=tiny.seeded(), think=False)
@@ -56,6 +59,7 @@ def test_each_family_draws_as_its_pipeline_does_with_previews_and_adapters(studi
     assert not any(pipe.get_list_adapters().values())
 
 
+@pytest.mark.filterwarnings("ignore:The text was cut off")
 def test_each_family_chats_as_its_pipeline_does(studio_for, pipe, tmp_path):
     pipe.transformer.config.max_position_embeddings = 400
     tiny.photo().save(file := tmp_path / "a.png")

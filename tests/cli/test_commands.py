@@ -12,6 +12,7 @@ from diffusers_unified import UnifiedPipeline
 from diffusers_unified.cli import options
 from diffusers_unified.cli.main import main
 from tests import cases, tiny
+from tests.marks import no_official_prompt, small_images
 
 
 @pytest.fixture
@@ -44,6 +45,8 @@ def test_a_second_run_has_a_new_seed_and_keeps_the_first_picture(run):
     assert record("out.png")["seed"] != record("out-2.png")["seed"]
 
 
+@small_images
+@no_official_prompt
 def test_the_record_makes_the_picture_again(run, name):
     prompt, model = '月亮 🦊 {"a"}\nsecond line', tiny.CHECKPOINTS / name
     flags = ["--size", "64x32", "--steps", 2, "--seed", 0, "--think", "--max-new-tokens", 3, "--dtype", "float32"]
@@ -57,13 +60,14 @@ def test_the_record_makes_the_picture_again(run, name):
     )
 
 
-@pytest.mark.filterwarnings("always")
+@pytest.mark.filterwarnings("always:.* was made with this seed")
 def test_editing_with_the_pictures_own_seed_gets_a_warning(run):
     run("generate", "a red circle", "--seed", 0, "--steps", 1, "-o", "a.png")
     warned = [run("generate", "make it blue", "-i", "a.png", "--seed", seed, "--steps", 1)[2] for seed in (0, 1)]
     assert ["warning: a.png was made with this seed" in text for text in warned] == [True, False]
 
 
+@no_official_prompt
 def test_adapters_stack_with_their_scales(run):
     common = ["a fox", "-m", tiny.CHECKPOINTS / "sensenova-u1-dense", "--size", "32x32", "--steps", 2, "--seed", 1]
     file = cases.CASES / "sensenova-u1-dense-lora" / "lora.safetensors"
@@ -135,6 +139,7 @@ def test_a_mistake_is_one_line_and_status_2(run, tmp_path, arguments, message):
         ["--lora", "x.safetensors"],
     ],
 )
+@no_official_prompt
 def test_mistakes_are_found_before_the_weights_are_downloaded(run, hub, mistake):
     hub.publish("maker/large", tiny.CHECKPOINTS / tiny.HUNYUAN)
     assert run("generate", "a fox", "-m", "maker/large", *mistake)[0] == 2

@@ -7,6 +7,7 @@ from diffusers_unified.checkpoints.settings import Settings
 from diffusers_unified.quantization.stored import check_quantization
 from tests import tiny
 from tests.fuzz.harness import damaged_file, damaged_json, fuzz
+from tests.marks import no_official_prompt
 
 CONFIGS = {tiny.SENSENOVA: SenseNovaU1Config, tiny.HUNYUAN: HunyuanImage3Config}
 
@@ -69,6 +70,7 @@ def test_a_saved_config_cannot_make_transformers_count_for_ever():
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "flux"])
+@no_official_prompt
 def test_loading_a_saved_folder(family, flux, tmp_path):
     tiny.load(flux if family == "flux" else family).save_pretrained(tmp_path)
     configs = [file for file in sorted(tmp_path.glob("*/*config.json")) if "tokenizer" not in file.name]

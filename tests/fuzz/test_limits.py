@@ -21,6 +21,7 @@ from diffusers_unified.models import config
 from diffusers_unified.training import folders
 from tests import tiny
 from tests.fuzz.harness import capped
+from tests.marks import small_images
 
 
 def sparse(file, size, opening=b""):
@@ -40,6 +41,7 @@ def test_the_page_states_the_limits_in_force():
 @pytest.mark.parametrize(
     "options", [{"height": 8192, "width": 8256}, {"width": 10**400}, {"num_inference_steps": 10**9}]
 )
+@small_images
 def test_a_call_that_asks_too_much(sensenova, options):
     with tiny.recorded(sensenova.transformer) as passes, capped(), pytest.raises(ValueError, match="over the limit"):
         tiny.call(sensenova, **options)

@@ -6,9 +6,10 @@ import torch
 from diffusers_unified import UnifiedPipeline, load_streamed, streaming_stats
 from tests import cases, tiny
 from tests.gpu.checks import TIERS, placement
+from tests.marks import small_images
 from tests.models.test_causal_lm import generate, save
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, small_images]
 
 
 @pytest.mark.parametrize("tier", TIERS)

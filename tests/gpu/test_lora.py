@@ -7,8 +7,9 @@ from diffusers_unified import QuantizationConfig
 from tests import tiny
 from tests.gpu.checks import TIERS, placement
 from tests.lora.test_adapters import keyed, merged, random_pairs
+from tests.marks import small_images
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, small_images]
 
 
 def assert_generates(pipe, expected):

@@ -9,8 +9,9 @@ from diffusers_unified.quantization.layers import QuantizedLinear
 from diffusers_unified.quantization.svdquant import SvdQuant
 from tests import tiny
 from tests.gpu.checks import TIERS, TOLERANCES, assert_rows_close, placement
+from tests.marks import small_images
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, small_images]
 
 ALIGNED = [Int8(256, 512), Int4(256, 512, 64), Int4(96, 96, 32), Int4(64, 512, 128)]
 FORMATS = [*ALIGNED, Int8(70, 100), Int4(70, 100, 32), SvdQuant(256, 512, 64, 8, False)]

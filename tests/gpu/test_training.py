@@ -8,10 +8,11 @@ from safetensors.torch import load_file
 from diffusers_unified.cli.main import main
 from tests import tiny
 from tests.gpu.checks import TIERS, assert_rows_close, placement
+from tests.marks import small_images
 from tests.training.test_loss import adapt, gradients, loss_of
 from tests.training.test_runs import make_data
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, small_images]
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

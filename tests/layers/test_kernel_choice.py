@@ -16,6 +16,7 @@ from diffusers_unified.memory import budget
 from diffusers_unified.quantization import formats, kernels
 from diffusers_unified.quantization.formats import Int4, Int8
 from tests import tiny
+from tests.marks import no_official_prompt
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 PLAIN, FUSED = Candidate("plain", lambda: torch.ones(3)), Candidate("fused", lambda: torch.ones(3))
@@ -209,6 +210,7 @@ def test_a_cpu_follows_its_timing_only_when_asked(clock, format, monkeypatch):
 
 
 @needs_vector_code
+@no_official_prompt
 def test_plan_and_check_say_what_was_chosen_and_why(clock, tmp_path, capsys):
     clock.seconds["unpacking"] = 0.1
     tiny.load(tiny.HUNYUAN, quantization_config="int4").save_pretrained(tmp_path)

@@ -16,6 +16,7 @@ from diffusers_unified.long_context.sparse import SparsePrefill
 from tests import tiny
 from tests.long_context import reference
 from tests.long_context.language_models import FAMILIES, SIZES, build, generate, left_padded, snapshot, tokens
+from tests.marks import small_images
 from tests.peak_memory import peak_bytes
 from tests.tiny import assert_different, assert_same
 
@@ -225,6 +226,7 @@ def test_a_bad_argument_is_named_and_changes_nothing(pattern, options, message):
 LONG_TEXT = "a red dog and a blue fox " * 25
 
 
+@small_images
 def test_a_unified_models_chat_and_text_prefix(pipe):
     def results():
         return tiny.ask(pipe, LONG_TEXT).token_ids, tiny.draw(pipe, LONG_TEXT)

@@ -5,7 +5,10 @@ import torch
 from safetensors.torch import save_file
 
 from tests import tiny
+from tests.marks import small_images
 from tests.tiny import ask, assert_different, assert_same, draw
+
+pytestmark = small_images
 
 RANK = 2
 

@@ -6,7 +6,10 @@ from safetensors.torch import load_file, save_file
 from diffusers_unified import QuantizationConfig, UnifiedPipeline
 from tests import tiny
 from tests.lora.test_adapters import keyed, random_pairs
+from tests.marks import small_images
 from tests.tiny import assert_different, assert_same, draw
+
+pytestmark = small_images
 
 BASES = {
     "resident": {},

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from diffusers_unified.cli.main import main
 from tests import tiny
 from tests.lora.test_adapters import keyed, merged, random_pairs
+from tests.marks import small_images
 from tests.tiny import assert_same, draw
 
 U1, U1_5 = "sensenova-u1-dense", "sensenova-u1-conv"
@@ -49,6 +50,7 @@ def test_a_few_step_adapter_is_known_by_its_name(checkpoint, stem, steps, tmp_pa
     assert sum(stem in str(warning.message) for warning in caught) == bool(steps)
 
 
+@small_images
 def test_comfyuis_8_step_file_gives_the_image_of_merged_weights_in_8_unguided_steps(tmp_path):
     pipe, reference = tiny.load(U1_5), tiny.load(U1_5)
     pairs = random_pairs(pipe, endings=("q_proj_mot_gen", "mlp_mot_gen.down_proj"))
@@ -56,10 +58,12 @@ def test_comfyuis_8_step_file_gives_the_image_of_merged_weights_in_8_unguided_st
         reference.transformer.get_submodule(module).weight.data += up @ down
     file = tmp_path / f"{COMFYUI}.safetensors"
     save_file(keyed(pairs, "diffusion_model.{module}.lora_{side}.weight", ("down", "up")), file)
-    pipe.load_lora_weights(file)
+    with pytest.warns(UserWarning, match="is a few-step adapter"):
+        pipe.load_lora_weights(file)
     assert_same(draw(pipe, num_inference_steps=None), draw(reference, num_inference_steps=8, guidance_scale=1.0))
 
 
+@pytest.mark.filterwarnings("ignore:.* is a few-step adapter")
 def test_a_few_step_adapter_on_another_base_or_shift_warns(tmp_path):
     pipe = tiny.load(U1)
     with pytest.warns(UserWarning, match=r"distilled from SenseNova-U1\.6"):
@@ -97,6 +101,7 @@ def downloaded(hub):
         ("maker/loras", {"subfolder": "nested"}, "nested/only.safetensors"),
     ],
 )
+@small_images
 def test_only_the_file_that_is_needed_is_downloaded(hub, sensenova, pairs, tmp_path, name, options, file):
     options = {"cache_dir": tmp_path / "cache", **options}
     expected = merged(tiny.SENSENOVA, (pairs, 1))
@@ -127,6 +132,7 @@ def test_a_refusal_comes_before_the_download(hub, sensenova, pairs, tmp_path, op
     assert downloaded(hub) == []
 
 
+@small_images
 def test_the_command_line_names_a_file_on_the_hub(hub, pairs, tmp_path):
     call = ["generate", "a fox", "-m", str(tiny.CHECKPOINTS / tiny.SENSENOVA), "--size=32x32", "--steps=1"]
     call += ["--system-prompt=Draw.", "-o", str(tmp_path / "out.png")]

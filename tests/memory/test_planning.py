@@ -17,6 +17,7 @@ from diffusers_unified.memory.placement import _modules_elsewhere
 from diffusers_unified.memory.plan import minimum_bytes, plan_from_budget, total_bytes
 from diffusers_unified.tools.plan import describe_plan, read_outline
 from tests import tiny
+from tests.marks import no_official_prompt, small_images
 
 GPU, SECOND_GPU = torch.device("cuda:0"), torch.device("cuda:1")
 
@@ -57,6 +58,7 @@ def test_cpu_in_a_map_with_a_gpu_means_the_hosts_cache():
     assert plan.host_cache == sum(map(plan.buffers.layout.size, plan.on_host))
 
 
+@small_images
 def test_the_forecast_of_a_steps_reads(name):
     pipe, totals = tiny.load(name, max_memory={"cpu": 500_000}), []
     report = describe_plan(subject(name, Size(128, 128), {"cpu": 500_000}))
@@ -67,6 +69,7 @@ def test_the_forecast_of_a_steps_reads(name):
 
 
 @pytest.mark.parametrize("saved", [False, True])
+@no_official_prompt
 def test_a_hub_id_is_planned_without_downloading_weights(hub, name, saved, tmp_path, capsys):
     folder = tmp_path if saved else tiny.CHECKPOINTS / name
     if saved:

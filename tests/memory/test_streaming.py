@@ -26,9 +26,12 @@ from diffusers_unified.pipelines.loading import BUILTIN_MODEL
 from diffusers_unified.tools.plan import describe_plan, read_outline
 from tests import cases, tiny
 from tests.lora.test_adapters import keyed, merged, random_pairs
+from tests.marks import no_official_prompt, small_images
 from tests.peak_memory import peak_bytes
 from tests.ranks import slow
 from tests.tiny import ask, assert_same, call, draw, photo
+
+pytestmark = small_images
 
 
 def size_on_disk(name):
@@ -204,7 +207,9 @@ def test_auto_goes_by_free_memory_and_leaves_room_for_activations(monkeypatch):
     with pytest.warns(UserWarning, match="left for activations"):
         pipe = UnifiedPipeline.from_pretrained(device_map="auto")
     assert "disk" in pipe.hf_device_map.values()
-    assert describe_plan(read_outline(Repository(BUILTIN_MODEL), LoadOptions()))["device_map"] == pipe.hf_device_map
+    with pytest.warns(UserWarning, match="left for activations"):
+        planned = describe_plan(read_outline(Repository(BUILTIN_MODEL), LoadOptions()))
+    assert planned["device_map"] == pipe.hf_device_map
 
 
 def test_a_model_that_is_too_large_to_load_whole_says_how_to_run_it(name, monkeypatch):
@@ -213,6 +218,7 @@ def test_a_model_that_is_too_large_to_load_whole_says_how_to_run_it(name, monkey
         tiny.load(name)
 
 
+@no_official_prompt
 def test_saving_a_streamed_pipeline_and_streaming_it_through_the_standard_loader(name, tmp_path):
     streamed(name).save_pretrained(tmp_path / "saved")
     pipe = DiffusionPipeline.from_pretrained(tmp_path / "saved", max_memory={"cpu": "600KB"})

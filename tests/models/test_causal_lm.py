@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -70,7 +71,8 @@ def test_equals_the_model_in_memory(tmp_path, model_type, original):
     stock = save(tmp_path, model_type, original)
     whole = stock.num_parameters() * 4
     for budget in (whole * 3 // 5, whole * 4 // 5, whole):
-        model = load_streamed(tmp_path, max_memory={"cpu": budget})
+        with pytest.warns(UserWarning, match="layers stream whole") if model_type == "llama4_text" else nullcontext():
+            model = load_streamed(tmp_path, max_memory={"cpu": budget})
         assert type(model) is type(stock)
         tiny.assert_same(generate(model), generate(stock))
         assert ("disk" in model.hf_device_map.values()) == (budget < whole) == (streaming_stats(model).bytes_read > 0)

@@ -5,6 +5,7 @@ from diffusers_unified import AutoencoderKLHunyuanImage3
 from diffusers_unified.models.hunyuan_image_3.vae_layers import FrameConvolution
 from diffusers_unified.pipelines.hunyuan_image_3 import diffusion_head
 from tests import tiny
+from tests.marks import small_images
 from tests.peak_memory import peak_bytes
 
 
@@ -47,6 +48,7 @@ def test_tiling_saves_memory_and_can_be_turned_off(vae):
     assert torch.equal(vae.decode(latents).sample, whole)
 
 
+@small_images
 def test_the_pipeline_tiles_when_memory_is_short(hunyuan, monkeypatch):
     hunyuan.vae.register_to_config(sample_size=32)
     monkeypatch.setattr(diffusion_head, "free_bytes", lambda _: 0)

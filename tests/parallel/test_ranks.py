@@ -12,9 +12,10 @@ from diffusers_unified import ParallelConfig
 from diffusers_unified.cli.main import main
 from diffusers_unified.pipelines.registry import family_of
 from tests import cases, rank_tasks, tiny
+from tests.marks import small_images
 from tests.ranks import SLOW_TESTS, Job, forks, free_port, on_ranks, slow
 
-pytestmark = forks
+pytestmark = [forks, small_images]
 
 LAYOUTS = [
     (2, {"tensor": 2}),
@@ -51,6 +52,7 @@ CROSSED = [
 
 
 @pytest.mark.parametrize(("case", "size", "degrees"), CROSSED, ids=label)
+@pytest.mark.filterwarnings("ignore:This call has .* so some are idle|This model has no experts")
 def test_conformance_on_every_rank(case, size, degrees):
     tokens = on_ranks(size, rank_tasks.check_case, case, degrees)
     assert tokens == [tokens[0]] * size
@@ -67,6 +69,7 @@ def test_batches_whose_tokens_do_not_divide(name, size, degrees):
 
 
 @pytest.mark.parametrize("mode", ["tensor", "sequence", "guidance"])
+@pytest.mark.filterwarnings("ignore:This call has .* so some are idle")
 def test_more_ranks_than_kv_heads_or_branches(mode):
     name, call = "hunyuan-image-3-base", {"system_prompt": None}
     results = on_ranks(4, rank_tasks.draw, name, {"parallel_config": {mode: 4}}, **call)
@@ -74,6 +77,7 @@ def test_more_ranks_than_kv_heads_or_branches(mode):
 
 
 @pytest.mark.parametrize("degrees", [{"tensor": 2, "sequence": 2, "expert": 4}, {"guidance": 4}], ids=label)
+@pytest.mark.filterwarnings("ignore:This call has .* so some are idle")
 def test_in_bfloat16(name, degrees):
     """Ranks that sent different dtypes would fail, or read each other's bytes wrongly."""
     loading = {"dtype": torch.bfloat16}

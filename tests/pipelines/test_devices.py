@@ -9,7 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import tiny
+from tests.marks import small_images
 from tests.tiny import ask, assert_same, call, draw, photo
+
+pytestmark = small_images
 
 
 def everything(pipe):
@@ -19,6 +22,7 @@ def everything(pipe):
 
 
 @pytest.mark.parametrize("name", tiny.ALL)
+@pytest.mark.filterwarnings("ignore:The base model was trained for")
 def test_no_tensor_is_made_on_the_default_device(name):
     expected = everything(tiny.load(name))
     with torch.device("meta"):

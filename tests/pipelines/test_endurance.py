@@ -13,6 +13,7 @@ import torch
 from diffusers_unified import streaming_stats
 from tests import tiny
 from tests.lora.test_adapters import keyed, random_pairs
+from tests.marks import small_images
 from tests.ranks import slow
 
 
@@ -64,6 +65,7 @@ def resources(pipe):
 
 
 @pytest.mark.parametrize("name", [tiny.SENSENOVA, pytest.param(tiny.HUNYUAN, marks=slow)])
+@small_images
 def test_200_mixed_calls_leave_nothing_behind(name):
     resident = tiny.load(name)
     adapter = keyed(dict(islice(random_pairs(resident).items(), 8)))

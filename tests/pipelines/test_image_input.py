@@ -9,7 +9,10 @@ from diffusers_unified.engine.image_input import as_image_list, cover_and_crop, 
 from diffusers_unified.engine.sizes import Size
 from diffusers_unified.pipelines.hunyuan_image_3.buckets import list_buckets, nearest_bucket
 from diffusers_unified.pipelines.sensenova_u1.images import fit_area
+from tests.marks import small_images
 from tests.tiny import photo
+
+pytestmark = small_images
 
 PIXELS = np.array(photo(6, 5))
 

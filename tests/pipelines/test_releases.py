@@ -11,7 +11,10 @@ from transformers import TextIteratorStreamer
 
 from diffusers_unified.cli.main import main
 from tests import tiny
+from tests.marks import small_images
 from tests.tiny import photo, seeded
+
+pytestmark = small_images
 
 U1_5 = "sensenova-u1-conv"  # it has the head of U1.5 and U1.6
 QUICK = {"height": 32, "width": 64, "num_inference_steps": 2, "output_type": "pt"}

@@ -11,6 +11,7 @@ from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.pipelines import saving
 from diffusers_unified.tools.convert import convert_checkpoint
 from tests import tiny
+from tests.marks import no_official_prompt, small_images
 from tests.peak_memory import peak_bytes
 from tests.tiny import draw
 
@@ -19,6 +20,7 @@ def contents(folder):
     return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+@no_official_prompt
 def test_the_folder_is_ordinary_and_names_only_public_classes(pipe, name, tmp_path):
     pipe.transformer = pipe.transformer  # diffusers records the class again on assignment
     pipe.save_pretrained(tmp_path)
@@ -34,6 +36,8 @@ def test_the_folder_is_ordinary_and_names_only_public_classes(pipe, name, tmp_pa
     assert ("European Union, the United Kingdom or South Korea" in card.text) == (name == tiny.HUNYUAN)
 
 
+@no_official_prompt
+@small_images
 def test_saving_again_replaces_the_weights_and_keeps_other_files(pipe, tmp_path):
     pipe.save_pretrained(tmp_path, max_shard_size="200KB")
     (tmp_path / "README.md").write_text("my notes", encoding="utf-8")
@@ -44,6 +48,7 @@ def test_saving_again_replaces_the_weights_and_keeps_other_files(pipe, tmp_path)
     assert not [*tmp_path.glob(".*"), *tmp_path.glob("*/*-of-*")]
 
 
+@no_official_prompt
 def test_a_failed_save_loses_nothing(pipe, tmp_path, monkeypatch):
     pipe.save_pretrained(tmp_path / "old")
     before = contents(tmp_path)
@@ -70,6 +75,7 @@ def test_nothing_is_written_into_a_publishers_folder(folder):
 
 
 @pytest.mark.parametrize("loader", [UnifiedPipeline, DiffusionPipeline])
+@no_official_prompt
 def test_a_later_format_is_refused(sensenova, tmp_path, loader):
     sensenova.save_pretrained(tmp_path)
     tiny.edit_json(tmp_path / "model_index.json", lambda index: index.update(format_version=99))
@@ -77,6 +83,7 @@ def test_a_later_format_is_refused(sensenova, tmp_path, loader):
         loader.from_pretrained(tmp_path)
 
 
+@no_official_prompt
 def test_a_folder_cannot_choose_what_is_imported(sensenova, tmp_path):
     sensenova.save_pretrained(tmp_path)
     tiny.edit_json(tmp_path / "model_index.json", lambda index: index.update(tokenizer=["subprocess", "Popen"]))
@@ -84,6 +91,7 @@ def test_a_folder_cannot_choose_what_is_imported(sensenova, tmp_path):
         tiny.load(tmp_path)
 
 
+@no_official_prompt
 def test_the_standard_loader_checks_the_files_and_passes_the_dtype(pipe, tmp_path):
     pipe.save_pretrained(tmp_path)
     assert (
@@ -95,6 +103,7 @@ def test_the_standard_loader_checks_the_files_and_passes_the_dtype(pipe, tmp_pat
         DiffusionPipeline.from_pretrained(tmp_path)
 
 
+@no_official_prompt
 def test_an_offloaded_pipeline_saves_its_real_weights(pipe, tmp_path):
     pipe.save_pretrained(tmp_path / "resident")
     pipe.enable_sequential_cpu_offload(device="cpu")
@@ -102,6 +111,7 @@ def test_an_offloaded_pipeline_saves_its_real_weights(pipe, tmp_path):
     assert contents(tmp_path / "offloaded") == contents(tmp_path / "resident")
 
 
+@no_official_prompt
 def test_converting_gives_the_same_folder_with_one_tensor_in_memory(name, tmp_path):
     pipe = UnifiedPipeline.from_pretrained(tiny.CHECKPOINTS / name)
     pipe.save_pretrained(tmp_path / "saved", max_shard_size="1MB")
@@ -112,6 +122,7 @@ def test_converting_gives_the_same_folder_with_one_tensor_in_memory(name, tmp_pa
     assert peak <= 3 * max(w.nbytes for model in saving.models_of(pipe).values() for w in model.parameters())
 
 
+@small_images
 def test_the_conversion_script(tmp_path):
     source = tiny.CHECKPOINTS / "hunyuan-image-3-distil"
     printed = tiny.run_python("scripts/convert/to_diffusers.py", source, tmp_path / "out", "--dtype", "float32")

@@ -21,6 +21,9 @@ from diffusers_unified.cli.main import main
 from diffusers_unified.pipelines.hunyuan_image_3 import system_prompt as hunyuan_prompts
 from diffusers_unified.pipelines.sensenova_u1 import system_prompt as sensenova_prompts
 from tests import tiny
+from tests.marks import small_images
+
+pytestmark = small_images
 
 KEPT = tiny.CHECKPOINTS.parent / "formats"
 PROMPTS = {
@@ -127,7 +130,8 @@ def test_a_bad_download_warns_once_and_is_neither_kept_nor_repeated(hub, name, o
         hub.files[prompt.path] = source_code(prompt.pin, content) if isinstance(content, str) else content
     (notice,) = notices(tiny.load(name), FALLBACKS[name])
     assert reason in notice and prompt.pin.url in notice
-    tokens(tiny.load(name))
+    with pytest.warns(UserWarning, match="is not available"):
+        tokens(tiny.load(name))
     assert hub.requests == [prompt.path]
     assert list(tmp_path.rglob("*.txt")) == []
 

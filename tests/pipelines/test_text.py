@@ -8,7 +8,10 @@ from diffusers_unified.engine.text_codec import TextCodec
 from diffusers_unified.pipelines.hunyuan_image_3.template import HunyuanImage3Template, SizeTokens
 from diffusers_unified.pipelines.sensenova_u1.template import SenseNovaU1Template
 from tests import tiny
+from tests.marks import no_official_prompt, small_images
 from tests.tiny import ask, call, photo, recorded, seeded
+
+pytestmark = small_images
 
 
 def prompt_ids(pipe, prompt, **options):
@@ -160,6 +163,7 @@ def test_sensenova_drops_the_end_of_turn_from_a_thought(sensenova, dictate):
     assert call(sensenova, think=True).texts == ["ab"]
 
 
+@no_official_prompt
 def test_interleaving_stops_at_the_picture_limit(sensenova, dictate):
     dictate(sensenova, "a<img>b<img>c<img>d")
     output = sensenova.generate_interleaved("x", height=16, width=32, num_inference_steps=1, max_images=2)

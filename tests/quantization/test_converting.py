@@ -14,6 +14,7 @@ from diffusers_unified.cli.main import main
 from diffusers_unified.loading.options import LoadOptions
 from diffusers_unified.tools.convert import convert_checkpoint
 from tests import tiny
+from tests.marks import no_official_prompt, small_images
 
 INT4 = QuantizationConfig("int4")
 
@@ -55,6 +56,7 @@ def throw():
     raise Killed
 
 
+@no_official_prompt
 def test_converting_equals_loading_and_saving(name, tmp_path):
     convert(tiny.CHECKPOINTS / name, tmp_path / "made")
     pipe = tiny.UnifiedPipeline.from_pretrained(tiny.CHECKPOINTS / name, quantization_config=INT4)
@@ -62,6 +64,8 @@ def test_converting_equals_loading_and_saving(name, tmp_path):
     assert contents(tmp_path / "made") == contents(tmp_path / "saved")
 
 
+@no_official_prompt
+@small_images
 def test_an_interruption_anywhere_leaves_nothing_wrong_and_the_rerun_is_identical(tmp_path, monkeypatch):
     source = tiny.CHECKPOINTS / tiny.SENSENOVA
     with monkeypatch.context() as patch:
@@ -87,6 +91,7 @@ def test_an_interruption_anywhere_leaves_nothing_wrong_and_the_rerun_is_identica
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@no_official_prompt
 def test_a_killed_process_and_a_rerun_with_other_options(tmp_path, monkeypatch):
     source = tiny.CHECKPOINTS / tiny.SENSENOVA
     if (child := os.fork()) == 0:
@@ -120,6 +125,8 @@ def test_svdquant_resumes_with_the_same_calibration(tmp_path, monkeypatch):
     assert contents(tmp_path / "resumed") == contents(tmp_path / "whole")
 
 
+@no_official_prompt
+@small_images
 def test_from_the_hub_a_shard_is_fetched_once_and_dropped(hub, tmp_path, monkeypatch):
     tiny.UnifiedPipeline.from_pretrained(tiny.CHECKPOINTS / tiny.HUNYUAN).save_pretrained(
         tmp_path / "original", max_shard_size="100KB"

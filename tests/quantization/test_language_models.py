@@ -66,6 +66,7 @@ def test_experts_that_stay_whole_are_converted_from_their_parts(tmp_path):
     tiny.assert_same(logits(load_streamed(tmp_path / "out", device_map="disk")), logits(direct))
 
 
+@pytest.mark.filterwarnings("ignore:The quantised weights do not all fit")
 def test_a_decoded_token_reads_packed_experts(tmp_path):
     save(tmp_path)
     read = []

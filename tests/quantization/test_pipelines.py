@@ -15,8 +15,11 @@ from diffusers_unified.cli.main import main
 from diffusers_unified.quantization.formats import Int4, Int8
 from diffusers_unified.quantization.layers import quantized_layers
 from tests import cases, tiny
+from tests.marks import no_official_prompt, small_images
 from tests.peak_memory import peak_bytes
 from tests.tiny import ask, assert_different, assert_same, draw
+
+pytestmark = small_images
 
 FORMATS = {
     "int8": QuantizationConfig("int8"),
@@ -40,6 +43,7 @@ def dequantized(name, quantized):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@no_official_prompt
 def test_one_result_however_it_is_loaded(name, format, tmp_path):
     pipe = tiny.load(name, quantization_config=FORMATS[format])
     expected, tokens = draw(pipe), ask(pipe).token_ids
@@ -96,6 +100,7 @@ def test_loading_never_holds_the_original_weights():
 
 
 @pytest.mark.parametrize("case", [case for case in cases.NAMES if "lora" in case])
+@pytest.mark.filterwarnings("ignore:The quantised weights do not all fit")
 def test_a_quantised_model_takes_lora(case):
     name, config = cases.read(case)[0]["checkpoint"], QuantizationConfig(modules="all")
     pipe = tiny.load(name, quantization_config=config)
@@ -116,6 +121,7 @@ def test_half_precision_and_casting(name):
     assert_same(draw(pipe.to(torch.float32)), expected)
 
 
+@no_official_prompt
 def test_diffusers_pipeline_quantization_config(sensenova, tmp_path):
     sensenova.save_pretrained(tmp_path)
     config = PipelineQuantizationConfig(quant_mapping={"transformer": QuantizationConfig("int8")})
@@ -140,6 +146,7 @@ def test_a_bad_config_is_refused(options, message):
         tiny.load(tiny.SENSENOVA, quantization_config=QuantizationConfig(**options))
 
 
+@no_official_prompt
 def test_what_cannot_be_quantised_or_read_is_refused(tmp_path):
     with pytest.raises(TypeError, match="QuantizationConfig"):
         tiny.load(tiny.SENSENOVA, quantization_config={"load_in_4bit": True})

@@ -14,9 +14,12 @@ from diffusers_unified.pipelines.registry import family_of
 from diffusers_unified.training import loss as loss_module
 from diffusers_unified.training.loss import objective_of
 from tests import tiny
+from tests.marks import small_images
 from tests.models.test_causal_lm import IDS, save
 from tests.peak_memory import peak_bytes
 from tests.tiny import assert_same, photo, seeded
+
+pytestmark = small_images
 
 EVERY_LAYER = r".*layers\.\d+\..*_proj(_mot_gen)?"
 EXAMPLES = [
@@ -129,6 +132,7 @@ def test_overfitting_one_answer_makes_decoding_reproduce_it(pipe, encoded_once):
 
 
 @pytest.mark.parametrize("quantized", [False, True], ids=["plain", "int4"])
+@pytest.mark.filterwarnings("ignore:The quantised weights do not all fit")
 def test_gradients_do_not_depend_on_streaming_checkpointing_or_the_batch(name, quantized, encoded_once):
     options = {"quantization_config": QuantizationConfig(modules="all") if quantized else None}
     pipe = tiny.load(name, **options)

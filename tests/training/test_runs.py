@@ -21,6 +21,7 @@ from diffusers_unified.training.run import Base, Reporting, train
 from diffusers_unified.training.settings import TrainingSettings
 from diffusers_unified.training.state import read_progress
 from tests import tiny
+from tests.marks import small_images
 from tests.training.test_folders import make
 
 QUICK = "--steps 4 --resolution 32 --rank 2 --learning-rate 0.01 --samples 0 --system-prompt Draw. --device cpu".split()  # noqa: SIM905
@@ -100,6 +101,7 @@ def test_two_processes_equal_one_with_twice_the_batch_and_one_that_accumulates(d
         torch.testing.assert_close(adapter(tmp_path / flag), adapter(tmp_path / "two"), atol=2e-4, rtol=0)
 
 
+@small_images
 def test_the_card_is_pushed_and_its_snippet_reproduces_the_sample(data, tmp_path, hub):
     hub.publish("someone/base", tiny.CHECKPOINTS / tiny.SENSENOVA)
     options = ["-m", "someone/base", "--samples", 1, "--sample-steps", 2, "--trigger", "tok", "--alpha", 5]
@@ -129,6 +131,7 @@ def test_a_picture_adapter_leaves_text_alone_and_a_caption_adapter_does_not(data
     assert isinstance(names["result"], str) and names["pipe"].get_active_adapters() == ["write"]
 
 
+@pytest.mark.filterwarnings("ignore:The quantised weights do not all fit")
 def test_editing_on_a_streamed_quantised_half_precision_base_with_a_tracker(data, tmp_path):
     class Tracker(GeneralTracker):
         name, requires_logging_directory, tracker, logged = "list", False, None, []
