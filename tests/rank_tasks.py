@@ -7,7 +7,7 @@ import sys
 import time
 from types import SimpleNamespace
 
-import diffusers_unified.pipelines.flux.loading
+import diffusers_unified.pipelines.flux.family
 import psutil
 import torch
 
