@@ -7,11 +7,9 @@ import sys
 import time
 from types import SimpleNamespace
 
-import diffusers_unified.pipelines.flux.family
 import psutil
 import torch
 
-import diffusers_unified.pipelines.flux.family  # noqa: F401  (before the ranks are forked)
 from diffusers_unified import HunyuanImage3Pipeline, SenseNovaU1Pipeline, UnifiedPipeline, streaming_stats  # noqa: F401
 from diffusers_unified.cli.main import main
 from diffusers_unified.layers.model_plan import repeated_blocks

@@ -93,6 +93,7 @@ def test_an_unknown_dtype_in_a_remote_header_is_named(hub, unsharded, tmp_path):
 
 
 @pytest.mark.parametrize("others", [(), ("SenseNova-U1.6-FP8.safetensors", "SenseNova-U1.6-INT8.safetensors")])
+@no_official_prompt
 def test_a_single_file_of_any_name_loads_by_id(hub, unsharded, tmp_path, others):
     expected = draw(tiny.load(unsharded))
     (unsharded / "model.safetensors").rename(unsharded / "SenseNova-U1.6-BF16.safetensors")

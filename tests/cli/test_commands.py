@@ -14,6 +14,8 @@ from diffusers_unified.cli.main import main
 from tests import cases, tiny
 from tests.marks import no_official_prompt, small_images
 
+pytestmark = small_images
+
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
@@ -45,7 +47,6 @@ def test_a_second_run_has_a_new_seed_and_keeps_the_first_picture(run):
     assert record("out.png")["seed"] != record("out-2.png")["seed"]
 
 
-@small_images
 @no_official_prompt
 def test_the_record_makes_the_picture_again(run, name):
     prompt, model = '月亮 🦊 {"a"}\nsecond line', tiny.CHECKPOINTS / name

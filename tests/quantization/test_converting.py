@@ -16,6 +16,8 @@ from diffusers_unified.tools.convert import convert_checkpoint
 from tests import tiny
 from tests.marks import no_official_prompt, small_images
 
+pytestmark = [small_images, no_official_prompt]
+
 INT4 = QuantizationConfig("int4")
 
 
@@ -56,7 +58,6 @@ def throw():
     raise Killed
 
 
-@no_official_prompt
 def test_converting_equals_loading_and_saving(name, tmp_path):
     convert(tiny.CHECKPOINTS / name, tmp_path / "made")
     pipe = tiny.UnifiedPipeline.from_pretrained(tiny.CHECKPOINTS / name, quantization_config=INT4)
@@ -64,8 +65,6 @@ def test_converting_equals_loading_and_saving(name, tmp_path):
     assert contents(tmp_path / "made") == contents(tmp_path / "saved")
 
 
-@no_official_prompt
-@small_images
 def test_an_interruption_anywhere_leaves_nothing_wrong_and_the_rerun_is_identical(tmp_path, monkeypatch):
     source = tiny.CHECKPOINTS / tiny.SENSENOVA
     with monkeypatch.context() as patch:
@@ -91,7 +90,6 @@ def test_an_interruption_anywhere_leaves_nothing_wrong_and_the_rerun_is_identica
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@no_official_prompt
 def test_a_killed_process_and_a_rerun_with_other_options(tmp_path, monkeypatch):
     source = tiny.CHECKPOINTS / tiny.SENSENOVA
     if (child := os.fork()) == 0:
@@ -125,8 +123,6 @@ def test_svdquant_resumes_with_the_same_calibration(tmp_path, monkeypatch):
     assert contents(tmp_path / "resumed") == contents(tmp_path / "whole")
 
 
-@no_official_prompt
-@small_images
 def test_from_the_hub_a_shard_is_fetched_once_and_dropped(hub, tmp_path, monkeypatch):
     tiny.UnifiedPipeline.from_pretrained(tiny.CHECKPOINTS / tiny.HUNYUAN).save_pretrained(
         tmp_path / "original", max_shard_size="100KB"

@@ -19,7 +19,7 @@ from tests.marks import no_official_prompt, small_images
 from tests.peak_memory import peak_bytes
 from tests.tiny import ask, assert_different, assert_same, draw
 
-pytestmark = small_images
+pytestmark = [small_images, no_official_prompt]
 
 FORMATS = {
     "int8": QuantizationConfig("int8"),
@@ -43,7 +43,6 @@ def dequantized(name, quantized):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@no_official_prompt
 def test_one_result_however_it_is_loaded(name, format, tmp_path):
     pipe = tiny.load(name, quantization_config=FORMATS[format])
     expected, tokens = draw(pipe), ask(pipe).token_ids
@@ -121,7 +120,6 @@ def test_half_precision_and_casting(name):
     assert_same(draw(pipe.to(torch.float32)), expected)
 
 
-@no_official_prompt
 def test_diffusers_pipeline_quantization_config(sensenova, tmp_path):
     sensenova.save_pretrained(tmp_path)
     config = PipelineQuantizationConfig(quant_mapping={"transformer": QuantizationConfig("int8")})
@@ -146,7 +144,6 @@ def test_a_bad_config_is_refused(options, message):
         tiny.load(tiny.SENSENOVA, quantization_config=QuantizationConfig(**options))
 
 
-@no_official_prompt
 def test_what_cannot_be_quantised_or_read_is_refused(tmp_path):
     with pytest.raises(TypeError, match="QuantizationConfig"):
         tiny.load(tiny.SENSENOVA, quantization_config={"load_in_4bit": True})

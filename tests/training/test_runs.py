@@ -21,8 +21,10 @@ from diffusers_unified.training.run import Base, Reporting, train
 from diffusers_unified.training.settings import TrainingSettings
 from diffusers_unified.training.state import read_progress
 from tests import tiny
-from tests.marks import small_images
+from tests.marks import no_official_prompt, small_images
 from tests.training.test_folders import make
+
+pytestmark = [small_images, no_official_prompt]
 
 QUICK = "--steps 4 --resolution 32 --rank 2 --learning-rate 0.01 --samples 0 --system-prompt Draw. --device cpu".split()  # noqa: SIM905
 VARIED = ["--flip", "--caption-dropout", "0.3", "--schedule", "cosine", "--warmup", "1", "--save-every", "2"]
@@ -101,7 +103,6 @@ def test_two_processes_equal_one_with_twice_the_batch_and_one_that_accumulates(d
         torch.testing.assert_close(adapter(tmp_path / flag), adapter(tmp_path / "two"), atol=2e-4, rtol=0)
 
 
-@small_images
 def test_the_card_is_pushed_and_its_snippet_reproduces_the_sample(data, tmp_path, hub):
     hub.publish("someone/base", tiny.CHECKPOINTS / tiny.SENSENOVA)
     options = ["-m", "someone/base", "--samples", 1, "--sample-steps", 2, "--trigger", "tok", "--alpha", 5]
