@@ -232,3 +232,19 @@ def test_jobs_of_different_models_do_not_share_a_pass(sensenova, hunyuan, flux):
     assert torch.equal(
         flux_job.result().images, flux_pipe(**replace(flux_params, generator=seeded()).as_keywords()).images
     )
+
+
+@pytest.mark.parametrize("error", [StopIteration("enough"), KeyboardInterrupt(), RuntimeError("enough")], ids=repr)
+def test_a_callbacks_error_reaches_the_caller_as_it_was_raised(sensenova, error):
+    def stop(*_):
+        raise error
+
+    with pytest.raises(type(error)) as caught:
+        alone(sensenova, image(callback_on_step_end=stop))
+    assert caught.value is error
+
+
+def test_the_end_of_a_thought_is_reported_before_the_next_pass(pipe):
+    job = create(pipe, image(think=True, max_new_tokens=2))
+    history = [[type(event) for _, event in reported] for reported in run_together([job], [0])]
+    assert [events.TextEnded] in history

@@ -135,6 +135,8 @@ def test_from_the_hub_and_in_the_planner(hub, tmp_path, capsys):
 
 def test_mistakes_are_named(tmp_path):
     save(tmp_path)
+    with pytest.raises(ValueError, match="a language model has no components"):
+        load_streamed(tmp_path, dtype={"transformer": torch.bfloat16})
     with pytest.raises(ValueError, match="splits the experts"):
         load_streamed(tmp_path, device_map={"": "cpu", "model.layers.0.mlp.experts.1": "disk"})
     model = load_streamed(tmp_path, max_memory={"cpu": 150_000})

@@ -102,6 +102,15 @@ def test_self_correction_has_the_size_of_interleaving_or_the_shape_of_its_input(
         assert u1_6("a sign", image, self_correct=True, num_inference_steps=1).images[0].size == size
 
 
+def test_an_interrupted_batch_of_self_corrections_has_an_image_for_each_prompt(u1_6, dictate):
+    def stop(pipeline, *_):
+        pipeline._interrupt = True
+
+    dictate(u1_6, "<img>bad<img>" * 2)
+    output = u1_6(["a sign", "a fox"], self_correct=True, callback_on_step_end=stop, **QUICK)
+    assert (len(output.images), output.texts) == (2, ["<image>bad"] * 2)
+
+
 def test_self_correction_streams_the_critique(u1_6, dictate):
     dictate(u1_6, "<img>bad<img><|im_end|>")
     streamer = TextIteratorStreamer(u1_6.tokenizer, skip_prompt=True, timeout=1)

@@ -12,7 +12,7 @@ from .denoising import Denoiser
 from .diffusion_head import DiffusionHead
 from .events import TextEnded
 from .guidance import Branch
-from .job import Job, Steps
+from .job import END_OF_STEP, Job, Steps
 from .noise import Noise
 from .output import UnifiedOutput, convert_images
 from .prefix import Prefix
@@ -75,6 +75,8 @@ class ImageJob(Job[UnifiedOutput]):
         if self.thinker is not None:
             yield from self._think(self.thinker, context)
         yield TextEnded()
+        if self.thinker is not None:
+            yield END_OF_STEP  # or a streamer would hold back its last word during the passes below
 
         # 3. Ask the model for the sizes, if that is left to it.
         sizes = [spec.size for spec in self.specs if spec.size]

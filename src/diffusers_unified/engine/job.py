@@ -68,7 +68,7 @@ class Job(ABC, Generic[Result]):
             self._result = stop.value
             self.close()
         except Exception as error:  # kept for `result`, so that the other jobs of the pass go on
-            self._error = error
+            self._error = _as_raised(error)
             self.close()
         return events
 
@@ -89,6 +89,13 @@ class Job(ABC, Generic[Result]):
         self._batch = None
         if self._steps is not None:
             self._steps.close()
+
+
+def _as_raised(error: Exception) -> Exception:
+    """Python wraps a StopIteration that passes through a generator, but a callback may raise one to end its call."""
+    if isinstance(error.__cause__, StopIteration) and error.args == ("generator raised StopIteration",):
+        return error.__cause__
+    return error
 
 
 @torch.no_grad()

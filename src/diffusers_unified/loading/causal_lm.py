@@ -63,6 +63,9 @@ def load_streamed(
 
 
 def load_causal_lm(repository: Repository, options: LoadOptions, attention: str | None = None) -> PreTrainedModel:
+    for component in options.dtypes:
+        if component not in ("", "default"):
+            raise ValueError(f"`dtype` names {component!r}, but a language model has no components. Give one dtype.")
     source = TransformersSource(repository, repository.open())
     model = empty_causal_lm(source.folder, options.dtype_of(""), attention)
     _warn_if_experts_stream_whole(model)
@@ -70,7 +73,8 @@ def load_causal_lm(repository: Repository, options: LoadOptions, attention: str 
     load({"": model}, source, options, activation_bytes=activation_bytes, calibrate=partial(calibrate, source.folder))
     if (source.folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(source.folder)
-    model.config.name_or_path = model.name_or_path = os.fspath(repository.name)
+    model.name_or_path = os.fspath(repository.name)
+    model.config.name_or_path = model.name_or_path
     return model
 
 

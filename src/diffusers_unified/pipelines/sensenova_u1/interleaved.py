@@ -102,7 +102,7 @@ class InterleavedJob(Job[UnifiedOutput]):
             yield from self.decoder.decode({index: state}, self.decoder.max_new_tokens - decoded_so_far)
             answer.text += template.answer_text(state.tokens)
             answer.tokens += state.tokens
-            if state.stop_token != image_start or len(answer.images) == self.max_images or self.interrupt.is_set():
+            if state.stop_token != image_start or not self._allows_another_image(answer):
                 return answer
 
             # 2. Open an image, and denoise it.
@@ -119,6 +119,11 @@ class InterleavedJob(Job[UnifiedOutput]):
             shown: list[Item] = [embed_image(self.runner, pixels / 2 + 0.5), image_end]
             sequences[Branch.CONDITIONAL] += shown
             sequences[Branch.IMAGE_ONLY] += shown
+
+    def _allows_another_image(self, answer: _Answer) -> bool:
+        if self.keeps_last_image and not answer.images:
+            return True  # as in any batch, each prompt gets its image even after an interruption
+        return len(answer.images) < self.max_images and not self.interrupt.is_set()
 
     def _prefill_branches(
         self, sequences: dict[Branch, list[Item]], reuse: Sequence[Prefix]
