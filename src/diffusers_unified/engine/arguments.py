@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import cast
 
 import torch
 
@@ -20,34 +20,43 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=1)
 
 
-def whole_number(value: Any, name: str, least: int = 1) -> int:
+def whole_number(value: object, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"`{name}` is {shown(value)}. Give a whole number of at least {least}.")
-    if int(value) > (most := MAX_COUNTS.get(name, sys.maxsize)):
+    most = MAX_COUNTS.get(name, sys.maxsize)
+    if int(value) > most:
         raise ValueError(f"`{name}` is {shown(value)}, over the limit of {most:,}. Ask for less.")
     return int(value)
 
 
-def optional_count(value: Any, name: str, default: int) -> int:
+def optional_count(value: object, name: str, default: int) -> int:
     return default if value is None else whole_number(value, name)
 
 
-def real_number(value: Any, name: str, least: float = -math.inf, most: float = math.inf) -> float:
-    number: Any = value  # compared before it is converted, as a whole number may be too large for a float
-    if not isinstance(value, Real) or not abs(number) <= sys.float_info.max or not least <= number <= most:
-        bounds = f" from {least:g} to {most:g}" if most < math.inf else f" of at least {least:g}"
-        raise ValueError(f"`{name}` is {shown(value)}. Give a finite number{bounds if least > -math.inf else ''}.")
-    return float(value)
+def real_number(value: object, name: str, least: float = -math.inf, most: float = math.inf) -> float:
+    if isinstance(value, Real):
+        number = cast(float, value)  # compared before it is converted, as a whole number may be too large for a float
+        if abs(number) <= sys.float_info.max and least <= number <= most:
+            return float(number)
+    raise ValueError(f"`{name}` is {shown(value)}. Give a finite number{_describe_bounds(least, most)}.")
 
 
-def one_of(value: Any, name: str, allowed: Sequence[Any]) -> None:
+def _describe_bounds(least: float, most: float) -> str:
+    if least == -math.inf:
+        return ""
+    if most == math.inf:
+        return f" of at least {least:g}"
+    return f" from {least:g} to {most:g}"
+
+
+def one_of(value: object, name: str, allowed: Sequence[object]) -> None:
     if value not in allowed:
         raise ValueError(f"`{name}` is {shown(value)}, but this model takes only {', '.join(map(repr, allowed))}.")
 
 
 def generator_for_each(generator: Generators, count: int) -> list[torch.Generator | None]:
     """A single generator serves the items in turn."""
-    generators: list[Any] = list(generator) if isinstance(generator, Sequence) else [generator]
+    generators: list[torch.Generator | None] = list(generator) if isinstance(generator, Sequence) else [generator]
     if not all(entry is None or isinstance(entry, torch.Generator) for entry in generators):
         raise TypeError(f"`generator` is {generator!r}. Give torch.Generator().manual_seed(seed), or a list of them.")
     if len(generators) not in (1, count):

@@ -1,8 +1,9 @@
-"""Prompts and chat messages, parsed into turns that refer to pictures by number."""
+"""Prompts and chat messages, parsed into turns that refer to images by number."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain, count
+from typing import cast
 
 from .limits import check_characters
 
@@ -15,10 +16,18 @@ class ImageRef:
     inline: bool  # put inside the text by a placeholder, rather than attached to the message
 
 
+Part = str | ImageRef
+_Message = Mapping[str, object]
+
+# These stand for the images of the `image` argument, until they are numbered.
+_PLACED = ImageRef(-1, inline=True)
+_ATTACHED = ImageRef(-1, inline=False)
+
+
 @dataclass(frozen=True)
 class Turn:
     role: str
-    parts: tuple[str | ImageRef, ...]
+    parts: tuple[Part, ...]
 
 
 @dataclass(frozen=True)
@@ -28,32 +37,40 @@ class Conversation:
 
     @property
     def images(self) -> list[ImageRef]:
-        return [part for turn in self.turns for part in turn.parts if isinstance(part, ImageRef)]
+        references = []
+        for turn in self.turns:
+            references += [part for part in turn.parts if isinstance(part, ImageRef)]
+        return references
 
     @property
     def user_text(self) -> str:
-        parts = (part for turn in self.turns if turn.role == "user" for part in turn.parts)
-        return " ".join(part for part in parts if isinstance(part, str))
+        texts = []
+        for turn in self.turns:
+            if turn.role == "user":
+                texts += [part for part in turn.parts if isinstance(part, str)]
+        return " ".join(texts)
 
 
-def parse_prompts(prompt: Any, given_images: int) -> tuple[list[Conversation], list[Any]]:
-    """The conversations in `prompt`, and the pictures found in its messages.
+def parse_prompts(prompt: object, given_images: int) -> tuple[list[Conversation], list[object]]:
+    """The conversations in `prompt`, and the images found in its messages.
 
-    Those are numbered after the `given_images` pictures of the `image` argument, which every conversation shares.
+    Those are numbered after the `given_images` images of the `image` argument, which every conversation shares.
     """
-    found: list[Any] = []
-    return [_parse(entry, given_images, found) for entry in split_batch(prompt)], found
+    found: list[object] = []
+    conversations = [_parse(entry, given_images, found) for entry in split_batch(prompt)]
+    return conversations, found
 
 
-def split_batch(prompt: Any) -> list[Any]:
+def split_batch(prompt: object) -> list[object]:
     """A list of chat messages is one prompt. Any other list is a batch."""
-    is_list = isinstance(prompt, list | tuple)
-    if is_list and not prompt:
+    if not isinstance(prompt, list | tuple):
+        return [prompt]
+    if not prompt:
         raise ValueError("`prompt` is an empty list. Give at least one prompt.")
-    return list(prompt) if is_list and not isinstance(prompt[0], Mapping) else [prompt]
+    return [prompt] if isinstance(prompt[0], Mapping) else list(prompt)
 
 
-def check_text(text: Any, name: str) -> str:
+def check_text(text: object, name: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a string, not {type(text).__name__}.")
     check_characters(len(text), name)
@@ -64,11 +81,8 @@ def check_text(text: Any, name: str) -> str:
     return text
 
 
-def _parse(prompt: Any, given_images: int, found: list[Any]) -> Conversation:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not isinstance(messages, list | tuple) or not messages or not all(isinstance(m, Mapping) for m in messages):
-        raise TypeError(f"A prompt is a string or a list of chat messages, not {prompt!r:.80}.")
-
+def _parse(prompt: object, given_images: int, found: list[object]) -> Conversation:
+    messages = _as_messages(prompt)
     system = None
     if messages[0].get("role") == "system":
         system = "".join(check_text(entry.get("text"), "The system message") for entry in _entries(messages[0]))
@@ -81,28 +95,41 @@ def _parse(prompt: Any, given_images: int, found: list[Any]) -> Conversation:
         )
 
     contents = [list(_parts(message, given_images, found)) for message in messages]
-    check_characters(sum(len(part) for parts in contents for part in parts if isinstance(part, str)), "The prompt")
-    wanted = sum(part is _PLACED or part is _ATTACHED for parts in contents for part in parts)
-    if wanted > given_images:
+    all_parts = list(chain.from_iterable(contents))
+    check_characters(sum(len(part) for part in all_parts if isinstance(part, str)), "The prompt")
+    placeholders = sum(map(_is_unnumbered, all_parts))
+    if placeholders > given_images:
         raise ValueError(
-            f"The prompt has {wanted} {PLACEHOLDER} placeholder(s) but {given_images} image(s) were given. "
+            f"The prompt has {placeholders} {PLACEHOLDER} placeholder(s) but {given_images} image(s) were given. "
             "Pass an image for each, or remove the placeholder."
         )
-    contents[roles.index("user")][:0] = [_ATTACHED] * (given_images - wanted)
-    numbers = iter(range(given_images))
+    # The images that have no placeholder open the user's first message.
+    first_user_parts = contents[roles.index("user")]
+    first_user_parts[:0] = [_ATTACHED] * (given_images - placeholders)
 
-    def number(part: str | ImageRef) -> str | ImageRef:
-        return ImageRef(next(numbers), part is _PLACED) if part is _PLACED or part is _ATTACHED else part
-
-    turns = (Turn(role, tuple(map(number, parts))) for role, parts in zip(roles, contents, strict=True))
+    numbers = count()
+    turns = []
+    for role, parts in zip(roles, contents, strict=True):
+        for position, part in enumerate(parts):
+            if _is_unnumbered(part):
+                parts[position] = ImageRef(next(numbers), inline=part is _PLACED)
+        turns.append(Turn(cast(str, role), tuple(parts)))
     return Conversation(tuple(turns), system)
 
 
-# Places for the pictures of the `image` argument, until they are numbered.
-_PLACED, _ATTACHED = ImageRef(-1, inline=True), ImageRef(-1, inline=False)
+def _is_unnumbered(part: Part) -> bool:
+    return part is _PLACED or part is _ATTACHED
 
 
-def _entries(message: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
+def _as_messages(prompt: object) -> Sequence[_Message]:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, list | tuple) or not prompt or not all(isinstance(entry, Mapping) for entry in prompt):
+        raise TypeError(f"A prompt is a string or a list of chat messages, not {prompt!r:.80}.")
+    return prompt
+
+
+def _entries(message: _Message) -> Sequence[Mapping[str, object]]:
     content = message.get("content")
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
@@ -111,16 +138,18 @@ def _entries(message: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
     return content
 
 
-def _parts(message: Mapping[str, Any], given_images: int, found: list[Any]) -> Iterator[str | ImageRef]:
+def _parts(message: _Message, given_images: int, found: list[object]) -> Iterator[Part]:
+    """The images that the message carries are appended to `found`."""
     for entry in _entries(message):
         if entry.get("type") == "text":
             text = check_text(entry.get("text"), "The prompt")
-            first, *rest = text.split(PLACEHOLDER) if message["role"] == "user" else [text]
-            yield first
-            for piece in rest:
-                yield from (_PLACED, piece)
+            pieces = text.split(PLACEHOLDER) if message["role"] == "user" else [text]
+            yield pieces[0]
+            for piece in pieces[1:]:
+                yield _PLACED
+                yield piece
         elif entry.get("type") == "image":
-            source = next((entry[key] for key in ("image", "path", "url") if entry.get(key) is not None), None)
+            source = _image_source(entry)
             if source is None:
                 yield _ATTACHED
             else:
@@ -128,3 +157,10 @@ def _parts(message: Mapping[str, Any], given_images: int, found: list[Any]) -> I
                 found.append(source)
         else:
             raise ValueError(f"A message has content of type {entry.get('type')!r}. Use 'text' or 'image'.")
+
+
+def _image_source(entry: Mapping[str, object]) -> object:
+    for key in ("image", "path", "url"):
+        if entry.get(key) is not None:
+            return entry[key]
+    return None

@@ -26,13 +26,14 @@ class Branch(Enum):
 class Guidance:
     """v = n + scale (c - i) + image_scale (i - n), from the conditional, image-only and unconditional branches.
 
-    Without an `image_scale` there is no image-only branch, and i is n.
+    Without an `image_scale` there is no image-only branch, and i is n. `scale` is the call's `guidance_scale`. At each
+    step, `weights` turns the scales into a coefficient for each branch, and `combine` applies those to the velocities.
     """
 
     scale: float
     image_scale: float | None = None
     norm: str = "none"
-    interval: Sequence[float] = (0.0, 1.0)  # in time, which runs from 0 at pure noise to 1 at the picture
+    interval: Sequence[float] = (0.0, 1.0)  # in time, which runs from 0 at pure noise to 1 at the image
     cell: int = 1  # the side of one token's square of the latents
 
     @classmethod
@@ -73,7 +74,11 @@ class Guidance:
             if self.scale > 1 and low <= now <= high:
                 weights = {Branch.CONDITIONAL: self.scale, Branch.UNCONDITIONAL: 1 - self.scale}
         elif low == 0 or low < now < high:
-            weights = dict(zip(Branch, (self.scale, self.image_scale - self.scale, 1 - self.image_scale), strict=True))
+            weights = {
+                Branch.CONDITIONAL: self.scale,
+                Branch.IMAGE_ONLY: self.image_scale - self.scale,
+                Branch.UNCONDITIONAL: 1 - self.image_scale,
+            }
         needed_by_norm = Branch.CONDITIONAL if self.norm != "none" and self._amplifies else None
         return {branch: weight for branch, weight in weights.items() if weight != 0 or branch is needed_by_norm}
 
@@ -89,16 +94,18 @@ class Guidance:
             guided.add_(velocity, alpha=weight)
         if self.norm == "none" or not self._amplifies:
             return guided
-        return self._limit(guided, conditional)
+        return self._clip_norm(guided, conditional)
 
     def _zero_star(self, conditional: Tensor, unconditional: Tensor) -> Tensor:
-        along = (conditional * unconditional).sum(dim=(1, 2, 3), keepdim=True)
-        projected = unconditional * along / (unconditional.square().sum(dim=(1, 2, 3), keepdim=True) + _EPSILON)
+        dot_product = (conditional * unconditional).sum(dim=(1, 2, 3), keepdim=True)
+        squared_norm = unconditional.square().sum(dim=(1, 2, 3), keepdim=True)
+        projected = unconditional * dot_product / (squared_norm + _EPSILON)
         return projected + self.scale * (conditional - projected)
 
-    def _limit(self, guided: Tensor, conditional: Tensor) -> Tensor:
-        """Shorten `guided` to the length of `conditional`, over the whole picture or over each token's cell."""
+    def _clip_norm(self, guided: Tensor, conditional: Tensor) -> Tensor:
+        """Shorten `guided` to the length of `conditional`, over the whole image or over each token's cell."""
         height, width = guided.shape[2:] if self.norm == "global" else (self.cell, self.cell)
         cells = torch.stack([guided, conditional]).unflatten(4, (-1, width)).unflatten(3, (-1, height))
-        own, limit = torch.linalg.vector_norm(cells, dim=(2, 4, 6), keepdim=True)
-        return (cells[0] * (limit / (own + _EPSILON)).clamp(max=1)).reshape(guided.shape)
+        guided_norm, conditional_norm = torch.linalg.vector_norm(cells, dim=(2, 4, 6), keepdim=True)
+        factor = (conditional_norm / (guided_norm + _EPSILON)).clamp(max=1)
+        return (cells[0] * factor).reshape(guided.shape)

@@ -1,10 +1,9 @@
-"""The one way in for pictures: whatever users hold becomes an upright 8-bit RGB image."""
+"""The one way in for images: whatever users hold becomes an upright 8-bit RGB image."""
 
 import io
 import os
 import urllib.request
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,18 +21,18 @@ class _TooLarge(Exception):
     pass
 
 
-def as_image_list(images: Any) -> list[Any]:
+def as_image_list(images: object) -> list[object]:
     """The entries of an `image` argument."""
-    is_batch = isinstance(images, np.ndarray | torch.Tensor) and images.ndim == 4
-    if is_batch or isinstance(images, list | tuple):
+    if isinstance(images, np.ndarray | torch.Tensor) and images.ndim == 4:
+        return list(images)
+    if isinstance(images, list | tuple):
         return list(images)
     return [] if images is None else [images]
 
 
-def load_image(source: Any, composite: bool = True) -> Image.Image:
+def load_image(source: object, composite: bool = True) -> Image.Image:
     """Never alters `source`. Transparency is put on white, or with `composite=False` ignored."""
-    name = f"{os.fspath(source):.200}" if isinstance(source, str | os.PathLike) else None
-    name = name or getattr(source, "filename", None) or "An input image"
+    name = _name_for_errors(source)
     try:
         image = _upright(source)
     except FileNotFoundError:
@@ -60,7 +59,13 @@ def to_tensor(image: Image.Image) -> torch.Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
 
 
-def _upright(source: Any) -> Image.Image:
+def _name_for_errors(source: object) -> str:
+    if isinstance(source, str | os.PathLike) and os.fspath(source):
+        return f"{os.fspath(source):.200}"
+    return getattr(source, "filename", None) or "An input image"
+
+
+def _upright(source: object) -> Image.Image:
     if isinstance(source, np.ndarray | torch.Tensor):
         return _from_array(source)
     if isinstance(source, Image.Image):
@@ -68,7 +73,8 @@ def _upright(source: Any) -> Image.Image:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"An image is a path, a URL, a PIL image, an array or a tensor, not a {type(source).__name__}.")
     is_url = isinstance(source, str) and source.startswith(("http://", "https://", "data:"))
-    with Image.open(_download(str(source)) if is_url else Path(os.path.expanduser(source))) as image:
+    file = _download(str(source)) if is_url else Path(os.path.expanduser(source))
+    with Image.open(file) as image:
         if image.format == "EPS":
             raise OSError("PostScript is a program, which is not run")
         return _first_frame(image)
@@ -77,7 +83,8 @@ def _upright(source: Any) -> Image.Image:
 def _first_frame(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_INPUT_PIXELS:  # known from the header, before any pixel is decoded
         raise _TooLarge
-    if (frame := image.tell()) == 0:
+    frame = image.tell()
+    if frame == 0:
         return ImageOps.exif_transpose(image) or image  # older Pillow's annotation allows None
     try:
         image.seek(0)
@@ -88,38 +95,51 @@ def _first_frame(image: Image.Image) -> Image.Image:
 
 def _download(url: str) -> io.BytesIO:
     with urllib.request.urlopen(url, timeout=30) as response:
-        if len(data := response.read(_MAX_DOWNLOAD_BYTES + 1)) > _MAX_DOWNLOAD_BYTES:
+        data = response.read(_MAX_DOWNLOAD_BYTES + 1)
+        if len(data) > _MAX_DOWNLOAD_BYTES:
             raise OSError(f"it is over the limit of {_MAX_DOWNLOAD_BYTES:,} bytes for a download")
         return io.BytesIO(data)
 
 
 def _to_rgb(image: Image.Image, composite: bool) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # PIL would clip these to 8 bits
-        grey = np.asarray(image, dtype=np.float32)
-        # "I" and "F" state no range, so the values must show it.
-        white = 65535 if image.mode.startswith("I;16") or grey.max() > 255 else 255
-        white = 1 if image.mode == "F" and grey.max() <= 1 else white
-        image = Image.fromarray((grey / white * 255).round().clip(0, 255).astype(np.uint8))
+        image = _to_8_bit_grey(image)
     if image.has_transparency_data:
-        image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+        if image.mode == "La":  # PIL cannot convert it directly
+            image = image.convert("LA")
+        image = image.convert("RGBA")
         if composite:
-            white_sheet = Image.new("RGB", image.size, "white")
-            white_sheet.paste(image, mask=image)
-            return white_sheet
+            background = Image.new("RGB", image.size, "white")
+            background.paste(image, mask=image)
+            return background
         if image.getchannel("A").getextrema()[0] != 255:
             warn("This model ignores transparency, and sees the colours under it. Put the image on a background first.")
     return image.convert("RGB")
 
 
+def _to_8_bit_grey(image: Image.Image) -> Image.Image:
+    """The modes "I" and "F" state no range, so the values must show it."""
+    grey = np.asarray(image, dtype=np.float32)
+    if image.mode == "F" and grey.max() <= 1:
+        white = 1
+    elif image.mode.startswith("I;16") or grey.max() > 255:
+        white = 65535
+    else:
+        white = 255
+    return Image.fromarray((grey / white * 255).round().clip(0, 255).astype(np.uint8))
+
+
 def _from_array(source: np.ndarray | torch.Tensor) -> Image.Image:
     """Arrays have their channels last and tensors first, unless the shape allows only the other."""
     if isinstance(source, torch.Tensor):
-        array = (source.float() if source.is_floating_point() else source).numpy(force=True)
+        tensor = source.float() if source.is_floating_point() else source
+        array = tensor.numpy(force=True)
     else:
         array = source
     if array.ndim == 3:
-        first, last = (array.shape[axis] in (1, 3, 4) for axis in (0, 2))
-        if first and (isinstance(source, torch.Tensor) or not last):
+        first_may_be_channels = array.shape[0] in (1, 3, 4)
+        last_may_be_channels = array.shape[2] in (1, 3, 4)
+        if first_may_be_channels and (isinstance(source, torch.Tensor) or not last_may_be_channels):
             array = array.transpose(1, 2, 0)
     if array.size == 0 or array.ndim not in (2, 3) or array.shape[2:] not in ((), (1,), (3,), (4,)):
         raise ValueError(
@@ -127,7 +147,7 @@ def _from_array(source: np.ndarray | torch.Tensor) -> Image.Image:
         )
     if array.shape[0] * array.shape[1] > MAX_INPUT_PIXELS:
         raise _TooLarge
-    white = 1 if array.dtype.kind in "fb" else 65535 if array.dtype == np.uint16 else 255
+    white = _white_level(array.dtype)
     if not 0 <= array.min() <= array.max() <= white:
         raise ValueError(
             f"An image of {array.dtype} has values from {array.min()} to {array.max()}. Scale it to [0, {white}]."
@@ -136,12 +156,21 @@ def _from_array(source: np.ndarray | torch.Tensor) -> Image.Image:
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
+def _white_level(dtype: np.dtype) -> int:
+    if dtype.kind in "fb":  # floats and booleans
+        return 1
+    return 65535 if dtype == np.uint16 else 255
+
+
 def cover_and_crop(image: Image.Image, size: Size) -> Image.Image:
+    """Resize the image until it just covers `size`, and cut out the middle."""
     if image.height / image.width < size.height / size.width:
-        height, width = size.height, round(size.height / image.height * image.width)
+        height = size.height
+        width = round(size.height / image.height * image.width)
     else:
-        height, width = round(size.width / image.width * image.height), size.width
-    top, left = round((height - size.height) / 2), round((width - size.width) / 2)
-    return image.resize((width, height), Image.Resampling.LANCZOS).crop(
-        (left, top, left + size.width, top + size.height)
-    )
+        height = round(size.width / image.width * image.height)
+        width = size.width
+    top = round((height - size.height) / 2)
+    left = round((width - size.width) / 2)
+    resized = image.resize((width, height), Image.Resampling.LANCZOS)
+    return resized.crop((left, top, left + size.width, top + size.height))

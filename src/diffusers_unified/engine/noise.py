@@ -1,4 +1,4 @@
-"""The standard normal noise that pictures start from."""
+"""The standard normal noise that images start from."""
 
 from typing import NamedTuple
 
@@ -14,28 +14,33 @@ class LatentFormat(NamedTuple):
 
 
 class Noise:
-    """Hands out the rows of the caller's `latents` in order, or else draws fresh noise."""
+    """Hands out the rows of the caller's `latents` in order, or else samples fresh noise."""
 
     def __init__(self, latents: Tensor | None, format: LatentFormat) -> None:
-        channels, downscale = format
         if latents is not None and not (isinstance(latents, Tensor) and latents.ndim == 4):
-            raise ValueError(f"`latents` must be a tensor of shape (pictures, {channels}, height, width).")
+            raise ValueError(f"`latents` must be a tensor of shape (pictures, {format.channels}, height, width).")
         self.latents: Tensor | None = latents
-        self.channels, self.downscale = channels, downscale
+        self.channels = format.channels
+        self.downscale = format.downscale
         self._taken = 0
 
     @property
     def size(self) -> Size | None:
         """The size that the caller's latents stand for."""
-        return None if self.latents is None else Size(*(side * self.downscale for side in self.latents.shape[2:]))
+        if self.latents is None:
+            return None
+        rows, columns = self.latents.shape[2:]
+        return Size(rows * self.downscale, columns * self.downscale)
 
-    def check(self, size: Size, pictures: int | None) -> None:
-        if self.latents is not None:
-            expected = (len(self.latents) if pictures is None else pictures, *self._shape(size))
-            if self.latents.shape != expected:
-                raise ValueError(
-                    f"`latents` has the shape {tuple(self.latents.shape)}, but this call needs {expected}."
-                )
+    def check(self, size: Size, image_count: int | None) -> None:
+        """Without an `image_count`, the caller's latents may have any number of rows."""
+        if self.latents is None:
+            return
+        if image_count is None:
+            image_count = len(self.latents)
+        expected = (image_count, *self._shape(size))
+        if self.latents.shape != expected:
+            raise ValueError(f"`latents` has the shape {tuple(self.latents.shape)}, but this call needs {expected}.")
 
     def take(self, size: Size, generator: torch.Generator | None) -> Tensor:
         """In float32 and on the generator's device, so that a seed gives the same noise for any model and device."""

@@ -12,31 +12,38 @@ from torch import Tensor
 
 OUTPUT_TYPES = ("pil", "np", "pt")
 
+Images = list[Image.Image] | np.ndarray | list[np.ndarray] | Tensor | list[Tensor]
+
 
 @dataclass
 class UnifiedOutput(BaseOutput):
-    """
+    """The result of calling a pipeline, of `generate_text` and of `generate_interleaved`.
+
     Attributes:
         images: In the order of the prompts. A list of PIL images; for `output_type` "np" an (n, height, width, 3)
             array and for "pt" an (n, 3, height, width) tensor, both in [0, 1], or a list if the sizes differ.
-        texts: The answer or the thought for each prompt; "" without one. Thoughts that are sampled are one a picture.
+        texts: The answer or the thought for each prompt; "" without one. If thoughts are sampled, each image has one.
         token_ids: The tokens of each text.
+
+    Example:
+        >>> output = pipe("a red circle", think=True)
+        >>> image, thought = output.images[0], output.texts[0]
     """
 
-    images: Any
+    images: Any  # one of `Images`, as `output_type` decides; a union would make every caller narrow it
     texts: list[str]
     token_ids: list[list[int]]
 
 
-def convert_images(pictures: Sequence[Tensor], output_type: str) -> Any:
-    """Each picture is (3, height, width), nominally in [-1, 1]."""
-    if not all(picture.isfinite().all() for picture in pictures):
+def convert_images(pixels: Sequence[Tensor], output_type: str) -> Images:
+    """Each entry of `pixels` is (3, height, width), nominally in [-1, 1]."""
+    if not all(image.isfinite().all() for image in pixels):
         raise not_finite("picture")
-    pictures = [(picture.float() / 2 + 0.5).clamp(0, 1) for picture in pictures]
-    one_size = len({picture.shape for picture in pictures}) == 1
+    images = [(image.float() / 2 + 0.5).clamp(0, 1) for image in pixels]
+    one_size = len({image.shape for image in images}) == 1
     if output_type == "pt":
-        return torch.stack(pictures) if one_size else pictures
-    arrays = [picture.permute(1, 2, 0).cpu().numpy() for picture in pictures]
+        return torch.stack(images) if one_size else images
+    arrays = [image.permute(1, 2, 0).cpu().numpy() for image in images]
     if output_type == "np":
         return np.stack(arrays) if one_size else arrays
     return [Image.fromarray((array * 255).round().astype(np.uint8)) for array in arrays]

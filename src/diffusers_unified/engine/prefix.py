@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import torch
 from torch import Tensor
@@ -87,7 +87,7 @@ class BatchBuilder:
     def inputs(self) -> tuple[Tensor, Tensor]:
         """The packed embeddings and their positions."""
         texts = [part for part in self._parts if isinstance(part, list)]
-        ids = torch.tensor([token for text in texts for token in text], dtype=torch.long, device=self.device)
+        ids = torch.tensor(list(chain.from_iterable(texts)), dtype=torch.long, device=self.device)
         embedded_texts = iter(self.model.embed_text(ids).split([len(text) for text in texts]))
         embeddings = []
         for part in self._parts:

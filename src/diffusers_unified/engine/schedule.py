@@ -3,9 +3,9 @@
 import copy
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from diffusers import SchedulerMixin
 from torch import Tensor
 
 from .arguments import real_number, whole_number
@@ -14,7 +14,7 @@ from .arguments import real_number, whole_number
 class Schedule:
     """The noise levels of one call. The pipeline's own scheduler is never stepped, so calls leave nothing behind."""
 
-    def __init__(self, scheduler: Any, steps: int, shift: float | None) -> None:
+    def __init__(self, scheduler: SchedulerMixin, steps: int, shift: float | None) -> None:
         steps = whole_number(steps, "num_inference_steps")
         shift_key = _shift_key(scheduler)
         if shift is None and shift_key == "flow_shift" and shift_key in scheduler.config.get("_use_default_values", ()):
@@ -27,7 +27,8 @@ class Schedule:
                 scheduler = scheduler.from_config({**scheduler.config, "_use_default_values": [], shift_key: shift})
             if "sigmas" in inspect.signature(scheduler.set_timesteps).parameters:
                 # The families start from even steps. The scheduler's own spacing would shift them twice.
-                scheduler.set_timesteps(sigmas=(1 - torch.linspace(0, 1, steps + 1))[:-1].numpy())
+                even_sigmas = 1 - torch.linspace(0, 1, steps + 1)
+                scheduler.set_timesteps(sigmas=even_sigmas[:-1].numpy())
             else:
                 scheduler.set_timesteps(steps)
         self._scheduler = scheduler
@@ -40,9 +41,9 @@ class Schedule:
 
 
 class Stepper:
-    """One run from noise to picture."""
+    """One run from noise to image."""
 
-    def __init__(self, scheduler: Any, generators: Sequence[torch.Generator | None]) -> None:
+    def __init__(self, scheduler: SchedulerMixin, generators: Sequence[torch.Generator | None]) -> None:
         self.scheduler = scheduler
         scheduler.set_begin_index(0)
         takes_generator = "generator" in inspect.signature(scheduler.step).parameters and None not in generators
@@ -53,8 +54,10 @@ class Stepper:
             return self.scheduler.step(velocity, timestep, latents, return_dict=False, **self._options)[0]
 
 
-def _shift_key(scheduler: Any) -> str:
-    config, name = scheduler.config, type(scheduler).__name__
+def _shift_key(scheduler: SchedulerMixin) -> str:
+    """The name of the shift in the scheduler's config. A scheduler that cannot be used is refused."""
+    config = scheduler.config
+    name = type(scheduler).__name__
     settings = inspect.signature(scheduler.__init__).parameters
     if any(key in settings and config[key] for key in ("use_dynamic_shifting", "invert_sigmas")):
         raise ValueError(f"This {name} uses dynamic shifting or inverted sigmas. Turn those off, and give it a shift.")

@@ -16,10 +16,13 @@ def requested_size(height: int | None, width: int | None, aspect: float, cell: i
     """The size asked for, on the token grid. A missing side follows from `aspect`, which is height / width."""
     if height is None and width is None:
         return None
-    height = None if height is None else whole_number(height, "height")
-    width = None if width is None else whole_number(width, "width")
+    if height is not None:
+        height = whole_number(height, "height")
+    if width is not None:
+        width = whole_number(width, "width")
     exact_height = height or (width or 0) * aspect
-    size = Size(on_grid(exact_height, cell), on_grid(width or exact_height / aspect, cell))
+    exact_width = width or exact_height / aspect
+    size = Size(on_grid(exact_height, cell), on_grid(exact_width, cell))
     check_pixels(size.width, size.height)
     if size != (height, width):
         reason = "Only one side was given" if None in (height, width) else f"Sides must be multiples of {cell}"

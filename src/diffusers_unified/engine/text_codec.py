@@ -21,7 +21,8 @@ class TextCodec:
         # The same tokenizer without its added tokens. `split_special_tokens` would miss those not flagged special.
         backend = tokenizer.backend_tokenizer
         self._plain = Tokenizer(backend.model)
-        self._plain.normalizer, self._plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        self._plain.normalizer = backend.normalizer
+        self._plain.pre_tokenizer = backend.pre_tokenizer
 
     def control(self, name: str) -> int:
         if name not in self.controls:
@@ -33,9 +34,12 @@ class TextCodec:
         return [self.controls.get(piece, piece) for piece in self._control_pattern.split(text) if piece]
 
     def reply(self, text: str) -> list[str | Item]:
-        """An earlier answer of the model's. Only the tags that it writes itself stand for control tokens."""
-        pieces = _REPLY_TAGS.split(text)
-        return [self.controls.get(piece, piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+        """An earlier answer of the model's. Only the tags that it generates itself stand for control tokens."""
+        pieces: list[str | Item] = []
+        for piece in _REPLY_TAGS.split(text):
+            is_tag = _REPLY_TAGS.fullmatch(piece)
+            pieces.append(self.controls.get(piece, piece) if is_tag else piece)
+        return pieces
 
     def encode(self, pieces: Iterable[str | Item]) -> list[Item]:
         """Strings are plain text, whatever they hold. Neighbouring strings are tokenised as one."""

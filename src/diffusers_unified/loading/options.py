@@ -1,4 +1,8 @@
-"""The arguments that every loader takes, parsed once."""
+"""The arguments that every loader takes, parsed once.
+
+`max_memory` becomes a `Budget` in `LoadOptions.budget`. `memory/plan.py` spends that on resident weights, read buffers
+and caches, and `memory/store.py` allocates the last two within the sizes in that plan.
+"""
 
 import os
 from collections.abc import Mapping
@@ -113,6 +117,7 @@ class LoadOptions:
         return None
 
     def with_budget(self, budget: Budget | None) -> "LoadOptions":
+        """For a rank or a component, whose share of the caller's `max_memory` takes the place of the whole."""
         return replace(self, max_memory=None if budget is None else budget.as_max_memory())
 
     def for_calibration(self, device: torch.device | None) -> "LoadOptions":

@@ -1,4 +1,8 @@
-"""Run one call's job on its own, and show its events on a streamer and a progress bar."""
+"""Run one call's job on its own, and show its events on a streamer and a progress bar.
+
+The arguments go one way: the pipeline gathers them in a `GenerationParams`, its family's `create_job` fills in the
+defaults (see `unified_family.py`), and the job does the work (see `engine/image_job.py` and `engine/text_job.py`).
+"""
 
 from contextlib import ExitStack, closing
 

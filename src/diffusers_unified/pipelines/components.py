@@ -85,9 +85,8 @@ def building(family: type[Family], component_class: type[Component], folder: Pat
 def _check_config(family: type[Family], component_class: type[Component], settings: Settings) -> None:
     _check_numbers(settings)
     if issubclass(component_class, ModelMixin | SchedulerMixin):
-        for name, parameter in inspect.signature(
-            inspect.getattr_static(component_class, "__init__")
-        ).parameters.items():
+        constructor = inspect.getattr_static(component_class, "__init__")
+        for name, parameter in inspect.signature(constructor).parameters.items():
             is_needed = name in settings or parameter.default
             settings.check_type(name, parameter.annotation if is_needed else Any)
     elif issubclass(component_class, PreTrainedModel):

@@ -1,4 +1,7 @@
-"""Open a publisher's checkpoint or a saved folder as a pipeline: find its family, build it empty, and fill it."""
+"""Open a publisher's checkpoint or a saved folder as a pipeline: find its family, build it empty, and fill it.
+
+This is the part that knows of pipelines. Weights are placed and read by `load`, in the package `loading`.
+"""
 
 import inspect
 import os
@@ -94,7 +97,8 @@ def fill_pipeline(empty: EmptyPipeline, options: LoadOptions) -> DiffusionPipeli
         device = options.device or CPU
         family.check_parallel(options.parallel)
         sharding = Sharding(options.parallel, device, transformer, family.shard)
-        options = options.with_budget(rank_budget(device, options.max_memory, options.automatic, activation_bytes))
+        local_budget = rank_budget(device, options.max_memory, options.automatic, activation_bytes)
+        options = options.with_budget(local_budget)
     if options.module_devices is not None:
         options = replace(options, module_devices=_with_component_names(options.module_devices, empty.models))
 

@@ -1,9 +1,10 @@
 """The README.md of a saved pipeline or a quantised language model."""
 
 from collections import Counter
-from typing import Any
 
+from diffusers import DiffusionPipeline
 from huggingface_hub import ModelCard, ModelCardData
+from torch import nn
 
 from ..quantization.layers import quantized_layers
 from .registry import family_of
@@ -55,13 +56,14 @@ _TOY = (
 )
 
 
-def model_card(pipeline: Any) -> ModelCard:
+def model_card(pipeline: DiffusionPipeline) -> ModelCard:
     family = family_of(pipeline)
     base_model = pipeline.config.base_model
     summary = f"A {family.name} pipeline in the diffusers layout{_made_from(base_model)}"
     licence = family.card.licence_notice
     if pipeline.config.get("vocabulary"):
-        summary, licence = _TOY.format(name=family.name), "Apache-2.0."
+        summary = _TOY.format(name=family.name)
+        licence = "Apache-2.0."
     quantization = _describe_quantization(pipeline.transformer)
     summary += quantization
     metadata = ModelCardData(
@@ -76,7 +78,7 @@ def model_card(pipeline: Any) -> ModelCard:
     return ModelCard(_TEMPLATE.format(metadata=metadata.to_yaml(), **texts))
 
 
-def language_model_card(model: Any, base_model: str | None) -> ModelCard:
+def language_model_card(model: nn.Module, base_model: str | None) -> ModelCard:
     name = type(model).__name__
     metadata = ModelCardData(
         library_name="transformers",
@@ -93,7 +95,7 @@ def _made_from(base_model: str | None) -> str:
     return f", made from [{base_model}](https://huggingface.co/{base_model})." if base_model else "."
 
 
-def _describe_quantization(model: Any) -> str:
+def _describe_quantization(model: nn.Module) -> str:
     counts = Counter(type(layer.format).__name__ for layer in quantized_layers(model).values())
     listed = " and ".join(f"{count} matrices as {name}" for name, count in counts.items())
     return f" It is quantised: it stores {listed}." if counts else ""

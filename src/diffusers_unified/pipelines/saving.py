@@ -4,12 +4,13 @@ import copy
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
+from diffusers import DiffusionPipeline
 from diffusers.utils.torch_utils import unwrap_module
 from huggingface_hub import create_repo, upload_folder
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from ..checkpoints.folder import Tensors
 from ..checkpoints.hub import LICENCE_FILES
 from ..checkpoints.settings import Settings
 from ..checkpoints.writing import check_disk_space, lay_out_shards, staged_folder, write_tensor
+from ..loading.empty import Model
 from ..loading.source import INDEX_FILE
 from ..lora.fusing import with_fused_branches
 from ..memory.streaming import ANCHOR, exclusive, read_streamed, stores_of
@@ -34,23 +36,26 @@ _HUB_OPTIONS = ("repo_id", "private", "token", "commit_message", "create_pr", "v
 
 
 def save_pipeline(
-    pipeline: Any, folder: str | os.PathLike[str], shard_size: int | str | None, push: bool, hub: dict[str, Any]
+    pipeline: DiffusionPipeline,
+    folder: str | os.PathLike[str],
+    shard_size: int | str | None,
+    push: bool,
+    hub: dict[str, Any],
 ) -> None:
-    if unknown := [name for name in hub if name not in _HUB_OPTIONS or (name == "variant" and hub[name])]:
-        raise TypeError(f"save_pretrained() does not support the argument {unknown[0]!r}.")
+    for name, value in hub.items():
+        if name not in _HUB_OPTIONS or (name == "variant" and value):
+            raise TypeError(f"save_pretrained() does not support the argument {name!r}.")
     if pipeline.get_list_adapters():
         raise ValueError(
             "The pipeline has LoRA adapters, which this folder cannot hold. Call unload_lora_weights() first, "
             "after fuse_lora() if they are to stay in the weights."
         )
     target = check_target(folder)
-    stores = stores_of(pipeline)
-    files = {weight.stored.file for store in stores for unit in store.plan.streamed for weight in unit.weights}
-    if any(file.parent.resolve().is_relative_to(target.resolve()) for file in files):
+    if any(file.parent.resolve().is_relative_to(target.resolve()) for file in _streamed_files(pipeline)):
         raise ValueError(
             f"The pipeline streams its weights from {target}, so it cannot be saved there. Choose another folder."
         )
-    refuse_to_replace_strangers(pipeline, target)
+    refuse_to_replace_other_files(pipeline, target)
     with exclusive(pipeline):
         _write_folder(pipeline, target, shard_size)
     if push:
@@ -60,6 +65,14 @@ def save_pipeline(
         upload_folder(repo_id=repo.repo_id, folder_path=target, token=token, **options)
 
 
+def _streamed_files(pipeline: DiffusionPipeline) -> set[Path]:
+    files: set[Path] = set()
+    for store in stores_of(pipeline):
+        for unit in store.plan.streamed:
+            files.update(weight.stored.file for weight in unit.weights)
+    return files
+
+
 def check_target(folder: str | os.PathLike[str]) -> Path:
     target = Path(os.path.expanduser(folder)).absolute()
     if (target / "config.json").exists() and not (target / INDEX_FILE).exists():
@@ -67,15 +80,19 @@ def check_target(folder: str | os.PathLike[str]) -> Path:
     return target
 
 
-def refuse_to_replace_strangers(pipeline: Any, target: Path) -> None:
+def refuse_to_replace_other_files(pipeline: DiffusionPipeline, target: Path) -> None:
     """Components' folders are replaced whole, which is only safe over an earlier save of this kind."""
-    if Settings.read(target / INDEX_FILE, optional=True).values.get("_class_name") != type(pipeline).__name__:
-        for entry in (target / name for name in (INDEX_FILE, *pipeline.components)):
-            if entry.is_file() or (entry.is_dir() and any(entry.iterdir())):
-                raise FileExistsError(f"{entry} is not part of a saved {type(pipeline).__name__}. Choose a new folder.")
+    class_name = type(pipeline).__name__
+    earlier_index = Settings.read(target / INDEX_FILE, optional=True)
+    if earlier_index.values.get("_class_name") == class_name:
+        return
+    for name in (INDEX_FILE, *pipeline.components):
+        entry = target / name
+        if entry.is_file() or (entry.is_dir() and any(entry.iterdir())):
+            raise FileExistsError(f"{entry} is not part of a saved {class_name}. Choose a new folder.")
 
 
-def models_of(pipeline: Any) -> dict[str, nn.Module]:
+def models_of(pipeline: DiffusionPipeline) -> dict[str, nn.Module]:
     return {name: unwrap_module(part) for name, part in pipeline.components.items() if isinstance(part, nn.Module)}
 
 
@@ -86,7 +103,9 @@ def _fused_weight(model: nn.Module, name: str) -> Tensor:
 
 
 def _weight(model: nn.Module, name: str) -> Tensor:
-    if (streamed := read_streamed(model, name)) is not None:
+    """Wherever it is: streamed, resident, or offloaded by accelerate."""
+    streamed = read_streamed(model, name)
+    if streamed is not None:
         return streamed
     owner, _, leaf = name.rpartition(".")
     module = model.get_submodule(owner)
@@ -96,31 +115,30 @@ def _weight(model: nn.Module, name: str) -> Tensor:
         return getattr(module, leaf).detach()
 
 
-def lay_out_weights(model: Any, folder: Path, shard_size: int | str | None) -> Tensors:
+def lay_out_weights(model: Model, folder: Path, shard_size: int | str | None) -> Tensors:
     """The place of each parameter in the model's new files."""
     names = stored_names(model)
-    shapes = {
-        names.get(name, name): torch.empty_like(weight, device="meta") for name, weight in _saved_parameters(model)
-    }
+    shapes = {}
+    for name, weight in model.named_parameters():
+        if name != ANCHOR:
+            shapes[names.get(name, name)] = torch.empty_like(weight, device="meta")
     folder.mkdir(parents=True, exist_ok=True)
     stem = "model" if isinstance(model, PreTrainedModel) else "diffusion_pytorch_model"
-    return under_parameter_names(model, lay_out_shards(folder, stem, shapes, shard_size or SHARD_SIZE))
+    places = lay_out_shards(folder, stem, shapes, shard_size or SHARD_SIZE)
+    return under_parameter_names(model, places)
 
 
-def _saved_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    return ((name, weight) for name, weight in model.named_parameters() if name != ANCHOR)
-
-
-def write_config(model: Any, folder: Path) -> None:
+def write_config(model: Model, folder: Path) -> None:
     if isinstance(model, PreTrainedModel):
         config = copy.deepcopy(model.config)
-        config.dtype, config.architectures = model.dtype, [type(model).__name__]
+        config.dtype = model.dtype
+        config.architectures = [type(model).__name__]
         config.save_pretrained(folder)
     else:
         model.save_config(folder)
 
 
-def write_small_files(pipeline: Any, staging: Path, target: Path) -> None:
+def write_small_files(pipeline: DiffusionPipeline, staging: Path, target: Path) -> None:
     """Without them, neither the pipeline nor any of its models loads."""
     models = models_of(pipeline)
     for name, component in pipeline.components.items():
@@ -128,24 +146,30 @@ def write_small_files(pipeline: Any, staging: Path, target: Path) -> None:
             write_config(models[name], staging / name)
         elif component is not None:
             component.save_pretrained(staging / name)
-    if original := state_of(pipeline).folder:
+    original = state_of(pipeline).folder
+    if original is not None:
         copy_files(original, LICENCE_FILES, staging)
     if not (target / "README.md").exists():
         model_card(pipeline).save(staging / "README.md")
-    # A local path says nothing to whoever gets the folder, and tells them about this machine.
-    index = {key: value for key, value in json.loads(pipeline.to_json_string()).items() if key != "_name_or_path"}
+    index = json.loads(pipeline.to_json_string())
+    index.pop("_name_or_path", None)  # a local path is of no use to whoever gets the folder, and is private
     index |= family_of(pipeline).settings_to_save()
     (staging / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 
 def copy_files(source: Path, patterns: Iterable[str], target: Path) -> None:
-    for file in {file for pattern in patterns for file in source.glob(pattern) if file.is_file()}:
+    files: set[Path] = set()
+    for pattern in patterns:
+        files.update(file for file in source.glob(pattern) if file.is_file())
+    for file in files:
         shutil.copyfile(file, target / file.name)
 
 
-def _write_folder(pipeline: Any, target: Path, shard_size: int | str | None) -> None:
+def _write_folder(pipeline: DiffusionPipeline, target: Path, shard_size: int | str | None) -> None:
     models = models_of(pipeline)
-    total = sum(weight.nbytes for model in models.values() for weight in model.parameters())
+    total = 0
+    for model in models.values():
+        total += sum(weight.nbytes for weight in model.parameters())
     check_disk_space(target, total, "Saving")
     progress = tqdm(total=total, desc="Writing weights", unit="B", unit_scale=True, delay=2)
     with staged_folder(target, marker=INDEX_FILE) as staging, progress:

@@ -123,9 +123,10 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         return self.pipeline.config.image_size, self.pipeline.config.image_size
 
     def guidance(self, params: GenerationParams, request: Request) -> Guidance:
+        """How the branches' predictions are combined at each step."""
         if params.image_guidance_scale not in (None, 1):
             raise ValueError(f"{self.name} has no image guidance. Remove image_guidance_scale.")
-        return Guidance.from_params(params, self.guidance_scale(params))
+        return Guidance.from_params(params, self.resolve_guidance_scale(params))
 
     def workload(self, size: Size) -> Workload:
         config = self.pipeline.config
@@ -205,7 +206,7 @@ class UnifiedFamily(Family[UnifiedPipeline]):
             warn_if_untrained(size, *self.trained_sides)
         return size
 
-    def guidance_scale(self, params: GenerationParams) -> float:
+    def resolve_guidance_scale(self, params: GenerationParams) -> float:
         """The call's, or else the pipeline's default, which a few-step adapter may have changed."""
         return self.pipeline.config.guidance_scale if params.guidance_scale is None else params.guidance_scale
 

@@ -101,7 +101,7 @@ class PipelineConversion(Conversion):
         super().__init__(self.empty.models, self.empty.source, options)
 
     def check_target(self, target: Path) -> None:
-        saving.refuse_to_replace_strangers(self.empty.pipeline, saving.check_target(target))
+        saving.refuse_to_replace_other_files(self.empty.pipeline, saving.check_target(target))
 
     def calibrate(self, config: QuantizationConfig, options: LoadOptions) -> dict[str, Tensor]:
         return loading.calibrate(self.empty, config, options)

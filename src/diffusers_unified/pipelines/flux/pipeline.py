@@ -29,9 +29,8 @@ from ..offloading import OffloadingChecks
 from ..saving import save_pipeline
 from ..state import StepCaching
 from . import adapters
+from .adapters import AdapterSource
 from .job import FluxJob
-
-AdapterSource = str | os.PathLike[str] | dict[str, Tensor]
 
 
 class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):

@@ -11,8 +11,14 @@ def list_buckets(base: int, with_later: bool) -> list[Size]:
     step = base // 16
     tall = [Size(base + n * step, max(base - n * step, base // 2)) for n in range(1, 17)]
     wide = [Size(width, height) for height, width in reversed(tall)]
-    return [*wide, Size(base, base), *tall, *(_LATER_BUCKETS if with_later else ())]
+    buckets = [*wide, Size(base, base), *tall]
+    if with_later:
+        buckets += _LATER_BUCKETS
+    return buckets
 
 
 def nearest_bucket(buckets: Sequence[Size], size: Size) -> int:
-    return min(range(len(buckets)), key=lambda n: abs(buckets[n].height / buckets[n].width - size.height / size.width))
+    """The index of the one whose aspect ratio is nearest."""
+    aspect = size.height / size.width
+    distances = [abs(bucket.height / bucket.width - aspect) for bucket in buckets]
+    return distances.index(min(distances))

@@ -186,12 +186,12 @@ class HunyuanImage3Family(UnifiedFamily):
             raise ValueError(
                 "A distilled checkpoint runs one branch, so it takes no guidance_norm or guidance_interval."
             )
-        guidance = super().guidance(params, request)
-        # A distilled model takes the scale as a token instead: see `diffusion_head`.
+        guidance = super().guidance(params, request)  # checks the arguments for a distilled model too
+        # A distilled model runs one unguided branch. Its scale goes through `diffusion_head` and becomes a token.
         return Guidance(scale=1) if is_distilled else guidance
 
     def diffusion_head(self, runner: ModelRunner, params: GenerationParams) -> HunyuanImage3Head:
-        guidance_scale = real_number(self.guidance_scale(params), "guidance_scale")
+        guidance_scale = real_number(self.resolve_guidance_scale(params), "guidance_scale")
         return HunyuanImage3Head(runner.model, self.pipeline.vae, guidance_scale)
 
     def template(self, runner: ModelRunner, request: Request, memoize: Memoize = recompute) -> HunyuanImage3Template:

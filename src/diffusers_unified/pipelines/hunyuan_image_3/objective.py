@@ -9,7 +9,7 @@ from ...engine.sizes import Size, on_grid
 from ..objective import Objective
 from .buckets import list_buckets, nearest_bucket
 from .diffusion_head import diagonal
-from .images import compress
+from .images import encode_latents
 
 
 class HunyuanImage3Objective(Objective):
@@ -22,20 +22,24 @@ class HunyuanImage3Objective(Objective):
         base = self.pipeline.config.image_size
         buckets = list_buckets(base, with_later=False)
         nearest = buckets[nearest_bucket(buckets, size)]
-        return Size(*(on_grid(side * resolution / base, self.cell_size) for side in nearest))
+        height = on_grid(nearest.height * resolution / base, self.cell_size)
+        width = on_grid(nearest.width * resolution / base, self.cell_size)
+        return Size(height, width)
 
     def encode(self, image: Image.Image) -> Tensor:
-        return compress(self.runner, self.pipeline.vae, image, self.memoize)
+        return encode_latents(self.runner, self.pipeline.vae, image, self.memoize)
 
     def embed(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> list[list[ImageTokens]]:
         model = self.runner.model
         steps = model.embed_step(sigma, sigma, self.pipeline.config.guidance_scale)
-        grids = model.embed_latents(torch.lerp(clean, noise, sigma[:, None, None, None]), sigma)
+        noisy = torch.lerp(clean, noise, sigma[:, None, None, None])
+        grids = model.embed_latents(noisy, sigma)
         offsets = model.grid_offsets(*clean.shape[2:])
-        return [
-            [*(ImageTokens(token, diagonal(1)) for token in step.split(1)), ImageTokens(grid, offsets)]
-            for step, grid in zip(steps, grids, strict=True)
-        ]
+        sequences = []
+        for step, grid in zip(steps, grids, strict=True):
+            step_tokens = [ImageTokens(token, diagonal(1)) for token in step.split(1)]
+            sequences.append([*step_tokens, ImageTokens(grid, offsets)])
+        return sequences
 
     def errors(self, hidden: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
         velocity = self.runner.model.predict_velocity(hidden.unflatten(1, clean.shape[2:]), sigma)

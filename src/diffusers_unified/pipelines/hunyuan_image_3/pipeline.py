@@ -1,10 +1,7 @@
 """The HunyuanImage-3.0 pipeline."""
 
 from diffusers import SchedulerMixin
-from transformers import (
-    ImageProcessingMixin,
-    PreTrainedTokenizerBase,
-)
+from transformers import ImageProcessingMixin, PreTrainedTokenizerBase
 
 from ...models.hunyuan_image_3.model import HunyuanImage3Model
 from ...models.hunyuan_image_3.vae import AutoencoderKLHunyuanImage3
@@ -20,6 +17,10 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
         image_size: The side of the square that the size buckets are built around.
         sequence_template: "pretrain" for the base model, "instruct" for the others.
         system_prompt: A text, or one for each of "image", "recaption" and "think". None: the official one.
+
+    Example:
+        >>> pipe = HunyuanImage3Pipeline.from_pretrained("tencent/HunyuanImage-3.0-Instruct", device_map="auto")
+        >>> image = pipe("a lighthouse at dusk").images[0]
     """
 
     model_cpu_offload_seq = "image_encoder->transformer->vae"

@@ -9,7 +9,9 @@ from ..system_prompts import OfficialPrompt
 
 _CONSTANTS = {
     "en_unified": "unified_system_prompt_en",
-    **{name: f"t2i_system_prompt_{name}" for name in ("en_vanilla", "en_recaption", "en_think_recaption")},
+    "en_vanilla": "t2i_system_prompt_en_vanilla",
+    "en_recaption": "t2i_system_prompt_en_recaption",
+    "en_think_recaption": "t2i_system_prompt_en_think_recaption",
 }
 _DYNAMIC = {"image": "en_vanilla", "recaption": "en_recaption", "think": "en_think_recaption"}
 UNIFIED = OfficialPrompt(
@@ -40,6 +42,10 @@ def read_official(folder: Path, generation: Settings) -> str | dict[str, str] | 
         return read_text_constant(folder / "system_prompt.py", _CONSTANTS[name])
 
     if wanted == "dynamic":
-        found = {mode: text for mode, name in _DYNAMIC.items() if (text := read(name)) is not None}
+        found = {}
+        for mode, name in _DYNAMIC.items():
+            text = read(name)
+            if text is not None:
+                found[mode] = text
         return found if len(found) == len(_DYNAMIC) else None
     return read(wanted) if wanted in _CONSTANTS else ""

@@ -141,7 +141,7 @@ class SenseNovaU1Family(UnifiedFamily):
             image_scale = None
         elif image_scale is None:
             image_scale = self.pipeline.config.image_guidance_scale
-        return Guidance.from_params(params, self.guidance_scale(params), image_scale, self.cell_size)
+        return Guidance.from_params(params, self.resolve_guidance_scale(params), image_scale, self.cell_size)
 
     def template(self, runner: ModelRunner, request: Request, memoize: Memoize = recompute) -> SenseNovaU1Template:
         codec = TextCodec(self.pipeline.tokenizer)

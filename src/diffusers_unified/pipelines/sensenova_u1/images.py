@@ -1,4 +1,4 @@
-"""SenseNova-U1's input pictures: kept near their own size, on the token grid."""
+"""SenseNova-U1's input images: kept near their own size, on the token grid."""
 
 import math
 
@@ -12,14 +12,18 @@ from ...engine.sizes import Size, on_grid
 
 
 def fit_area(size: Size, cell: int, least_area: int, most_area: int) -> Size:
-    height, width = (on_grid(side, cell) for side in size)
+    """The size on the grid that keeps the shape, and has an area within the bounds."""
+    height = on_grid(size.height, cell)
+    width = on_grid(size.width, cell)
     area = size.height * size.width
     if height * width > most_area:
         shrink = math.sqrt(area / most_area)
-        return Size(*(max(1, math.floor(side / shrink / cell)) * cell for side in size))
-    if height * width < least_area:
+        height = max(1, math.floor(size.height / shrink / cell)) * cell
+        width = max(1, math.floor(size.width / shrink / cell)) * cell
+    elif height * width < least_area:
         grow = math.sqrt(least_area / area)
-        return Size(*(math.ceil(side * grow / cell) * cell for side in size))
+        height = math.ceil(size.height * grow / cell) * cell
+        width = math.ceil(size.width * grow / cell) * cell
     return Size(height, width)
 
 

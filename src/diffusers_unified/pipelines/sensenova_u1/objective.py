@@ -19,13 +19,16 @@ class SenseNovaU1Objective(Objective):
         return to_tensor(image)[None].to(self.runner.device) * 2 - 1
 
     def embed(self, clean: Tensor, noise: Tensor, sigma: Tensor) -> list[list[ImageTokens]]:
-        model, grid = self.runner.model, self._grid(clean)
-        noisy = torch.lerp(clean, noise * model.noise_scale(grid[0] * grid[1]), sigma[:, None, None, None])
-        offsets = model.grid_offsets(*grid)
-        return [[ImageTokens(own, offsets)] for own in model.embed_noisy_image(noisy, 1 - sigma).flatten(1, 2)]
+        model = self.runner.model
+        rows, columns = self._grid(clean)
+        noisy = torch.lerp(clean, noise * model.noise_scale(rows * columns), sigma[:, None, None, None])
+        offsets = model.grid_offsets(rows, columns)
+        embeddings = model.embed_noisy_image(noisy, 1 - sigma).flatten(1, 2)
+        return [[ImageTokens(tokens, offsets)] for tokens in embeddings]
 
     def errors(self, hidden: Tensor, clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
-        return self.runner.model.predict_image(hidden.unflatten(1, self._grid(clean))).to(clean) - clean
+        predicted = self.runner.model.predict_image(hidden.unflatten(1, self._grid(clean)))
+        return predicted.to(clean) - clean
 
-    def _grid(self, pixels: Tensor) -> tuple[int, ...]:
-        return tuple(side // self.cell_size for side in pixels.shape[2:])
+    def _grid(self, pixels: Tensor) -> tuple[int, int]:
+        return pixels.shape[2] // self.cell_size, pixels.shape[3] // self.cell_size

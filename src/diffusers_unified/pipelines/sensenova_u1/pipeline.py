@@ -20,11 +20,15 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
     """SenseNova-U1, U1.5 and U1.6. The arguments after the components are defaults, and are saved.
 
     Args:
-        image_size: The side of the square that the model was trained near, and draws by default.
+        image_size: The side of the square that the model was trained near, and generates by default.
         system_prompt, interleaved_system_prompt: For images, and for `generate_interleaved`. None: the official one.
-        min_question_pixels, min_edit_pixels, max_input_pixels: Bounds on the area of each input picture.
-        max_total_input_pixels: Shared between the pictures of an edit.
+        min_question_pixels, min_edit_pixels, max_input_pixels: Bounds on the area of each input image.
+        max_total_input_pixels: Shared between the images of an edit.
         vocabulary: All the words that a toy model knows, separated by spaces. Others get a warning.
+
+    Example:
+        >>> pipe = SenseNovaU1Pipeline.from_pretrained("path/to/checkpoint", device_map="auto")
+        >>> image = pipe("a lighthouse at dusk").images[0]
     """
 
     model_cpu_offload_seq = "transformer"

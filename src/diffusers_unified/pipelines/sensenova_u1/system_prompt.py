@@ -47,6 +47,10 @@ def read_official(folder: Path, prompt: OfficialPrompt) -> str | None:
 def read_installed() -> str | None:
     """The prompt for images, from the publisher's package."""
     spec = find_spec("sensenova_u1")  # finds the package without importing it
-    folders = (spec and spec.submodule_search_locations) or []
-    texts = (read_official(Path(folder, "models", "neo_unify"), GENERATION) for folder in folders)
-    return next((text for text in texts if text is not None), None)
+    if spec is None:
+        return None
+    for folder in spec.submodule_search_locations or ():
+        text = read_official(Path(folder, "models", "neo_unify"), GENERATION)
+        if text is not None:
+            return text
+    return None

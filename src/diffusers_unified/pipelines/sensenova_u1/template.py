@@ -1,8 +1,8 @@
-"""SenseNova-U1's sequences: ChatML turns, with each picture between <img> and </img>."""
+"""SenseNova-U1's sequences: ChatML turns, with each image between <img> and </img>."""
 
 from collections.abc import Sequence
 
-from ...engine.conversation import Conversation, ImageRef, Turn
+from ...engine.conversation import Conversation, ImageRef, Part, Turn
 from ...engine.guidance import Branch
 from ...engine.prefix import Item
 from ...engine.sizes import Size
@@ -17,8 +17,9 @@ class SenseNovaU1Template(PromptTemplate):
         return TextPrompt(items, StopConditions(stops=frozenset({self.codec.control("<|im_end|>")})))
 
     def thought_prompt(self, conversation: Conversation) -> TextPrompt:
-        items = self._chat(self.system_of(conversation), _label_pictures(conversation), "<think>\n")
-        stop, closer = self.codec.control("<|im_end|>"), self.codec.control("</think>")
+        items = self._chat(self.system_of(conversation), _label_images(conversation), "<think>\n")
+        stop = self.codec.control("<|im_end|>")
+        closer = self.codec.control("</think>")
         return TextPrompt(items, StopConditions(stops=frozenset({stop}), closers=frozenset({closer})))
 
     def image_prompt(
@@ -32,16 +33,15 @@ class SenseNovaU1Template(PromptTemplate):
                 *thought,
                 *self.codec.encode(self.codec.markup("\n\n<img>")),
             ]
-        return self._chat(self.system_of(conversation), _label_pictures(conversation), _NO_THINKING + "<img>")
+        return self._chat(self.system_of(conversation), _label_images(conversation), _NO_THINKING + "<img>")
 
     def guidance_opening(self, conversation: Conversation, branch: Branch) -> list[Item]:
         """The turn of a branch that does not see the prompt."""
-        seen = conversation.images if branch is Branch.IMAGE_ONLY else []
-        parts: tuple[str | ImageRef, ...] = (
-            *(ImageRef(picture.index, inline=True) for picture in seen),
-            self.negative_prompt,
-        )
-        return self._chat("", [Turn("user", parts)], "")
+        parts: list[Part] = []
+        if branch is Branch.IMAGE_ONLY:
+            parts += [ImageRef(image.index, inline=True) for image in conversation.images]
+        parts.append(self.negative_prompt)
+        return self._chat("", [Turn("user", tuple(parts))], "")
 
     def answer_text(self, tokens: Sequence[int]) -> str:
         return self.codec.decode(tokens, keep_special=False)
@@ -54,19 +54,26 @@ class SenseNovaU1Template(PromptTemplate):
             for part in turn.parts:
                 if isinstance(part, ImageRef):
                     pieces += [*self.images[part.index], "" if part.inline else "\n"]
+                elif turn.role == "user":
+                    pieces.append(part)
                 else:
-                    pieces += [part] if turn.role == "user" else self.codec.reply(part)
+                    pieces += self.codec.reply(part)
             pieces += markup("<|im_end|>\n")
         return self.codec.encode([*pieces, *markup(f"<|im_start|>assistant\n{answer_opening}")])
 
 
-def _label_pictures(conversation: Conversation) -> Sequence[Turn]:
-    """In an edit, several pictures that the prompt does not place are numbered, so that it can refer to them."""
+def _label_images(conversation: Conversation) -> Sequence[Turn]:
+    """In an edit, several images that the prompt does not place are numbered, so that it can refer to them."""
     images = conversation.images
-    if len(images) < 2 or any(picture.inline for picture in images):
+    if len(images) < 2 or any(image.inline for image in images):
         return conversation.turns
 
-    def labelled(part: str | ImageRef) -> tuple[str | ImageRef, ...]:
-        return (f"Image-{images.index(part) + 1}:", part) if isinstance(part, ImageRef) else (part,)
-
-    return [Turn(turn.role, tuple(p for part in turn.parts for p in labelled(part))) for turn in conversation.turns]
+    turns = []
+    for turn in conversation.turns:
+        parts: list[Part] = []
+        for part in turn.parts:
+            if isinstance(part, ImageRef):
+                parts.append(f"Image-{images.index(part) + 1}:")
+            parts.append(part)
+        turns.append(Turn(turn.role, tuple(parts)))
+    return turns
