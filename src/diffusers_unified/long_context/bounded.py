@@ -1,9 +1,11 @@
 """What StreamingLLM and InfLLM share: keys stored unrotated, and positions that never grow past a window."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from .cache import AttendingCache
 from .interface import find_decoder
@@ -13,7 +15,7 @@ ROWS = 256  # queries whose scores are held at a time
 
 
 class BoundedCache(AttendingCache):
-    def __init__(self, model: Any, span: int) -> None:
+    def __init__(self, model: PreTrainedModel, span: int) -> None:
         config = find_decoder(model).config
         if config.model_type not in INTERLEAVED:
             raise ValueError(
@@ -32,8 +34,9 @@ class BoundedCache(AttendingCache):
         # Phi-3's `generate` throws a true cache away as it changes rotary tables. Unrotated keys stay valid.
         return False
 
-    def _start_pass(self, decoder: Any, inputs: dict[str, Any]) -> None:
-        tokens = inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
+    def _start_pass(self, decoder: PreTrainedModel, inputs: dict[str, object]) -> None:
+        name = "inputs_embeds" if inputs.get("input_ids") is None else "input_ids"
+        tokens = cast(Tensor, inputs[name])
         zeros = tokens.new_zeros(1, tokens.shape[1], dtype=torch.long)
         inputs["position_ids"] = zeros  # so that keys and queries arrive unrotated
         length = min(self.get_seq_length() + tokens.shape[1], self._span)
@@ -42,6 +45,13 @@ class BoundedCache(AttendingCache):
         interleaved = INTERLEAVED[decoder.config.model_type]
         frequencies = decoder.rotary_emb.inv_freq.clone()  # the model's own call will set them back
         self._rotation = Rotation(frequencies, interleaved, self._span, length + ROWS)
+
+
+def split_steps(queries: Tensor, keys: Tensor, values: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the queries of `size` tokens at a time, with their keys and values stacked."""
+    steps = zip(queries.split(size, dim=1), keys.split(size, dim=1), values.split(size, dim=1), strict=True)
+    for step_queries, step_keys, step_values in steps:
+        yield step_queries, torch.stack([step_keys, step_values])
 
 
 def scores(queries: Tensor, keys: Tensor) -> Tensor:
@@ -61,7 +71,8 @@ def attend_far_and_near(far: Tensor, far_values: Tensor, near: Tensor, near_valu
 
 def hide_future(scores: Tensor) -> Tensor:
     """In place, for queries that are the last of the keys."""
-    if (rows := scores.shape[1]) > 1:
+    rows = scores.shape[1]
+    if rows > 1:
         future = torch.ones(rows, rows, dtype=torch.bool, device=scores.device).triu_(1)
         scores[:, :, -rows:].masked_fill_(future[:, max(0, rows - scores.shape[2]) :], -torch.inf)
     return scores

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import CacheLayerMixin
 
 from .interface import IMPLEMENTATION, find_decoder, is_unified
@@ -19,7 +19,7 @@ from .rotation import Rotation
 
 @dataclass(frozen=True)
 class Context:
-    """Of one layer in one pass."""
+    """What a memory needs to know of one layer in one pass."""
 
     scale: float
     causal: Callable[[Tensor, Tensor, Tensor], Tensor]  # the model's attention: dense, or sparse if that is enabled
@@ -35,7 +35,7 @@ class Memory:
         raise NotImplementedError
 
     def tensors(self) -> list[Tensor]:
-        """Those that it holds on the model's device."""
+        """The tensors that it holds on the model's device."""
         return [value for value in vars(self).values() if isinstance(value, Tensor)]
 
 
@@ -60,7 +60,7 @@ class _Layer(CacheLayerMixin):
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         pass
 
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(self, key_states: Tensor, value_states: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         self.cumulative_length += key_states.shape[2]
         return key_states, value_states
 
@@ -77,7 +77,7 @@ class _Layer(CacheLayerMixin):
 class AttendingCache(Cache):
     _rotation: Rotation | None = None
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         decoder = find_decoder(model)
         kinds = set(getattr(decoder.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
         shares_keys = bool(getattr(decoder.config, "num_kv_shared_layers", 0))
@@ -87,16 +87,21 @@ class AttendingCache(Cache):
                 "with keys of its own in every layer. `enable_sparse_attention` does not."
             )
         super().__init__(layer_class_to_replicate=_Layer)
-        self._lease = _Lease.of(decoder)
+        self._registration = _HookRegistration.of(decoder)
 
     @property
     def nbytes(self) -> int:
-        """Held on the model's devices."""
-        tensors = [tensor for layer in self.layers for memory in layer.memories for tensor in memory.tensors()]
-        return sum({part.data_ptr(): part.nbytes() for part in map(Tensor.untyped_storage, tensors)}.values())
+        """The bytes that the cache holds on the model's devices. Shared storage counts once."""
+        sizes = {}
+        for layer in self.layers:
+            for memory in layer.memories:
+                for tensor in memory.tensors():
+                    storage = tensor.untyped_storage()
+                    sizes[storage.data_ptr()] = storage.nbytes()
+        return sum(sizes.values())
 
     def update(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
-        if self._lease.hooks.borrowed is None:
+        if self._registration.hooks.saved_attention is None:
             raise ValueError(f"This {type(self).__name__} was made for another model. Make a new one for this model.")
         return super().update(*arguments, **options)
 
@@ -113,29 +118,37 @@ class AttendingCache(Cache):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         for layer in self.layers:
-            layer.memories = [copy.copy(memory) for memory in layer.memories for _ in range(repeats)]
+            repeated = []
+            for memory in layer.memories:
+                repeated += [copy.copy(memory) for _ in range(repeats)]
+            layer.memories = repeated
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove:
             raise ValueError(f"{type(self).__name__} cannot take tokens back, so it rules out assisted decoding.")
 
-    def _row_attention(self, layer: int, mask: CausalMask, scale: float, causal: Any) -> Callable[..., Tensor]:
-        name, batch, own = type(self).__name__, mask.arguments["batch_size"], self.layers[layer]
+    def _row_attention(
+        self, layer: int, mask: CausalMask, scale: float, causal: Callable[[Tensor, Tensor, Tensor], Tensor]
+    ) -> Callable[..., Tensor]:
+        name = type(self).__name__
+        batch = mask.arguments["batch_size"]
         if mask.window is not None and (self._rotation is None or mask.window < self._rotation.span):
             raise ValueError(
                 f"This model sees {mask.window} tokens back, and {name} would show it more. Use the default cache, "
                 "which is bounded for such a model, or StreamingLLMCache or InfLLMCache with a smaller `window`."
             )
-        own.memories = own.memories or [self._new_memory() for _ in range(batch)]
-        if len(own.memories) != batch:
-            raise ValueError(f"This {name} holds {len(own.memories)} sequences, and the batch {batch}. Use a new one.")
+        if not self.layers[layer].memories:
+            self.layers[layer].memories = [self._new_memory() for _ in range(batch)]
+        memories = self.layers[layer].memories
+        if len(memories) != batch:
+            raise ValueError(f"This {name} holds {len(memories)} sequences, and the batch {batch}. Use a new one.")
         context = Context(scale, causal, mask.end, self._rotation)
-        return lambda row, *tensors: own.memories[row.number].attend(context, *tensors)
+        return lambda row, *tensors: memories[row.number].attend(context, *tensors)
 
     def _new_memory(self) -> Memory:
         raise NotImplementedError
 
-    def _start_pass(self, decoder: Any, inputs: dict[str, Any]) -> None:
+    def _start_pass(self, decoder: PreTrainedModel, inputs: dict[str, object]) -> None:
         """May change the decoder's keyword arguments."""
 
 
@@ -143,34 +156,42 @@ class _Hooks:
     """Switch a decoder to our attention for the passes that use one of these caches. Other passes are as they were."""
 
     def __init__(self) -> None:
-        self.borrowed: tuple[Any, str] | None = None  # during a pass: the config, and its own choice of attention
+        self.saved_attention: tuple[PreTrainedConfig, str] | None = (
+            None  # during a pass: the config, and its own choice of attention
+        )
 
-    def before_pass(self, decoder: Any, arguments: tuple, inputs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    def before_pass(
+        self, decoder: PreTrainedModel, arguments: tuple, inputs: dict[str, object]
+    ) -> tuple[tuple, dict[str, object]]:
         self.restore()  # Ctrl-C skips the hook after a pass
-        cache = next((value for value in (*arguments, *inputs.values()) if isinstance(value, AttendingCache)), None)
-        if cache is None or cache._lease.hooks is not self:
+        caches = [value for value in (*arguments, *inputs.values()) if isinstance(value, AttendingCache)]
+        if not caches or caches[0]._registration.hooks is not self:
             return arguments, inputs
+        cache = caches[0]
         parameters = signature(decoder.forward).parameters
         inputs = {**dict(zip(parameters, arguments, strict=False)), **inputs}
         if "cache" in inputs and "cache" not in parameters:  # its newer name, which an older transformers would ignore
             inputs["past_key_values"] = inputs.pop("cache")
         cache._start_pass(decoder, inputs)
-        self.borrowed = decoder.config, decoder.config._attn_implementation
+        self.saved_attention = decoder.config, decoder.config._attn_implementation
         decoder.config._attn_implementation = IMPLEMENTATION
         return (), {**inputs, "row_attention": cache._row_attention}
 
-    def restore(self, *_: Any) -> None:
-        if self.borrowed is not None:
-            config, implementation = self.borrowed
-            config._attn_implementation, self.borrowed = implementation, None
+    def restore(self, *_: object) -> None:
+        if self.saved_attention is not None:
+            config, implementation = self.saved_attention
+            config._attn_implementation = implementation
+            self.saved_attention = None
 
 
-class _Lease:
+class _HookRegistration:
     """Shared by a decoder's caches and their copies. The hooks go when the last of them does."""
 
-    _by_decoder: "weakref.WeakKeyDictionary[Any, weakref.ref[_Lease]]" = weakref.WeakKeyDictionary()
+    _by_decoder: "weakref.WeakKeyDictionary[PreTrainedModel, weakref.ref[_HookRegistration]]" = (
+        weakref.WeakKeyDictionary()
+    )
 
-    def __init__(self, decoder: Any) -> None:
+    def __init__(self, decoder: PreTrainedModel) -> None:
         self.hooks = _Hooks()
         before = decoder.register_forward_pre_hook(self.hooks.before_pass, with_kwargs=True)
         after = decoder.register_forward_hook(self.hooks.restore, always_call=True)
@@ -179,9 +200,10 @@ class _Lease:
         self._by_decoder[decoder] = weakref.ref(self)
 
     @classmethod
-    def of(cls, decoder: Any) -> "_Lease":
-        known = cls._by_decoder.get(decoder)
-        return (known() if known else None) or cls(decoder)
+    def of(cls, decoder: PreTrainedModel) -> "_HookRegistration":
+        reference = cls._by_decoder.get(decoder)
+        registration = None if reference is None else reference()
+        return cls(decoder) if registration is None else registration
 
-    def __deepcopy__(self, _: Any) -> "_Lease":
+    def __deepcopy__(self, _: object) -> "_HookRegistration":
         return self

@@ -1,13 +1,14 @@
 """InfLLM: a window on the device, and the rest in host memory, from which each step recalls a few blocks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import PreTrainedModel
 
-from .bounded import ROWS, BoundedCache, attend_far_and_near, hide_future, scores
+from .bounded import ROWS, BoundedCache, attend_far_and_near, hide_future, scores, split_steps
 from .cache import Context, Memory, extended
 from .patterns import check_count
 
@@ -26,13 +27,22 @@ class _Budget:
 class InfLLMCache(BoundedCache):
     """Keeps every token, but on the model's device only the first `sink`, the last `window` and some blocks.
 
-    Older tokens go to host memory in blocks of `block_size`. Queries go `step` at a time, and each step recalls the
-    `blocks` that match it best. Twice as many stay on the device for later steps.
+    Args:
+        model: The causal language model that the cache will be used with.
+        sink: How many of the first tokens always stay on the device.
+        window: How many of the latest tokens stay on the device.
+        block_size: Older tokens go to host memory in blocks of this many.
+        blocks: Each step recalls this many blocks, those that match it best. Twice as many stay on the device for
+            later steps.
+        step: How many queries attend at a time.
+
+    Example:
+        >>> model.generate(input_ids, past_key_values=InfLLMCache(model, window=1024))
     """
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         *,
         sink: int = 128,
         window: int = 4096,
@@ -54,7 +64,7 @@ class _Archive(Memory):
     """Tokens are stored as (keys and values, kv heads, tokens, head size)."""
 
     budget: _Budget
-    first: Tensor | None = None
+    sink_kv: Tensor | None = None
     recent: Tensor | None = None  # the unfinished block, and then the window
     received: Tensor | None = None  # (heads, recent tokens, 1): the attention that each had while in the window
     summaries: Tensor | None = None  # (blocks, heads * head size)
@@ -65,39 +75,47 @@ class _Archive(Memory):
         return [*super().tensors(), *self.on_device.values()]
 
     def attend(self, context: Context, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        steps = zip(*(part.split(self.budget.step, dim=1) for part in (queries, keys, values)), strict=True)
-        return torch.cat([self._step(context, own * context.scale, torch.stack(new)) for own, *new in steps], dim=1)
+        outputs = []
+        for step_queries, new_kv in split_steps(queries, keys, values, self.budget.step):
+            outputs.append(self._step(context, step_queries * context.scale, new_kv))
+        return torch.cat(outputs, dim=1)
 
-    def _step(self, context: Context, queries: Tensor, new: Tensor) -> Tensor:
-        rotate, (heads, rows, _) = context.rotation, queries.shape
+    def _step(self, context: Context, queries: Tensor, new_kv: Tensor) -> Tensor:
+        rotate = context.rotation
         assert rotate is not None
-        recent = extended(self.recent, new)
+        heads, rows, _ = queries.shape
+        recent = extended(self.recent, new_kv)
         received = extended(self.received, queries.new_zeros(heads, rows, 1, dtype=torch.float32))
         count = min(recent.shape[2], self.budget.window - 1 + rows)
-        recent, received = self._retire(recent, received, recent.shape[2] - count)
-        assert self.first is not None
+        recent, received = self._evict(recent, received, recent.shape[2] - count)
+        assert self.sink_kv is not None
 
-        window, unfinished = recent[:, :, -count:], recent[:, :, :-count]
+        window = recent[:, :, -count:]
+        unfinished = recent[:, :, :-count]
         # A far key stays at position zero. Until there is one, the table may end before the window does.
         far_queries = rotate(queries, min(self.budget.window, rotate.size) - 1)
-        far = torch.cat([self.first, *self._recall(far_queries), unfinished], dim=2)
-        near_queries, near_keys = rotate(queries, slice(count - rows, count)), rotate(window[0], slice(count))
+        far = torch.cat([self.sink_kv, *self._recall(far_queries), unfinished], dim=2)
+        near_queries = rotate(queries, slice(count - rows, count))
+        near_keys = rotate(window[0], slice(count))
         outputs = []
         for start in range(0, rows, ROWS):
-            own, visible = slice(start, start + ROWS), min(count, count - rows + start + ROWS)
-            near = hide_future(scores(near_queries[:, own], near_keys[:, :visible]))
-            far_scores = scores(far_queries[:, own], far[0])
+            chunk = slice(start, start + ROWS)
+            visible = min(count, count - rows + start + ROWS)
+            near = hide_future(scores(near_queries[:, chunk], near_keys[:, :visible]))
+            far_scores = scores(far_queries[:, chunk], far[0])
             output, weights = attend_far_and_near(far_scores, far[1], near, window[1, :, :visible])
             received = received + pad(weights.sum(1), (unfinished.shape[2], count - visible))[:, :, None]
             outputs.append(output)
-        self.recent, self.received = recent, received
+        self.recent = recent
+        self.received = received
         return torch.cat(outputs, dim=1)
 
-    def _retire(self, recent: Tensor, received: Tensor, outside: int) -> tuple[Tensor, Tensor]:
+    def _evict(self, recent: Tensor, received: Tensor, outside: int) -> tuple[Tensor, Tensor]:
         """The first `outside` tokens have left the window. They fill the sink, and then whole blocks."""
         size = self.budget.block_size
-        to_sink = min(outside, self.budget.sink - (0 if self.first is None else self.first.shape[2]))
-        self.first = extended(self.first, recent[:, :, :to_sink])
+        in_sink = 0 if self.sink_kv is None else self.sink_kv.shape[2]
+        to_sink = min(outside, self.budget.sink - in_sink)
+        self.sink_kv = extended(self.sink_kv, recent[:, :, :to_sink])
         end = to_sink + (outside - to_sink) // size * size
         if end > to_sink:
             blocks = recent[:, :, to_sink:end].unflatten(2, (-1, size))
@@ -107,13 +125,16 @@ class _Archive(Memory):
         return recent[:, :, end:], received[:, end:]
 
     def _recall(self, queries: Tensor) -> list[Tensor]:
-        chosen: Any = range(len(self.on_host))
+        chosen: Sequence[int] = range(len(self.on_host))
         if self.summaries is not None and len(chosen) > self.budget.blocks:
             matches = self.summaries @ queries.mean(1, dtype=torch.float32).flatten()
             chosen = sorted(matches.topk(self.budget.blocks).indices.tolist())  # the host must know what to send
         held = dict(self.on_device)
         for number in chosen:
-            held[number] = held.pop(number) if number in held else self.on_host[number].to(queries.device, copy=True)
+            if number in held:
+                held[number] = held.pop(number)  # it is now the most recently used
+            else:
+                held[number] = self.on_host[number].to(queries.device, copy=True)
         self.on_device = dict(list(held.items())[-2 * self.budget.blocks :])
         return [held[number] for number in chosen]
 

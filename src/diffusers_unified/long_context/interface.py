@@ -6,7 +6,7 @@ which transformers hands down to it.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,29 +17,32 @@ from .masks import CausalMask, Row, make_mask, take
 from .patterns import AShape
 from .sparse import SparsePrefill, attend_selected, needs_gradients
 
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
+
 IMPLEMENTATION = "diffusers_unified_long_context"
 _SUPPORTED = "Long context is for causal language models of transformers, such as Llama, Mistral, Qwen or Granite"
 
 
-def is_unified(model: Any) -> bool:
+def is_unified(model: object) -> bool:
     """Whether the model takes an `Attention` as an argument of each pass."""
     return hasattr(model, "predict_text")
 
 
-def find_decoder(model: Any) -> Any:
+def find_decoder(model: "nn.Module | DiffusionPipeline") -> PreTrainedModel:
     """The stack of layers in a language model, or in a unified pipeline."""
-    found: Any = model if isinstance(model, nn.Module) else getattr(model, "transformer", None)
+    found = model if isinstance(model, nn.Module) else getattr(model, "transformer", None)
     if is_unified(found):
         return found
     decoder = found.get_decoder() if found is not None and hasattr(found, "get_decoder") else None
     if not isinstance(decoder, PreTrainedModel):
         raise ValueError(f"{type(model).__name__} is not supported. {_SUPPORTED}, and for unified pipelines.")
-    if reason := _obstacle(model, decoder):
+    if reason := _unsupported_reason(model, decoder):
         raise ValueError(f"{type(model).__name__} is not supported: {reason}. {_SUPPORTED}.")
     return decoder
 
 
-def _obstacle(model: Any, decoder: Any) -> str | None:
+def _unsupported_reason(model: PreTrainedModel, decoder: PreTrainedModel) -> str | None:
     layers = [module for module in decoder.modules() if hasattr(module, "is_causal") and hasattr(module, "layer_idx")]
     causal = getattr(decoder.config, "is_causal", True) and all(layer.is_causal for layer in layers)
     if model.config.is_encoder_decoder or not causal:
@@ -56,7 +59,7 @@ def _obstacle(model: Any, decoder: Any) -> str | None:
 
 
 def attend(
-    module: Any,
+    module: nn.Module,
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -67,11 +70,14 @@ def attend(
     row_attention: Callable[..., Callable[..., Tensor]] | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    mask, scale = attention_mask, options.get("scaling")
-    scale = queries.shape[3] ** -0.5 if scale is None else scale
-    causal = partial(
-        attend_causally if sparse_prefill is None else partial(sparse_prefill, module.layer_idx), scale=scale
-    )
+    mask = attention_mask
+    scale = options.get("scaling")
+    if scale is None:
+        scale = queries.shape[3] ** -0.5
+    if sparse_prefill is None:
+        causal = partial(attend_causally, scale=scale)
+    else:
+        causal = partial(sparse_prefill, cast(int, module.layer_idx), scale=scale)
     if row_attention is not None:
         if not isinstance(mask, CausalMask):
             raise ValueError("This cache cannot follow a custom mask. Give a 2-D `attention_mask`, or none.")
@@ -83,7 +89,7 @@ def attend(
         plain = not dropout and options.get("position_bias") is None
         if long and plain and not needs_gradients(queries, keys, values):
             if mask.window is None:
-                return _by_rows(lambda _, *own: causal(*own), mask, queries, keys, values), None
+                return _by_rows(lambda _, *qkv: causal(*qkv), mask, queries, keys, values), None
             # A sliding window counts padding too, so that only rows without holes can do without the mask.
             if mask.window == options.get("sliding_window") and all(isinstance(row.keys, slice) for row in mask.rows):
                 return _by_rows(partial(_attend_in_window, mask.window, scale), mask, queries, keys, values), None
@@ -98,9 +104,11 @@ def _by_rows(
     batch, heads, tokens, _ = queries.shape
     output = queries.new_zeros(batch, tokens, heads, values.shape[3])
     for row in mask.rows:
-        own = take(queries, row.number, row.queries), *(take(part, row.number, row.keys) for part in (keys, values))
-        places = row.queries if isinstance(row.queries, slice) else row.queries.to(output.device)
-        output[row.number, places] = attend_row(row, *own).transpose(0, 1)
+        row_queries = take(queries, row.number, row.queries)
+        row_keys = take(keys, row.number, row.keys)
+        row_values = take(values, row.number, row.keys)
+        indices = row.queries if isinstance(row.queries, slice) else row.queries.to(output.device)
+        output[row.number, indices] = attend_row(row, row_queries, row_keys, row_values).transpose(0, 1)
     return output
 
 
@@ -108,7 +116,10 @@ def _attend_in_window(window: int, scale: float, _: Row, queries: Tensor, keys: 
     """The layer's own sliding window, exactly: it is sparse already, and takes no pattern."""
     groups = queries.unflatten(0, (len(keys), -1))
     selection = AShape(0, window).selection(groups.shape[1], keys[0])
-    return torch.cat([attend_selected(*own, selection, scale) for own in zip(groups, keys, values, strict=True)])
+    outputs = []
+    for group_queries, group_keys, group_values in zip(groups, keys, values, strict=True):
+        outputs.append(attend_selected(group_queries, group_keys, group_values, selection, scale))
+    return torch.cat(outputs)
 
 
 AttentionInterface.register(IMPLEMENTATION, attend)

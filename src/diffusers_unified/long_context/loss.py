@@ -6,21 +6,36 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from .patterns import check_count
 
 _IGNORED = -100
 
 
-def chunked_lm_loss(model: Any, *, labels: Tensor, chunk_size: int = 1024, **inputs: Any) -> Tensor:
+def chunked_lm_loss(model: PreTrainedModel, *, labels: Tensor, chunk_size: int = 1024, **inputs: Any) -> Tensor:
     """The cross-entropy of `model(**inputs, labels=labels)`, with the logits of `chunk_size` tokens at a time.
 
     It has gradients, for which each chunk's logits are computed again. A router's auxiliary loss is not included.
+
+    Args:
+        model: A causal language model of transformers.
+        labels: (batch, tokens), not shifted. Tokens labelled -100 do not count.
+        chunk_size: How many tokens' logits exist at a time.
+        **inputs: The model's inputs, with `input_ids` or `inputs_embeds`.
+
+    Returns:
+        The mean loss over the tokens that count.
+
+    Example:
+        >>> chunked_lm_loss(model, input_ids=input_ids, labels=input_ids).backward()
     """
     check_count("chunk_size", chunk_size)
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
         raise ValueError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
-    tokens = next((inputs[key] for key in ("input_ids", "inputs_embeds") if inputs.get(key) is not None), None)
+    tokens = inputs.get("input_ids")
+    if tokens is None:
+        tokens = inputs.get("inputs_embeds")
     if tokens is None or tokens.shape[:2] != labels.shape:
         raise ValueError(f"`labels` has the shape {tuple(labels.shape)}. Give `input_ids` of the same shape.")
 
@@ -37,13 +52,14 @@ def chunked_lm_loss(model: Any, *, labels: Tensor, chunk_size: int = 1024, **inp
     return torch.stack(sums).sum() / counted.sum().clamp(min=1).to(sums[0].device)
 
 
-def _summed_loss(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
+def _summed_loss(model: PreTrainedModel, hidden: Tensor, targets: Tensor) -> Tensor:
     logits = _logits(model, hidden).float()
     return cross_entropy(logits, targets.to(logits.device), reduction="sum")
 
 
-def _logits(model: Any, hidden: Tensor) -> Tensor:
-    config, logits = model.config.get_text_config(), model.get_output_embeddings()(hidden)
+def _logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
+    config = model.config.get_text_config()
+    logits = model.get_output_embeddings()(hidden)
     if divisor := getattr(config, "logits_scaling", None):
         logits = logits / divisor
     if factor := getattr(config, "logit_scale", None):
@@ -54,7 +70,7 @@ def _logits(model: Any, hidden: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _check_head(model: Any, hidden: Tensor, expected: Tensor) -> None:
+def _check_head(model: PreTrainedModel, hidden: Tensor, expected: Tensor) -> None:
     """A model may do anything between its decoder and its logits. A loss that missed it would be wrong in silence."""
     head = model.get_output_embeddings()
     if head.training and any(isinstance(part, torch.nn.Dropout) and part.p for part in head.modules()):

@@ -21,10 +21,12 @@ class Row:
 class CausalMask:
     ndim = 4  # with a static cache, `generate` makes the mask ahead, and the model takes this to mean finished
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, **arguments: Any) -> None:
+        """Takes the arguments of transformers' `sdpa_mask`, and passes them on if the dense mask is needed."""
         # A static cache's offset is a tensor that the first layer will change.
-        self.arguments: dict[str, Any] = arguments | {"q_offset": int(arguments["q_offset"])}
-        self.end = self.arguments["q_offset"] + arguments["q_length"]  # a static cache has empty slots from here on
+        query_offset = int(arguments["q_offset"])
+        self.arguments = arguments | {"q_offset": query_offset}
+        self.end = query_offset + arguments["q_length"]  # a static cache has empty slots from here on
 
     @property
     def window(self) -> int | None:
@@ -38,20 +40,23 @@ class CausalMask:
 
     @cached_property
     def rows(self) -> list[Row]:
-        """Those that have a query. Read back once for all layers."""
-        first, queries, padding = (self.arguments[key] for key in ("kv_offset", "q_length", "attention_mask"))
+        """The sequences that have a query. The padding is read back from the device once for all layers."""
+        first = self.arguments["kv_offset"]
+        query_count = self.arguments["q_length"]
+        padding = self.arguments["attention_mask"]
         if padding is None:
-            return [Row(number, slice(None), slice(self.end - first)) for number in range(self.arguments["batch_size"])]
+            keys = slice(self.end - first)
+            return [Row(number, slice(None), keys) for number in range(self.arguments["batch_size"])]
         if padding.shape[1] < self.end:
             raise ValueError(
                 f"`attention_mask` covers {padding.shape[1]} tokens; expected {self.end}, those in the cache included."
             )
-        real = padding[:, first : self.end].cpu()
-        return [
-            Row(number, _places(own[-queries:], padding.device), _places(own, padding.device))
-            for number, own in enumerate(real)
-            if own[-queries:].any()
-        ]
+        rows = []
+        for number, real_keys in enumerate(padding[:, first : self.end].cpu()):
+            real_queries = real_keys[-query_count:]
+            if real_queries.any():
+                rows.append(Row(number, _indices(real_queries, padding.device), _indices(real_keys, padding.device)))
+        return rows
 
 
 def make_mask(**arguments: Any) -> CausalMask | Tensor | None:
@@ -59,19 +64,21 @@ def make_mask(**arguments: Any) -> CausalMask | Tensor | None:
     if isinstance(arguments.get("attention_mask"), CausalMask):
         return arguments["attention_mask"]
     causal = arguments["mask_function"] is causal_mask_function or arguments.get("local_size") is not None
-    decoding = arguments["q_length"] == 1 < arguments["kv_length"]
+    decoding = arguments["q_length"] == 1 and arguments["kv_length"] > 1
     if causal and arguments.get("allow_is_causal_skip", True) and not decoding:
-        return CausalMask(arguments)
+        return CausalMask(**arguments)
     return sdpa_mask(**arguments)
 
 
-def take(tokens: Tensor, row: int, places: slice | Tensor) -> Tensor:
-    """(batch, heads, tokens, size) -> (heads, the tokens at `places`, size)."""
-    return tokens[row][:, places if isinstance(places, slice) else places.to(tokens.device)]
+def take(tokens: Tensor, row: int, indices: slice | Tensor) -> Tensor:
+    """(batch, heads, tokens, size) -> (heads, the tokens at `indices`, size)."""
+    if isinstance(indices, Tensor):
+        indices = indices.to(tokens.device)
+    return tokens[row][:, indices]
 
 
-def _places(real: Tensor, device: torch.device) -> slice | Tensor:
+def _indices(real: Tensor, device: torch.device) -> slice | Tensor:
     """A slice, which costs no copy, unless there is padding in between."""
-    places = real.nonzero()[:, 0]
-    first, last = int(places[0]), int(places[-1])
-    return slice(first, last + 1) if last + 1 - first == len(places) else places.to(device)
+    indices = real.nonzero()[:, 0]
+    first, last = int(indices[0]), int(indices[-1])
+    return slice(first, last + 1) if last + 1 - first == len(indices) else indices.to(device)

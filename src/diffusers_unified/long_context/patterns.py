@@ -1,7 +1,7 @@
 """The sparse patterns. Each looks at some heads' queries and their shared keys, and selects keys."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -10,12 +10,14 @@ from torch.nn.functional import pad
 from ..layers.attention import causal_weights
 from .selection import TILE, Selection, tile_starts
 
-_FORCED_COLUMNS, _FORCED_DIAGONALS, _FEWEST_DIAGONALS = 30, 100, 50
+_FORCED_COLUMNS = 30
+_FORCED_DIAGONALS = 100
+_FEWEST_DIAGONALS = 50
 _SCORED_TILES = 256  # at a time, so that no table of scores grows with the square of the length
 _NEARLY_FULL = 0.8  # of dense attention's work: from here on, gathering keys costs more than skipping saves
 
 
-def check_count(name: str, value: Any, least: int = 1) -> None:
+def check_count(name: str, value: object, least: int = 1) -> None:
     if type(value) is not int or value < least:
         raise ValueError(f"`{name}` is {value!r}; expected a whole number of at least {least}.")
 
@@ -71,12 +73,13 @@ class VerticalSlash(Pattern):
         if _nearly_full(max(self.columns, self.diagonals), queries.shape[1], len(keys)):
             return None
         weights = causal_weights(queries[:, -TILE:], keys, scale)
-        columns = _best(weights.sum(1), max(self.columns, _FORCED_COLUMNS), _FORCED_COLUMNS)
-        diagonals = _best(_diagonal_sums(weights), max(self.diagonals, _FEWEST_DIAGONALS), _FORCED_DIAGONALS)
+        columns = _top_mask(weights.sum(1), max(self.columns, _FORCED_COLUMNS), _FORCED_COLUMNS)
+        diagonals = _top_mask(_diagonal_sums(weights), max(self.diagonals, _FEWEST_DIAGONALS), _FORCED_DIAGONALS)
         # Diagonal d gives the tile at t the keys [t - d, t - d + TILE): key t - 1 - r needs a d in (r, r + TILE].
         running = pad(diagonals, (0, TILE)).cumsum(-1)
         selection = Selection.of_lines(columns, running[:, TILE:] > running[:, :-TILE])
-        return selection.filled(selection.work(tile_starts(queries.shape[1], len(keys))) >= _NEARLY_FULL)
+        work = selection.work(tile_starts(queries.shape[1], len(keys)))
+        return selection.filled(work >= _NEARLY_FULL)
 
 
 @dataclass(frozen=True)
@@ -95,23 +98,26 @@ class BlockSparse(Pattern):
         mean_queries = pad(queries, padding).unflatten(1, (-1, TILE)).mean(2, dtype=torch.float32)
         mean_keys = keys[: starts[-1]].unflatten(0, (-1, TILE)).mean(1, dtype=torch.float32)
         numbers = torch.arange(len(mean_keys) + 1, device=keys.device)
-        own_numbers = numbers[starts.start // TILE :, None]
+        query_tile_numbers = numbers[starts.start // TILE :, None]
+        chunks = zip(mean_queries.split(_SCORED_TILES, 1), query_tile_numbers.split(_SCORED_TILES), strict=True)
         chosen = []
-        for part, own in zip(mean_queries.split(_SCORED_TILES, 1), own_numbers.split(_SCORED_TILES), strict=True):
-            scores = part @ mean_keys.T
+        for chunk_queries, chunk_numbers in chunks:
+            scores = chunk_queries @ mean_keys.T
             scores[:, :, 0] = torch.inf
-            chosen.append(scores.masked_fill_(numbers[:-1] >= own, -torch.inf).topk(self.blocks - 1).indices)
+            scores.masked_fill_(numbers[:-1] >= chunk_numbers, -torch.inf)
+            chosen.append(scores.topk(self.blocks - 1).indices)
         return Selection.of_blocks(torch.cat(chosen, dim=1), len(keys))
 
 
 PATTERNS: dict[str, type[Pattern]] = {kind.name: kind for kind in (AShape, VerticalSlash, BlockSparse, Dense)}
 
 
-def make_pattern(name: Any, budget: dict[str, Any]) -> Pattern:
+def make_pattern(name: object, budget: dict[str, int]) -> Pattern:
     if not isinstance(name, str) or name not in PATTERNS:
         raise ValueError(f"{name!r} is not a pattern; expected one of {', '.join(map(repr, PATTERNS))}.")
     known = [option.name for option in fields(PATTERNS[name])]
-    if unknown := [key for key in budget if key not in known]:
+    unknown = [key for key in budget if key not in known]
+    if unknown:
         raise ValueError(f"{name!r} has no option {unknown[0]!r}. Its options: {', '.join(known) or 'none'}.")
     return PATTERNS[name](**budget)
 
@@ -129,11 +135,13 @@ def _diagonal_sums(weights: Tensor) -> Tensor:
     # With each row read one key later than the one above, diagonals are columns. What a row lacks at its start comes
     # from the end of the row above, which is that query's future and so zero. The first row has none above it.
     skewed = weights.as_strided((heads, rows - 1, keys), (rows * keys, keys + 1, 1), keys + 2 - rows)
-    return (skewed.sum(1) + pad(weights[:, 0], (rows - 1, 1 - rows))).flip(-1)
+    first_row = pad(weights[:, 0], (rows - 1, 1 - rows))
+    return (skewed.sum(1) + first_row).flip(-1)
 
 
-def _best(scores: Tensor, count: int, forced: int) -> Tensor:
+def _top_mask(scores: Tensor, count: int, forced: int) -> Tensor:
     """Marks `count` in each row: the first `forced`, and then the highest."""
     count = min(count, scores.shape[1])
     scores[:, : min(forced, count)] = torch.inf
-    return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, scores.topk(count, sorted=False).indices, True)
+    highest = scores.topk(count, sorted=False).indices
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, highest, True)

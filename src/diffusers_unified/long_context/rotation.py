@@ -1,19 +1,27 @@
 """A transformers model's rotary embedding, at positions of our choosing."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 # Models in which every layer rotates alike and nothing else reads positions. True: neighbouring channels are a pair.
-INTERLEAVED = dict.fromkeys(("glm", "glm4"), True) | dict.fromkeys(
-    (
-        *("llama", "mistral", "mixtral", "phi3", "glm4_moe"),
-        *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "granite", "granitemoe", "granitemoeshared"),
-    ),
-    False,
-)
+INTERLEAVED = {
+    "glm": True,
+    "glm4": True,
+    "glm4_moe": False,
+    "granite": False,
+    "granitemoe": False,
+    "granitemoeshared": False,
+    "llama": False,
+    "mistral": False,
+    "mixtral": False,
+    "phi3": False,
+    "qwen2": False,
+    "qwen2_moe": False,
+    "qwen3": False,
+    "qwen3_moe": False,
+}
 
 
 @dataclass(frozen=True)
@@ -22,18 +30,23 @@ class Rotation:
     interleaved: bool
     span: int  # no key is this far from its query, or further
     size: int  # positions are below this
-    _tables: dict[Any, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    _tables: dict[tuple[torch.device, torch.dtype], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def __call__(self, heads: Tensor, positions: int | slice | Tensor) -> Tensor:
         """Rotate (heads, tokens, head size). Channels past the rotary ones stay as they are."""
-        cos, signed_sin = (table[positions] for table in self._table(heads.device, heads.dtype))
+        cos_table, sin_table = self._table(heads.device, heads.dtype)
+        cos = cos_table[positions]
+        signed_sin = sin_table[positions]
         width = cos.shape[-1]
-        turning = heads[..., :width]
-        partners = (
-            turning.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if self.interleaved else turning.roll(width // 2, -1)
-        )
-        turned = (turning * cos).addcmul_(partners, signed_sin)
-        return turned if width == heads.shape[-1] else torch.cat([turned, heads[..., width:]], dim=-1)
+        rotary = heads[..., :width]
+        if self.interleaved:
+            partners = rotary.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        else:
+            partners = rotary.roll(width // 2, -1)
+        rotated = (rotary * cos).addcmul_(partners, signed_sin)
+        if width == heads.shape[-1]:
+            return rotated
+        return torch.cat([rotated, heads[..., width:]], dim=-1)
 
     def _table(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         if (device, dtype) not in self._tables:

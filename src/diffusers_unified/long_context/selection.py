@@ -10,7 +10,7 @@ TILE = 64  # tiles start at multiples of this, counted from the sequence's first
 
 
 def tile_starts(query_count: int, key_count: int) -> range:
-    """Of the tiles that hold the last `query_count` tokens."""
+    """The first positions of the tiles that hold the last `query_count` tokens."""
     return range((key_count - query_count) // TILE * TILE, key_count, TILE)
 
 
@@ -37,9 +37,11 @@ class Selection:
 
     def counts(self, starts: range) -> Tensor:
         """(3, heads, tiles): how many columns, keys behind and keys in blocks lie before each tile."""
-        at = torch.arange(starts.start, starts.stop, TILE, device=self.columns.device)
-        columns, behind = (pad(kept.cumsum(-1), (1, 0))[:, at] for kept in (self.columns, self.behind))
-        return torch.stack([columns, behind, at.clamp(max=self.blocks.shape[2] * TILE).expand_as(columns)])
+        positions = torch.arange(starts.start, starts.stop, TILE, device=self.columns.device)
+        columns = pad(self.columns.cumsum(-1), (1, 0))[:, positions]
+        behind = pad(self.behind.cumsum(-1), (1, 0))[:, positions]
+        in_blocks = positions.clamp(max=self.blocks.shape[2] * TILE).expand_as(columns)
+        return torch.stack([columns, behind, in_blocks])
 
     def work(self, starts: range) -> Tensor:
         """(heads,): the keys that a kernel visits, as a share of those that dense attention does."""
@@ -53,12 +55,15 @@ class Selection:
     def mask(self, rows: Tensor, starts: range) -> Tensor:
         """(heads, rows, keys) booleans for the queries at the positions `rows`, which should be few."""
         heads, key_count = self.columns.shape
-        rows, keys = rows[:, None], torch.arange(key_count, device=rows.device)
+        rows = rows[:, None]
+        keys = torch.arange(key_count, device=rows.device)
         distance = rows // TILE * TILE - 1 - keys
         kept = self.behind[:, distance.clamp(min=0)] | (distance < 0)
         if self.blocks.shape[2]:
             chosen = kept.new_zeros(heads, len(rows), -(-key_count // TILE))
-            kept |= chosen.scatter_(2, self.blocks[:, (rows[:, 0] - starts.start) // TILE], True)[:, :, keys // TILE]
+            row_tiles = (rows[:, 0] - starts.start) // TILE
+            chosen.scatter_(2, self.blocks[:, row_tiles], True)
+            kept |= chosen[:, :, keys // TILE]
         if self.window is not None:
             kept &= rows - keys < self.window
         return (kept | self.columns[:, None]) & (keys <= rows)

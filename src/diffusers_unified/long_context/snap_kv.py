@@ -1,11 +1,11 @@
 """SnapKV: after a prompt, keep the keys to which its end attends."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool1d
+from transformers import PreTrainedModel
 
 from ..layers.attention import attend_causally, causal_weights
 from .cache import AttendingCache, Context, Memory, extended
@@ -25,16 +25,22 @@ class _Budget:
 class SnapKVCache(AttendingCache):
     """Cuts a prompt down to `capacity` tokens for each KV head: the last `window`, and those that they attend most.
 
-    The question must be within the window. Scores are smoothed over `kernel_size` neighbours.
+    Args:
+        model: The causal language model that the cache will be used with.
+        capacity: How many of the prompt's tokens each KV head keeps.
+        window: How many of the last tokens choose the others. The question must be among them.
+        kernel_size: Scores are smoothed over this odd number of neighbours.
+        prompt_length: The first prompt's length, with padding. Each layer is then cut as soon as it has read that
+            many tokens, and the whole cache never exists at once. Without it, the cache is cut at the first step of
+            one token, as it cannot tell the last chunk of a prompt from the others.
 
-    A cache cannot tell the last chunk of a prompt from the others, so it is cut at the first step of one token. Given
-    the first prompt's `prompt_length`, with padding, each layer is cut as soon as it has read that many, and the whole
-    cache never exists at once.
+    Example:
+        >>> model.generate(input_ids, past_key_values=SnapKVCache(model, capacity=1024))
     """
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         *,
         capacity: int = 4096,
         window: int = 64,
@@ -52,52 +58,58 @@ class SnapKVCache(AttendingCache):
         self._budget = _Budget(capacity, window, kernel_size, prompt_length)
 
     def _new_memory(self) -> Memory:
-        return _Snapshot(self._budget, awaited=self._budget.prompt_length)
+        return _PrunedMemory(self._budget, prompt_end=self._budget.prompt_length)
 
 
 @dataclass
-class _Snapshot(Memory):
+class _PrunedMemory(Memory):
     budget: _Budget
-    awaited: int | None  # the length at which the prompt that is being read will end
+    prompt_end: int | None  # the length at which the prompt that is being read will end
     keys: Tensor | None = None
     values: Tensor | None = None
     last_queries: Tensor | None = None
     in_prompt: bool = False
-    whole: bool = True
+    is_pruned: bool = False
 
     def attend(self, context: Context, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        if self.awaited is None and self.in_prompt and queries.shape[1] == 1:
-            self._cut(context.scale)
+        if self.prompt_end is None and self.in_prompt and queries.shape[1] == 1:
+            self._prune(context.scale)
         self.in_prompt |= queries.shape[1] > 1
         window = self.budget.window
-        self.keys, self.values = extended(self.keys, keys), extended(self.values, values)
+        self.keys = extended(self.keys, keys)
+        self.values = extended(self.values, values)
         self.last_queries = extended(self.last_queries, queries[:, -window:])[:, -window:].clone()
-        if self.whole:
+        if not self.is_pruned:
             output = context.causal(queries, self.keys, self.values)
         else:  # a sparse pattern's distances mean nothing among the keys that are left
             output = attend_causally(queries, self.keys, self.values, context.scale)
-        if self.awaited is not None and context.end >= self.awaited:
-            self._cut(context.scale)
+        if self.prompt_end is not None and context.end >= self.prompt_end:
+            self._prune(context.scale)
         return output
 
-    def _cut(self, scale: float) -> None:
-        self.awaited, self.in_prompt = None, False
-        keys, values, budget = self.keys, self.values, self.budget
-        assert keys is not None and values is not None and self.last_queries is not None
-        if (length := keys.shape[1]) <= budget.capacity:
+    def _prune(self, scale: float) -> None:
+        self.prompt_end = None
+        self.in_prompt = False
+        assert self.keys is not None and self.values is not None and self.last_queries is not None
+        budget = self.budget
+        kv_heads, length, _ = self.keys.shape
+        if length <= budget.capacity:
             return
-        groups = zip(self.last_queries.unflatten(0, (len(keys), -1)), keys, strict=True)
-        votes = torch.stack([_votes(*group, scale) for group in groups])
+        groups = zip(self.last_queries.unflatten(0, (kv_heads, -1)), self.keys, strict=True)
+        votes = torch.stack([_votes(queries, keys, scale) for queries, keys in groups])
         votes = avg_pool1d(votes, budget.kernel_size, stride=1, padding=budget.kernel_size // 2)
-        window = torch.arange(length - budget.window, length, device=keys.device).expand(len(keys), -1)
-        kept = torch.cat([votes.topk(budget.capacity - budget.window).indices.sort().values, window], dim=1)
-        self.keys, self.values = (part.take_along_dim(kept[:, :, None], dim=1) for part in (keys, values))
-        self.whole = False
+        most_attended = votes.topk(budget.capacity - budget.window).indices.sort().values
+        window = torch.arange(length - budget.window, length, device=self.keys.device).expand(kv_heads, -1)
+        kept = torch.cat([most_attended, window], dim=1)[:, :, None]
+        self.keys = self.keys.take_along_dim(kept, dim=1)
+        self.values = self.values.take_along_dim(kept, dim=1)
+        self.is_pruned = True
 
 
 def _votes(queries: Tensor, keys: Tensor, scale: float) -> Tensor:
     """The attention that each key before the last `queries` gets from them."""
-    end = before = len(keys) - queries.shape[1]
+    before = len(keys) - queries.shape[1]
+    end = before
     votes = keys.new_zeros(before, dtype=torch.float32)
     for rows in queries.split(_ROWS, dim=1):
         end += rows.shape[1]

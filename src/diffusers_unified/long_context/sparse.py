@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from ..layers.attention import attend_causally
 from ..layers.kernel_choice import Candidate, Choice, Operation, Trial, choose, triton_obstacle
@@ -39,20 +39,25 @@ class SparsePrefill:
         return query_count > TILE and key_count >= self.min_length
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None) -> Tensor:
-        """A `CausalAttention`."""
+        """Attend as a `CausalAttention` does, with each head's pattern."""
         heads, query_count, size = queries.shape
         if not self.applies(query_count, keys.shape[1]) or needs_gradients(queries, keys, values):
             return attend_causally(queries, keys, values, scale)
-        patterns, scale = self._patterns(layer, heads), size**-0.5 if scale is None else scale
-        group = heads // len(keys)
+        patterns = self._patterns(layer, heads)
+        if scale is None:
+            scale = size**-0.5
+        group_size = heads // len(keys)
         output = values.new_empty(query_count, heads, values.shape[2]).transpose(0, 1)  # as the next layer wants it
-        for (kv_head, pattern), run in groupby(range(heads), key=lambda head: (head // group, patterns[head])):
+        # Neighbouring heads with the same KV head and pattern run together.
+        for (kv_head, pattern), run in groupby(range(heads), key=lambda head: (head // group_size, patterns[head])):
             numbers = list(run)
-            own = slice(numbers[0], numbers[-1] + 1)
-            if (selection := pattern.select(queries[own], keys[kv_head], scale)) is None:
-                output[own] = attend_causally(queries[own], keys[kv_head, None], values[kv_head, None], scale)
+            run_heads = slice(numbers[0], numbers[-1] + 1)
+            run_queries = queries[run_heads]
+            selection = pattern.select(run_queries, keys[kv_head], scale)
+            if selection is None:
+                output[run_heads] = attend_causally(run_queries, keys[kv_head, None], values[kv_head, None], scale)
             else:
-                output[own] = attend_selected(queries[own], keys[kv_head], values[kv_head], selection, scale)
+                output[run_heads] = attend_selected(run_queries, keys[kv_head], values[kv_head], selection, scale)
         return output
 
     def _patterns(self, layer: int, heads: int) -> Sequence[Pattern]:
@@ -66,14 +71,20 @@ class SparsePrefill:
 
 
 def choose_prefill(
-    config: Any, /, pattern: Any = "vertical-slash", min_length: int = MIN_LENGTH, dense_layers: int = 0, **budget: int
+    config: PreTrainedConfig,
+    /,
+    pattern: object = "vertical-slash",
+    min_length: int = MIN_LENGTH,
+    dense_layers: int = 0,
+    **budget: int,
 ) -> SparsePrefill:
-    """From the arguments of `enable_sparse_attention`."""
+    """Build the prefill from the arguments of `enable_sparse_attention`."""
     check_count("dense_layers", dense_layers, least=0)
     if not isinstance(pattern, str | os.PathLike):
         raise ValueError(f"`pattern` is a {type(pattern).__name__}; expected a pattern's name or the path of a file.")
     if pattern in PATTERNS:
-        layers = [[make_pattern(pattern, budget)] * config.num_attention_heads] * config.num_hidden_layers
+        head_patterns = [make_pattern(pattern, budget)] * config.num_attention_heads
+        layers = [head_patterns] * config.num_hidden_layers
     else:
         layers = read_patterns(Path(pattern).expanduser(), config)
         if budget:
@@ -119,9 +130,11 @@ def _triton(queries: Tensor, keys: Tensor, values: Tensor, selection: Selection,
 
 
 def _make_trial(device: torch.device, dtype: torch.dtype, large: bool) -> Trial[Kernel]:
-    heads, tokens = 4, 4096 if large else 256
+    heads = 4
+    tokens = 4096 if large else 256
     generator = torch.Generator(device).manual_seed(0)
     states = torch.randn(heads + 2, tokens, _LARGEST_HEAD, generator=generator, dtype=dtype, device=device)
-    queries, keys, values = states[:heads], states[-2], states[-1]
+    queries = states[:heads]
+    keys, values = states[heads:]
     selection = AShape(sink=TILE, window=tokens // 4).selection(heads, keys)
     return lambda kernel: kernel(queries, keys, values, selection, _LARGEST_HEAD**-0.5)

@@ -1,12 +1,12 @@
 """StreamingLLM: the first tokens and a window, at bounded positions."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from .bounded import ROWS, BoundedCache, attend_far_and_near, hide_future, scores
+from .bounded import ROWS, BoundedCache, attend_far_and_near, hide_future, scores, split_steps
 from .cache import Context, Memory, extended
 from .patterns import check_count
 
@@ -16,50 +16,71 @@ class StreamingLLMCache(BoundedCache):
 
     No query is further than `sink + window - 1` positions from a key. Memory is flat, and what has left the window is
     forgotten.
+
+    Args:
+        model: The causal language model that the cache will be used with.
+        sink: How many of the first tokens are always kept.
+        window: How many of the latest tokens a query sees, itself included.
+
+    Example:
+        >>> model.generate(input_ids, past_key_values=StreamingLLMCache(model, window=1024))
     """
 
-    def __init__(self, model: Any, *, sink: int = 128, window: int = 3968) -> None:
+    def __init__(self, model: PreTrainedModel, *, sink: int = 128, window: int = 3968) -> None:
         check_count("sink", sink, least=0)
         check_count("window", window)
         super().__init__(model, span=sink + window)
-        self._sink, self._window = sink, window
+        self._sink = sink
+        self._window = window
 
     def _new_memory(self) -> Memory:
-        return _Stream(self._sink, self._window)
+        return _SinkAndWindow(self._sink, self._window)
 
 
 @dataclass
-class _Stream(Memory):
+class _SinkAndWindow(Memory):
     sink: int
     window: int
     seen: int = 0
-    first: Tensor | None = None  # (keys and values, kv heads, tokens, head size)
-    last: Tensor | None = None
+    sink_kv: Tensor | None = None  # (keys and values, kv heads, tokens, head size)
+    window_kv: Tensor | None = None
 
     def attend(self, context: Context, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        steps = zip(*(part.split(ROWS, dim=1) for part in (queries, keys, values)), strict=True)
-        return torch.cat([self._step(context, own * context.scale, torch.stack(new)) for own, *new in steps], dim=1)
+        outputs = []
+        for step_queries, new_kv in split_steps(queries, keys, values, ROWS):
+            outputs.append(self._step(context, step_queries * context.scale, new_kv))
+        return torch.cat(outputs, dim=1)
 
-    def _step(self, context: Context, queries: Tensor, new: Tensor) -> Tensor:
-        rotate, rows = context.rotation, queries.shape[1]
+    def _step(self, context: Context, queries: Tensor, new_kv: Tensor) -> Tensor:
+        rotate = context.rotation
         assert rotate is not None
-        room = max(0, self.sink - self.seen)
-        first = self.first = extended(self.first, new[:, :, :room])
-        earlier = None if self.last is None else self.last[:, :, max(0, self.last.shape[2] - self.window + 1) :]
-        last = self.last = extended(earlier, new[:, :, room:])
+        rows = queries.shape[1]
+        sink_room = max(0, self.sink - self.seen)
+        self.sink_kv = extended(self.sink_kv, new_kv[:, :, :sink_room])
+        still_visible = None
+        if self.window_kv is not None:
+            start = max(0, self.window_kv.shape[2] - self.window + 1)
+            still_visible = self.window_kv[:, :, start:]
+        self.window_kv = extended(still_visible, new_kv[:, :, sink_room:])
         positions = torch.arange(self.seen, self.seen + rows, device=queries.device)
         self.seen += rows
 
         far_queries = rotate(queries, positions.clamp(max=self.sink + self.window - 1))
-        far = scores(far_queries, rotate(first[0], slice(first.shape[2])))
-        if room:
-            far.masked_fill_(torch.arange(far.shape[2], device=far.device) > positions[:, None], -torch.inf)
+        far_keys = rotate(self.sink_kv[0], slice(self.sink_kv.shape[2]))
+        far = scores(far_queries, far_keys)
+        if sink_room:
+            future = torch.arange(far.shape[2], device=far.device) > positions[:, None]
+            far.masked_fill_(future, -torch.inf)
 
         # Only distances matter, so the window's positions start again from zero.
-        count = last.shape[2]
+        count = self.window_kv.shape[2]
         end = max(count, rows)
-        near = hide_future(scores(rotate(queries, slice(end - rows, end)), rotate(last[0], slice(end - count, end))))
-        if (surplus := count - self.window) > 0:  # the later queries have lost the first keys
-            lost = torch.ones(rows, surplus, dtype=torch.bool, device=near.device).tril_(surplus - rows)
-            near[:, :, :surplus].masked_fill_(lost, -torch.inf)
-        return attend_far_and_near(far, first[1], near, last[1])[0]
+        near_queries = rotate(queries, slice(end - rows, end))
+        near_keys = rotate(self.window_kv[0], slice(end - count, end))
+        near = hide_future(scores(near_queries, near_keys))
+        surplus = count - self.window
+        if surplus > 0:  # the first keys are outside the window of the later queries
+            outside = torch.ones(rows, surplus, dtype=torch.bool, device=near.device).tril_(surplus - rows)
+            near[:, :, :surplus].masked_fill_(outside, -torch.inf)
+        output, _ = attend_far_and_near(far, self.sink_kv[1], near, self.window_kv[1])
+        return output

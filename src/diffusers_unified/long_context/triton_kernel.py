@@ -38,17 +38,19 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, selection: Selection, 
 
 
 @triton.jit
-def _absorb(state, queries, keys, values, index, listed, visible, scale, SIZE, PADDED_SIZE):  # type: ignore[no-untyped-def]
+def _accumulate(state, queries, keys, values, index, listed, visible, scale, SIZE, PADDED_SIZE):  # type: ignore[no-untyped-def]
     """Add the keys at `index` to the running softmax. Only the `listed` are read, and the `visible` count."""
     highest, total, output = state
     channels = tl.arange(0, PADDED_SIZE)[None, :]
-    places, present = index[:, None] * SIZE + channels, listed[:, None] & (channels < SIZE)
-    scores = tl.dot(queries, tl.trans(tl.load(keys + places, present, 0.0)), input_precision="ieee")
+    offsets = index[:, None] * SIZE + channels
+    present = listed[:, None] & (channels < SIZE)
+    scores = tl.dot(queries, tl.trans(tl.load(keys + offsets, present, 0.0)), input_precision="ieee")
     scores = tl.where(visible, scores * scale, float("-inf"))
     new_highest = tl.maximum(highest, tl.max(scores, 1))
-    weights, decay = tl.exp2(scores - new_highest[:, None]), tl.exp2(highest - new_highest)
-    read = tl.load(values + places, present, 0.0)
-    output = tl.dot(weights.to(read.dtype), read, output * decay[:, None], input_precision="ieee")
+    weights = tl.exp2(scores - new_highest[:, None])
+    decay = tl.exp2(highest - new_highest)
+    tile_values = tl.load(values + offsets, present, 0.0)
+    output = tl.dot(weights.to(tile_values.dtype), tile_values, output * decay[:, None], input_precision="ieee")
     return new_highest, total * decay + tl.sum(weights, 1), output
 
 
@@ -59,16 +61,23 @@ def attend_tile(  # type: ignore[no-untyped-def]
     scale, query_count, key_count, block_count, window,
     SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    tiles, heads = tl.num_programs(0), tl.num_programs(1)
-    tile, head = tiles - 1 - tl.program_id(0), tl.program_id(1)  # the longest first
-    past, within, channels = key_count - query_count, tl.arange(0, TILE), tl.arange(0, PADDED_SIZE)[None, :]
+    tiles = tl.num_programs(0)
+    heads = tl.num_programs(1)
+    tile = tiles - 1 - tl.program_id(0)  # the longest first
+    head = tl.program_id(1)
+    past = key_count - query_count
+    within = tl.arange(0, TILE)
+    channels = tl.arange(0, PADDED_SIZE)[None, :]
     start = (past // TILE + tile) * TILE
     rows = start + within
-    places = (head.to(tl.int64) * query_count + rows[:, None] - past) * SIZE + channels
+    offsets = (head.to(tl.int64) * query_count + rows[:, None] - past) * SIZE + channels
     present = (rows[:, None] >= past) & (rows[:, None] < key_count) & (channels < SIZE)
-    tile_queries = tl.load(queries + places, present, 0.0)
-    is_column, columns, behind = is_column + head * key_count, columns + head * key_count, behind + head * key_count
-    counts, blocks = counts + head * tiles + tile, blocks + (head * tiles + tile) * block_count
+    tile_queries = tl.load(queries + offsets, present, 0.0)
+    is_column = is_column + head * key_count
+    columns = columns + head * key_count
+    behind = behind + head * key_count
+    counts = counts + head * tiles + tile
+    blocks = blocks + (head * tiles + tile) * block_count
 
     # The tile's own keys come first: each row sees one, so that its highest score is finite from then on.
     state = (
@@ -79,13 +88,13 @@ def attend_tile(  # type: ignore[no-untyped-def]
     listed = rows < key_count
     distance = within[:, None] - within[None, :]
     visible = (distance >= 0) & ((distance < window) | (tl.load(is_column + rows, listed, 0) != 0)[None, :])
-    state = _absorb(state, tile_queries, keys, values, rows, listed, visible, scale, SIZE, PADDED_SIZE)
+    state = _accumulate(state, tile_queries, keys, values, rows, listed, visible, scale, SIZE, PADDED_SIZE)
 
     count = tl.load(counts)
     for first in range(0, count, TILE):
         listed = first + within < count
         index = tl.load(columns + first + within, listed, 0)
-        state = _absorb(state, tile_queries, keys, values, index, listed, listed[None, :], scale, SIZE, PADDED_SIZE)
+        state = _accumulate(state, tile_queries, keys, values, index, listed, listed[None, :], scale, SIZE, PADDED_SIZE)
 
     count = tl.load(counts + heads * tiles)
     for first in range(0, count, TILE):
@@ -93,12 +102,12 @@ def attend_tile(  # type: ignore[no-untyped-def]
         index = start - 1 - tl.load(behind + first + within, listed, 0)
         listed = listed & (tl.load(is_column + index, listed, 1) == 0)
         visible = listed[None, :] & (rows[:, None] - index[None, :] < window)
-        state = _absorb(state, tile_queries, keys, values, index, listed, visible, scale, SIZE, PADDED_SIZE)
+        state = _accumulate(state, tile_queries, keys, values, index, listed, visible, scale, SIZE, PADDED_SIZE)
 
     for number in range(0, tl.load(counts + 2 * heads * tiles) // TILE):
         index = tl.load(blocks + number) * TILE + within
         listed = index < start
-        state = _absorb(state, tile_queries, keys, values, index, listed, listed[None, :], scale, SIZE, PADDED_SIZE)
+        state = _accumulate(state, tile_queries, keys, values, index, listed, listed[None, :], scale, SIZE, PADDED_SIZE)
 
     _, total, summed = state
-    tl.store(output + places, (summed / total[:, None]).to(output.dtype.element_ty), present)
+    tl.store(output + offsets, (summed / total[:, None]).to(output.dtype.element_ty), present)

@@ -1,15 +1,28 @@
 """The entry point that vLLM calls in each of its processes, and sparse prefill over its paged cache."""
 
 import json
+import math
 import os
 from itertools import pairwise
-from typing import Any
+from typing import Protocol
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from .sparse import SparsePrefill, choose_prefill
 
 VARIABLE = "DIFFUSERS_UNIFIED_SPARSE_ATTENTION"
+
+
+class PagedBatch(Protocol):
+    """What is read of vLLM's attention metadata for one step."""
+
+    causal: bool
+    max_query_len: int
+    max_seq_len: int
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
 
 
 def register() -> None:
@@ -26,17 +39,18 @@ def register() -> None:
     register_backend(AttentionBackendEnum.CPU_ATTN, f"{__package__}.vllm_backend.SparseBackend")
 
 
-def read_choice(config: Any) -> SparsePrefill:
+def read_choice(config: PreTrainedConfig) -> SparsePrefill:
     """The variable holds a pattern's name, a file's path, or the arguments of `enable_sparse_attention` as JSON."""
     choice = os.environ[VARIABLE].strip()
     try:
-        return choose_prefill(config, **json.loads(choice) if choice.startswith("{") else {"pattern": choice})
+        options = json.loads(choice) if choice.startswith("{") else {"pattern": choice}
+        return choose_prefill(config, **options)
     except ValueError as error:
         raise ValueError(f"{VARIABLE}: {error}") from None
 
 
 def attend_paged(
-    prefill: SparsePrefill, layer: int, scale: float, queries: Tensor, cache: Tensor, batch: Any, output: Tensor
+    prefill: SparsePrefill, layer: int, scale: float, queries: Tensor, cache: Tensor, batch: PagedBatch, output: Tensor
 ) -> None:
     """`queries` and `output` are (tokens of all requests, heads, size). `cache` already holds the new tokens.
 
@@ -44,10 +58,14 @@ def attend_paged(
     """
     _, kv_heads, page_size, _ = cache.shape
     halves = cache.view(len(cache), kv_heads, 2, -1)
-    requests = zip(pairwise(batch.query_start_loc.tolist()), batch.seq_lens.tolist(), batch.block_table, strict=False)
-    for (start, end), length, table in requests:
-        if start < end:
-            keys, values = halves[table[: -(-length // page_size)]].permute(2, 1, 0, 3)
-            keys, values = keys.unflatten(2, (-1, page_size)).mT, values.unflatten(2, (page_size, -1))
-            keys, values = (part.flatten(1, 2)[:, :length] for part in (keys, values))
-            output[start:end] = prefill(layer, queries[start:end].transpose(0, 1), keys, values, scale).transpose(0, 1)
+    query_ranges = pairwise(batch.query_start_loc.tolist())
+    requests = zip(query_ranges, batch.seq_lens.tolist(), batch.block_table, strict=False)
+    for (start, end), length, page_table in requests:
+        if start >= end:
+            continue
+        page_count = math.ceil(length / page_size)
+        keys, values = halves[page_table[:page_count]].permute(2, 1, 0, 3)
+        keys = keys.unflatten(2, (-1, page_size)).mT.flatten(1, 2)[:, :length]
+        values = values.unflatten(2, (page_size, -1)).flatten(1, 2)[:, :length]
+        request_queries = queries[start:end].transpose(0, 1)
+        output[start:end] = prefill(layer, request_queries, keys, values, scale).transpose(0, 1)
