@@ -15,22 +15,22 @@ MAX_HEADS = 2**10
 
 class CheckedConfig(PreTrainedConfig):
     @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], **options: Any) -> Any:
-        """Only our own keys: transformers acts on many others, such as a `num_labels` that it counts up to."""
+    def from_dict(cls, config_dict: dict[str, object], **options: Any) -> Any:
+        """Read only our keys: transformers acts on many others, such as a `num_labels` that it counts up to."""
         stored = Settings(config_dict, "The transformer's config.json")
-        own = {name: config_dict[name] for name in cls._own_types() if name in stored}
-        cls.checked(stored.origin, **own)
+        values = {name: config_dict[name] for name in cls._declared_types() if name in stored}
+        cls.checked(stored.origin, **values)
         if "dtype" in stored or "torch_dtype" in stored:
-            own["dtype"] = stored.dtype()
+            values["dtype"] = stored.dtype()
         if "quantization_config" in stored:
-            own["quantization_config"] = stored.get("quantization_config", dict)
-        return super().from_dict(own, **options)
+            values["quantization_config"] = stored.get("quantization_config", dict)
+        return super().from_dict(values, **options)
 
     @classmethod
-    def checked(cls, origin: str, **values: Any) -> Self:
+    def checked(cls, origin: str, **values: object) -> Self:
         defaults = {field.name: field.default for field in fields(cls)}
         settings = Settings({**defaults, **values}, origin)
-        for name, kind in cls._own_types().items():
+        for name, kind in cls._declared_types().items():
             settings.check_type(name, kind)
             if kind is int:
                 most = 2**30 if name == "max_position_embeddings" else MAX_WIDTH
@@ -44,7 +44,7 @@ class CheckedConfig(PreTrainedConfig):
         return cls(**values)
 
     @classmethod
-    def _own_types(cls) -> dict[str, Any]:
+    def _declared_types(cls) -> dict[str, object]:
         inherited = {field.name for field in fields(PreTrainedConfig)}
         return {field.name: field.type for field in fields(cls) if field.name not in inherited}
 

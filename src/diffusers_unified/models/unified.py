@@ -47,7 +47,7 @@ class UnifiedModel(CheckedLoading, PreTrainedModel):
         raise NotImplementedError
 
     def grid_offsets(self, rows: int, columns: int) -> Tensor:
-        """(rows * columns, axes) on the CPU: a picture's positions, relative to the `position` where it starts."""
+        """(rows * columns, axes) on the CPU: an image's positions, relative to the `position` where it starts."""
         raise NotImplementedError
 
     @apply_forward_hook

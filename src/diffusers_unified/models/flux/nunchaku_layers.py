@@ -1,4 +1,4 @@
-"""Linear layers that keep their weights as a Nunchaku file has them, and unpack them for each product.
+"""Linear layers that keep their weights as a Nunchaku file has them, and unpack them for each matmul.
 
 The file's order is that of tensor-core tiles. Each function below names the axes of the stored order, and permutes
 them into (outputs, inputs). Outputs come in tiles of 128 that lie one after another, so a fused layer can be cut apart.
@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from ...layers.matmul import linear
 
 TILE = 128
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)  # by fp4 code
 
 
 def _nibbles(packed: Tensor) -> Tensor:
-    """The low one first. Those of int8 are signed, and those of uint8 are not."""
+    """Split bytes into 4-bit values, the low one first. Those of int8 are signed, and those of uint8 are not."""
     return torch.stack([packed << 4 >> 4, packed >> 4], dim=-1).flatten(-2)
 
 
@@ -39,8 +39,9 @@ def _untile_fp8_scales(packed: Tensor) -> Tensor:
 def _untile_low_rank(packed: Tensor, down: bool) -> Tensor:
     """(channels, rank) -> the weight of a linear layer."""
     # (16 channels, 16 of the rank, 1 row, 2 columns, 8 rows, 8 columns, 1 column)
-    tiles, rows = packed.view(len(packed) // 16, -1, 8, 4, 2, 2, 2), int(down)
-    return tiles.permute(rows, 4, 2, 1 - rows, 5, 3, 6).reshape(packed.shape[rows], -1)
+    tiles = packed.view(len(packed) // 16, -1, 8, 4, 2, 2, 2)
+    row_axis, column_axis = (1, 0) if down else (0, 1)
+    return tiles.permute(row_axis, 4, 2, column_axis, 5, 3, 6).reshape(packed.shape[row_axis], -1)
 
 
 class _Packed(nn.Linear):
@@ -48,7 +49,8 @@ class _Packed(nn.Linear):
 
     def __init__(self, in_features: int, out_features: int) -> None:
         nn.Module.__init__(self)
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features = in_features
+        self.out_features = out_features
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
@@ -57,7 +59,7 @@ class _Packed(nn.Linear):
 class NunchakuLinear(_Packed):
     """SVDQuant: y = ((x + shift) / smooth) R^T + x down^T up^T + bias. `down` already undoes the smoothing.
 
-    With several `parts` it is the sum of such layers, each on its stretch of the inputs. A part is the suffix of its
+    With several `parts` it is the sum of such layers, each on its slice of the inputs. A part is the suffix of its
     parameters' names, its width and its shift.
     """
 
@@ -67,15 +69,21 @@ class NunchakuLinear(_Packed):
 
     def unpack(self, part: str = "") -> dict[str, Tensor]:
         """The terms of the formula, in plain order."""
-        packed, scales, smooth = (getattr(self, name + part) for name in ("weight", "scales", "smooth"))
+        packed = getattr(self, "weight" + part)
+        scales = getattr(self, "scales" + part)
+        smooth = getattr(self, "smooth" + part)
         if scales.dtype == torch.uint8:
-            table = smooth.new_tensor([*_E2M1, *(-value for value in _E2M1)])
-            values, scales = table[_untile_codes(packed.view(torch.uint8)).int()], _untile_fp8_scales(scales)
+            table = smooth.new_tensor(_E2M1)
+            values = table[_untile_codes(packed.view(torch.uint8)).int()]
+            scales = _untile_fp8_scales(scales)
         else:
-            values, scales = _untile_codes(packed).to(smooth.dtype), _untile_scales(scales)
-        if (channel_scales := getattr(self, "channel_scales" + part, None)) is not None:
+            values = _untile_codes(packed).to(smooth.dtype)
+            scales = _untile_scales(scales)
+        channel_scales = getattr(self, "channel_scales" + part, None)
+        if channel_scales is not None:
             scales = scales * _untile_scales(channel_scales)[:, None]
-        if (tensor_scale := getattr(self, "tensor_scale" + part, None)) is not None:
+        tensor_scale = getattr(self, "tensor_scale" + part, None)
+        if tensor_scale is not None:
             scales = scales * tensor_scale
         return {
             "residual": values.view(*scales.shape, -1).mul_(scales.to(smooth.dtype)[..., None]).flatten(1),
@@ -87,11 +95,14 @@ class NunchakuLinear(_Packed):
 
     def forward(self, inputs: Tensor) -> Tensor:
         terms = []
-        stretches = inputs.split([width for _, width, _ in self.parts], dim=-1)
-        for (part, _, shift), own in zip(self.parts, stretches, strict=True):
+        slices = inputs.split([width for _, width, _ in self.parts], dim=-1)
+        for (part, _, shift), part_inputs in zip(self.parts, slices, strict=True):
             layer = self.unpack(part)
-            residual = linear((own + shift if shift else own) / layer["smooth"], layer["residual"])
-            terms.append(residual.add_(linear(linear(own, layer["down"]), layer["up"], layer["bias"])))
+            shifted = part_inputs + shift if shift else part_inputs
+            output = linear(shifted / layer["smooth"], layer["residual"])
+            low_rank = linear(part_inputs, layer["down"])
+            output.add_(linear(low_rank, layer["up"], layer["bias"]))
+            terms.append(output)
         return sum(terms[1:], terms[0])
 
 
@@ -102,7 +113,8 @@ class NunchakuModulation(_Packed):
     zeros: Tensor
 
     def unpack(self) -> dict[str, Tensor]:
-        outputs, chunks = self.out_features, self.out_features // self.in_features
+        outputs = self.out_features
+        chunks = outputs // self.in_features
         # (4 outputs, 64 inputs, 1 output, 32 inputs, 1 input, 8 inputs)
         codes = _nibbles(self.weight).view(outputs // 4, -1, 4, 2, 8, 4).permute(0, 2, 1, 3, 5, 4)
         weight = torch.addcmul(self.zeros.T[..., None], codes.reshape(outputs, -1, 64), self.scales.T[..., None])

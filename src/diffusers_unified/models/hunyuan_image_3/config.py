@@ -45,10 +45,13 @@ class HunyuanImage3Config(CheckedConfig):
     @classmethod
     def from_published(cls, settings: Settings) -> "HunyuanImage3Config":
         _refuse_unreleased_forms(settings)
-        layers, heads = settings.size("num_hidden_layers"), settings.size("num_attention_heads")
+        layers = settings.size("num_hidden_layers")
+        heads = settings.size("num_attention_heads")
         check_vae(settings.section("vae"))
-        check_tower(tower := settings.section("vit"))
-        check_processor(processor := settings.section("vit_processor"))
+        tower = settings.section("vit")
+        check_tower(tower)
+        processor = settings.section("vit_processor")
+        check_processor(processor)
         processor.require("patch_size", tower.size("patch_size"))
         settings.size("image_base_size", 1024, least=16, most=8192)
         return cls.checked(
@@ -77,10 +80,12 @@ class HunyuanImage3Config(CheckedConfig):
         for name in ("hidden_size", "patch_embed_hidden_dim"):
             settings.multiple(name, _NORM_GROUPS)
         layers = settings.size("num_hidden_layers")
-        sizes = (_per_layer(settings, name, layers) for name in _PER_LAYER)
-        experts, chosen, *_ = [[own] * layers if isinstance(own, int) else own[:layers] for own in sizes]
-        check_expert_count(settings, sum(experts))
-        if any(top_k > count for top_k, count in zip(chosen, experts, strict=True)):
+        sizes = {}
+        for name in _PER_LAYER:
+            size = _per_layer(settings, name, layers)
+            sizes[name] = [size] * layers if isinstance(size, int) else size[:layers]
+        check_expert_count(settings, sum(sizes["num_experts"]))
+        if any(top_k > count for top_k, count in zip(sizes["moe_topk"], sizes["num_experts"], strict=True)):
             raise settings.refusal("moe_topk", "no more than 'num_experts'")
 
 
@@ -91,8 +96,9 @@ def check_vae(settings: Settings) -> None:
         raise settings.refusal("block_out_channels", f"up to 8 multiples of {_NORM_GROUPS}")
     settings.size("layers_per_block", least=0, most=32)
     settings.size("latent_channels", most=2**10)
+    factors = [2**halvings for halvings in range(len(channels))]
     for key in ("ffactor_spatial", "ffactor_temporal"):
-        settings.require(key, *(2**halvings for halvings in range(len(channels))))
+        settings.require(key, *factors)
     settings.size("ffactor_temporal", most=settings.size("ffactor_spatial"))
     settings.size("sample_size", least=settings.size("ffactor_spatial"))
     settings.positive("scaling_factor", 1.0)
@@ -105,7 +111,8 @@ def check_tower(settings: Settings) -> None:
     settings.size("num_hidden_layers", most=MAX_LAYERS)
     settings.multiple("hidden_size", settings.size("num_attention_heads", most=MAX_HEADS))
     settings.positive("layer_norm_eps")
-    if math.isqrt(patches := settings.size("num_patches")) ** 2 != patches:
+    patches = settings.size("num_patches")
+    if math.isqrt(patches) ** 2 != patches:
         raise settings.refusal("num_patches", "a square number")
     if settings.get("hidden_act", str) not in ACT2FN:
         raise settings.refusal("hidden_act", "the name of an activation in transformers")

@@ -1,4 +1,4 @@
-"""The transformer layers. Text and picture tokens use the same weights."""
+"""The transformer layers. Text and image tokens use the same weights."""
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,8 @@ from .config import HunyuanImage3Config
 class SelfAttention(nn.Module):
     def __init__(self, config: HunyuanImage3Config) -> None:
         super().__init__()
-        self.kv_heads, self.head_dim = config.num_key_value_heads, config.head_dim
+        self.kv_heads = config.num_key_value_heads
+        self.head_dim = config.head_dim
         heads = config.num_attention_heads
         self.qkv_proj = Linear(config.hidden_size, (heads + 2 * self.kv_heads) * self.head_dim, bias=False)
         self.o_proj = Linear(heads * self.head_dim, config.hidden_size, bias=False)
@@ -33,8 +34,10 @@ class SelfAttention(nn.Module):
 class SparseMLP(nn.Module):
     def __init__(self, config: HunyuanImage3Config, layer: int) -> None:
         super().__init__()
-        width, inner_width = config.hidden_size, config.of_layer("moe_intermediate_size", layer)
-        experts, self.top_k = config.of_layer("num_experts", layer), config.of_layer("moe_topk", layer)
+        width = config.hidden_size
+        inner_width = config.of_layer("moe_intermediate_size", layer)
+        experts = config.of_layer("num_experts", layer)
+        self.top_k = config.of_layer("moe_topk", layer)
         self.gate = group(wg=Linear(width, experts, bias=False, dtype=torch.float32))
         self.shared_mlp = FusedSwiGLU(width, inner_width * config.of_layer("num_shared_expert", layer))
         self.experts = Experts(FusedSwiGLU(width, inner_width) for _ in range(experts))

@@ -33,7 +33,8 @@ class TimedResidualBlock(nn.Module):
 class LatentEmbedder(nn.Module):
     def __init__(self, config: HunyuanImage3Config) -> None:
         super().__init__()
-        width, inner = config.hidden_size, config.patch_embed_hidden_dim
+        width = config.hidden_size
+        inner = config.patch_embed_hidden_dim
         self.model = nn.ModuleList(
             [_convolution(config.latent_channels, inner), TimedResidualBlock(inner, width, width)]
         )
@@ -45,7 +46,8 @@ class LatentEmbedder(nn.Module):
 class VelocityHead(nn.Module):
     def __init__(self, config: HunyuanImage3Config) -> None:
         super().__init__()
-        width, inner = config.hidden_size, config.patch_embed_hidden_dim
+        width = config.hidden_size
+        inner = config.patch_embed_hidden_dim
         output = nn.Sequential(_norm(inner), nn.SiLU(), _convolution(inner, config.latent_channels))
         self.model = nn.ModuleList([TimedResidualBlock(width, inner, width), output])
 

@@ -1,4 +1,4 @@
-"""HunyuanImage-3.0: one mixture-of-experts transformer that writes text and predicts the flow of VAE latents."""
+"""HunyuanImage-3.0: one mixture-of-experts transformer that decodes text and predicts the flow of VAE latents."""
 
 import torch
 from diffusers.utils.accelerate_utils import apply_forward_hook
@@ -24,7 +24,7 @@ class HunyuanImage3Model(UnifiedModel):
     """Modules have the publisher's names, so its checkpoints and adapters load as they are.
 
     A position is (y, x). The token at index i has (i, i), unless it is in a grid. `sigma` is (1,) or (n,), from 1 for
-    noise to 0 for the picture.
+    noise to 0 for the image.
     """
 
     config_class = HunyuanImage3Config
@@ -45,7 +45,10 @@ class HunyuanImage3Model(UnifiedModel):
         aligner = nn.Sequential(Linear(config.vision_hidden_size, width), nn.GELU(), Linear(width, width))
         self.vision_aligner = group(layers=aligner)
         embedders = ["timestep_emb", "time_embed", "time_embed_2"]
-        embedders += ["guidance_emb"] * config.cfg_distilled + ["timestep_r_emb"] * config.use_meanflow
+        if config.cfg_distilled:
+            embedders.append("guidance_emb")
+        if config.use_meanflow:
+            embedders.append("timestep_r_emb")
         for name in embedders:
             self.add_module(name, TimestepEmbedder(width, nn.GELU()))
         self.post_init()
@@ -63,8 +66,10 @@ class HunyuanImage3Model(UnifiedModel):
         )
 
     def _sharding_plan(self) -> ShardingPlan:
-        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
-        attention, mlp = "model.layers.*.self_attn", "model.layers.*.mlp"
+        heads = self.config.num_attention_heads
+        kv_heads = self.config.num_key_value_heads
+        attention = "model.layers.*.self_attn"
+        mlp = "model.layers.*.mlp"
         cuts: dict[str, Cut] = {
             f"{attention}.qkv_proj": HeadGroups(heads, kv_heads),
             f"{attention}.o_proj": Rowwise(),
@@ -80,8 +85,10 @@ class HunyuanImage3Model(UnifiedModel):
 
     def grid_offsets(self, rows: int, columns: int) -> Tensor:
         """The grid is centred on the stretch of the diagonal that its tokens would take as text."""
-        axes = (torch.arange(side, device="cpu") + (rows * columns - side) // 2 for side in (rows, columns))
-        return torch.cartesian_prod(*axes)
+        tokens = rows * columns
+        y = torch.arange(rows, device="cpu") + (tokens - rows) // 2
+        x = torch.arange(columns, device="cpu") + (tokens - columns) // 2
+        return torch.cartesian_prod(y, x)
 
     @apply_forward_hook
     def embed_latents(self, latents: Tensor, sigma: Tensor) -> Tensor:
@@ -90,7 +97,7 @@ class HunyuanImage3Model(UnifiedModel):
 
     @apply_forward_hook
     def embed_time(self, sigma: Tensor) -> Tensor:
-        """The token before a picture's latents."""
+        """The token before an image's latents."""
         return self.timestep_emb(sigma * _TIME_SCALE)
 
     @apply_forward_hook
@@ -99,7 +106,8 @@ class HunyuanImage3Model(UnifiedModel):
         tokens = [self.embed_time(sigma)]
         if self.config.cfg_distilled:
             # The publisher rounds to bfloat16, and 2496 is embedded very differently from 2500.
-            tokens.append(self.guidance_emb(torch.full_like(sigma, guidance_scale * _TIME_SCALE, dtype=torch.bfloat16)))
+            guidance = torch.full_like(sigma, guidance_scale * _TIME_SCALE, dtype=torch.bfloat16)
+            tokens.append(self.guidance_emb(guidance))
         if self.config.use_meanflow:
             tokens.append(self.timestep_r_emb(next_sigma * _TIME_SCALE))
         return torch.stack([token.to(sigma.device) for token in tokens], dim=1)
@@ -111,7 +119,8 @@ class HunyuanImage3Model(UnifiedModel):
 
     def forward(self, *, batch: ForwardBatch) -> Tensor:
         by_y, by_x = rotary_angles(batch.positions, self.config.head_dim, self.config.rope_theta_2d).unbind(1)
-        rotary = Rotary.from_angles([torch.stack([by_y[:, 0::2], by_x[:, 1::2]], dim=-1).flatten(1)])
+        angles = torch.stack([by_y[:, 0::2], by_x[:, 1::2]], dim=-1).flatten(1)  # frequencies alternate between axes
+        rotary = Rotary.from_angles([angles])
         return self.run_layers(self.model.layers, batch, rotary)
 
     @apply_forward_hook

@@ -14,7 +14,7 @@ def _norm(channels: int) -> nn.GroupNorm:
 
 
 class FrameConvolution(nn.Conv3d):
-    """3 x 3 x 3 with zero padding, a frame at a time. A picture has 1 to 4 frames, so much of the kernel would meet
+    """3 x 3 x 3 with zero padding, a frame at a time. An image has 1 to 4 frames, so much of the kernel would meet
     only padding; that part is skipped."""
 
     output_axis = 1
@@ -24,10 +24,13 @@ class FrameConvolution(nn.Conv3d):
 
     def forward(self, video: Tensor, last_only: bool = False) -> Tensor:
         frames = range(video.shape[2])
-        return torch.stack([self._frame(video, frame) for frame in (frames[-1:] if last_only else frames)], dim=2)
+        if last_only:
+            frames = frames[-1:]
+        return torch.stack([self._frame(video, frame) for frame in frames], dim=2)
 
     def _frame(self, video: Tensor, frame: int) -> Tensor:
-        start, stop = max(frame - 1, 0), min(frame + 2, video.shape[2])
+        start = max(frame - 1, 0)
+        stop = min(frame + 2, video.shape[2])
         kernel = self.weight[:, :, start - frame + 1 : stop - frame + 1]
         return conv2d(video[:, :, start:stop].flatten(1, 2), kernel.flatten(1, 2), self.bias, padding=1)
 
@@ -47,8 +50,10 @@ class PointwiseConvolution(nn.Conv3d):
 class ResidualBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = _norm(width), FrameConvolution(width, width)
-        self.norm2, self.conv2 = _norm(width), FrameConvolution(width, width)
+        self.norm1 = _norm(width)
+        self.conv1 = FrameConvolution(width, width)
+        self.norm2 = _norm(width)
+        self.conv2 = FrameConvolution(width, width)
 
     def forward(self, video: Tensor) -> Tensor:
         hidden = self.conv1(silu(self.norm1(video), inplace=True))
@@ -60,7 +65,10 @@ class AttentionBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = _norm(width)
-        self.q, self.k, self.v, self.proj_out = (PointwiseConvolution(width) for _ in range(4))
+        self.q = PointwiseConvolution(width)
+        self.k = PointwiseConvolution(width)
+        self.v = PointwiseConvolution(width)
+        self.proj_out = PointwiseConvolution(width)
 
     def forward(self, video: Tensor) -> Tensor:
         tokens = self.norm(video).flatten(2).mT.contiguous()[:, None]
@@ -71,7 +79,9 @@ class AttentionBlock(nn.Module):
 class Middle(nn.Sequential):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.block_1, self.attn_1, self.block_2 = ResidualBlock(width), AttentionBlock(width), ResidualBlock(width)
+        self.block_1 = ResidualBlock(width)
+        self.attn_1 = AttentionBlock(width)
+        self.block_2 = ResidualBlock(width)
 
 
 class Downsample(nn.Module):
@@ -79,7 +89,8 @@ class Downsample(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, frames: int) -> None:
         super().__init__()
-        self.frames, self.outputs = frames, outputs
+        self.frames = frames
+        self.outputs = outputs
         self.conv = FrameConvolution(inputs, outputs // (4 * frames))
 
     def forward(self, video: Tensor) -> Tensor:
@@ -106,18 +117,26 @@ class Upsample(nn.Module):
 class Level(nn.Sequential):
     def __init__(self, width: int, blocks: int) -> None:
         super().__init__()
-        self.block = nn.Sequential(*(ResidualBlock(width) for _ in range(blocks)))
+        self.block = nn.Sequential()
+        for _ in range(blocks):
+            self.block.append(ResidualBlock(width))
+
+
+def _levels(widths: Sequence[int], blocks: int) -> nn.Sequential:
+    levels = [Level(width, blocks) for width in widths]
+    return nn.Sequential(*levels)
 
 
 class Encoder(nn.Module):
     def __init__(self, widths: Sequence[int], blocks: int, outputs: int, frame_steps: Sequence[int]) -> None:
         super().__init__()
         self.conv_in = FrameConvolution(3, widths[0])
-        self.down = nn.Sequential(*(Level(width, blocks) for width in widths))
+        self.down = _levels(widths, blocks)
         for index, frames in enumerate(frame_steps):
             self.down[index].downsample = Downsample(widths[index], widths[index + 1], frames)
         self.mid = Middle(widths[-1])
-        self.norm_out, self.conv_out = _norm(widths[-1]), FrameConvolution(widths[-1], outputs)
+        self.norm_out = _norm(widths[-1])
+        self.conv_out = FrameConvolution(widths[-1], outputs)
 
     def forward(self, video: Tensor) -> Tensor:
         hidden = self.mid(self.down(self.conv_in(video)))
@@ -130,13 +149,14 @@ class Decoder(nn.Module):
         super().__init__()
         self.conv_in = FrameConvolution(inputs, widths[0])
         self.mid = Middle(widths[0])
-        self.up = nn.Sequential(*(Level(width, blocks) for width in widths))
+        self.up = _levels(widths, blocks)
         for index, frames in enumerate(frame_steps):
             self.up[index].upsample = Upsample(widths[index], widths[index + 1], frames)
-        self.norm_out, self.conv_out = _norm(widths[-1]), FrameConvolution(widths[-1], 3)
+        self.norm_out = _norm(widths[-1])
+        self.conv_out = FrameConvolution(widths[-1], 3)
 
     def forward(self, latents: Tensor) -> Tensor:
-        """Returns only the last frame, which is the picture."""
+        """Returns only the last frame, which is the image."""
         hidden = self.up(self.mid(_add_repeated(self.conv_in(latents), latents)))
         return self.conv_out(silu(self.norm_out(hidden), inplace=True), last_only=True)
 

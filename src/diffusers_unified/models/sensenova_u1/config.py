@@ -54,7 +54,8 @@ class SenseNovaU1Config(CheckedConfig):
     def from_published(cls, settings: Settings) -> "SenseNovaU1Config":
         text, vision = settings.section("llm_config"), settings.section("vision_config")
         _refuse_unreleased_forms(settings, text)
-        width, heads = text.size("hidden_size"), text.size("num_attention_heads")
+        width = text.size("hidden_size")
+        heads = text.size("num_attention_heads")
         use_pixel_head = settings.get("use_pixel_head", bool, False)
         return cls.checked(
             settings.origin,
@@ -118,11 +119,14 @@ def _expert_sizes(text: Settings) -> dict[str, Any]:
     if not text.get("num_experts", int, 0):
         return {}
     sizes = {name: text.size(name) for name in ("num_experts", "num_experts_per_tok", "moe_intermediate_size")}
-    step, listed = text.size("decoder_sparse_step", 1), text.get("mlp_only_layers", list, [])
+    sparse_step = text.size("decoder_sparse_step", 1)
+    mlp_only_layers = text.get("mlp_only_layers", list, [])
     layers = text.size("num_hidden_layers", most=MAX_LAYERS)
+    generation_sizes = {f"gen_{name}": text.size(f"gen_{name}", size) for name, size in sizes.items()}
+    dense_layers = [index for index in range(layers) if index in mlp_only_layers or (index + 1) % sparse_step]
     return {
         **sizes,
-        **{f"gen_{name}": text.size(f"gen_{name}", size) for name, size in sizes.items()},
+        **generation_sizes,
         "norm_topk_prob": text.get("norm_topk_prob", bool, False),
-        "dense_layers": [i for i in range(layers) if i in listed or (i + 1) % step],
+        "dense_layers": dense_layers,
     }

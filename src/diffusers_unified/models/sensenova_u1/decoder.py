@@ -16,10 +16,10 @@ from .config import SenseNovaU1Config
 UNDERSTANDING, GENERATION = "", "_mot_gen"
 
 
-class Twinned(nn.Module):
+class TwoPathwayModule(nn.Module):
     """A module whose children each exist once for each pathway."""
 
-    def add_twins(self, name: str, build: Callable[[], nn.Module]) -> None:
+    def add_per_pathway(self, name: str, build: Callable[[], nn.Module]) -> None:
         for pathway in (UNDERSTANDING, GENERATION):
             self.add_module(name + pathway, build())
 
@@ -27,23 +27,25 @@ class Twinned(nn.Module):
         return getattr(self, name + pathway)(hidden)
 
 
-class SelfAttention(Twinned):
+class SelfAttention(TwoPathwayModule):
     def __init__(self, config: SenseNovaU1Config) -> None:
         super().__init__()
         self.head_dim = config.head_dim
-        width, query_width = config.hidden_size, config.num_attention_heads * config.head_dim
-        self.add_twins("q_proj", lambda: Linear(width, query_width, bias=False))
+        width = config.hidden_size
+        query_width = config.num_attention_heads * config.head_dim
+        kv_width = config.num_key_value_heads * config.head_dim
+        self.add_per_pathway("q_proj", lambda: Linear(width, query_width, bias=False))
         for name in ("k_proj", "v_proj"):
-            self.add_twins(name, lambda: Linear(width, config.num_key_value_heads * config.head_dim, bias=False))
-        self.add_twins("o_proj", lambda: Linear(query_width, width, bias=False))
+            self.add_per_pathway(name, lambda: Linear(width, kv_width, bias=False))
+        self.add_per_pathway("o_proj", lambda: Linear(query_width, width, bias=False))
         for name in ("q_norm", "q_norm_hw", "k_norm", "k_norm_hw"):
-            self.add_twins(name, lambda: nn.RMSNorm(config.head_dim // 2, config.rms_norm_eps))
+            self.add_per_pathway(name, lambda: nn.RMSNorm(config.head_dim // 2, config.rms_norm_eps))
 
     def forward(self, hidden: Tensor, rotary: Rotary, attention: LayerAttention, pathway: str) -> Tensor:
-        queries, keys, values = (
-            self.run(name, pathway, hidden).unflatten(-1, (-1, self.head_dim))
-            for name in ("q_proj", "k_proj", "v_proj")
-        )
+        by_head = (-1, self.head_dim)
+        queries = self.run("q_proj", pathway, hidden).unflatten(-1, by_head)
+        keys = self.run("k_proj", pathway, hidden).unflatten(-1, by_head)
+        values = self.run("v_proj", pathway, hidden).unflatten(-1, by_head)
         queries = rotary(self._norm_halves("q_norm", pathway, queries))
         keys = rotary(self._norm_halves("k_norm", pathway, keys))
         return self.run("o_proj", pathway, attention(queries, keys, values).flatten(1))
@@ -56,7 +58,8 @@ class SelfAttention(Twinned):
 class SparseMLP(nn.Module):
     def __init__(self, config: SenseNovaU1Config, experts: int, top_k: int, inner_width: int) -> None:
         super().__init__()
-        self.top_k, self.normalize = top_k, config.norm_topk_prob
+        self.top_k = top_k
+        self.normalize = config.norm_topk_prob
         self.gate = Linear(config.hidden_size, experts, bias=False)
         self.experts = Experts(SwiGLU(config.hidden_size, inner_width) for _ in range(experts))
 
@@ -64,12 +67,12 @@ class SparseMLP(nn.Module):
         return dispatch(self.experts, hidden, *route(self.gate(hidden), self.top_k, self.normalize))
 
 
-class SenseNovaU1Layer(Twinned):
+class SenseNovaU1Layer(TwoPathwayModule):
     def __init__(self, config: SenseNovaU1Config, layer_index: int) -> None:
         super().__init__()
-        self.add_twins("input_layernorm", lambda: nn.RMSNorm(config.hidden_size, config.rms_norm_eps))
+        self.add_per_pathway("input_layernorm", lambda: nn.RMSNorm(config.hidden_size, config.rms_norm_eps))
         self.self_attn = SelfAttention(config)
-        self.add_twins("post_attention_layernorm", lambda: nn.RMSNorm(config.hidden_size, config.rms_norm_eps))
+        self.add_per_pathway("post_attention_layernorm", lambda: nn.RMSNorm(config.hidden_size, config.rms_norm_eps))
         self.mlp = (
             SparseMLP(config, config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size)
             if config.num_experts and layer_index not in config.dense_layers

@@ -22,7 +22,7 @@ from .pixels import ConvolutionalHead, MLPHead, PixelEmbedder
 class SenseNovaU1Model(UnifiedModel):
     """Modules have the publisher's names, so its checkpoints and adapters load as they are.
 
-    A position is (t, row, column). A text token takes the next t; all tokens of a picture share one.
+    A position is (t, row, column). A text token takes the next t; all tokens of an image share one.
     """
 
     config_class = SenseNovaU1Config
@@ -61,8 +61,10 @@ class SenseNovaU1Model(UnifiedModel):
         )
 
     def _sharding_plan(self) -> ShardingPlan:
-        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
-        layer, head = "language_model.model.layers.*", "fm_modules.fm_head"
+        heads = self.config.num_attention_heads
+        kv_heads = self.config.num_key_value_heads
+        layer = "language_model.model.layers.*"
+        head = "fm_modules.fm_head"
         cuts: dict[str, Cut] = {
             f"{layer}.self_attn.q_proj*": Heads(heads),
             f"{layer}.self_attn.k_proj*": Heads(kv_heads),
@@ -84,10 +86,11 @@ class SenseNovaU1Model(UnifiedModel):
         return index, 0, 0
 
     def grid_offsets(self, rows: int, columns: int) -> Tensor:
-        return torch.cartesian_prod(*(torch.arange(n, device="cpu") for n in (1, rows, columns)))
+        axes = [torch.arange(size, device="cpu") for size in (1, rows, columns)]
+        return torch.cartesian_prod(*axes)
 
     def noise_scale(self, tokens: int) -> float:
-        """The deviation of the starting noise. It grows with the picture, to hide the same coarse detail."""
+        """The deviation of the starting noise. It grows with the image, to hide the same coarse detail."""
         config = self.config
         scale: float = config.noise_scale
         if config.noise_scale_mode in ("resolution", "dynamic", "dynamic_sqrt"):
@@ -98,14 +101,14 @@ class SenseNovaU1Model(UnifiedModel):
 
     @apply_forward_hook
     def embed_image(self, pixels: Tensor) -> Tensor:
-        """Input pictures (n, 3, height, width) in [0, 1] -> (n, rows, columns, hidden size)"""
+        """Input images (n, 3, height, width) in [0, 1] -> (n, rows, columns, hidden size)"""
         imagenet_mean = pixels.new_tensor([0.485, 0.456, 0.406])[:, None, None]
         imagenet_deviation = pixels.new_tensor([0.229, 0.224, 0.225])[:, None, None]
         return self.vision_model.embeddings((pixels - imagenet_mean) / imagenet_deviation)
 
     @apply_forward_hook
     def embed_noisy_image(self, pixels: Tensor, time: Tensor) -> Tensor:
-        """`time` is (1,) or (n,), from 0 for noise to 1 for the picture. Returns (n, rows, columns, hidden size)."""
+        """`time` is (1,) or (n,), from 0 for noise to 1 for the image. Returns (n, rows, columns, hidden size)."""
         grid = self.fm_modules.vision_model_mot_gen.embeddings(pixels)
         condition = self.fm_modules.timestep_embedder(time).to(grid.device)
         if self.config.add_noise_scale_embedding:
@@ -127,5 +130,5 @@ class SenseNovaU1Model(UnifiedModel):
 
     @apply_forward_hook
     def predict_image(self, grid: Tensor) -> Tensor:
-        """(n, rows, columns, hidden size) -> the clean picture (n, 3, height, width), nominally in [-1, 1]"""
+        """(n, rows, columns, hidden size) -> the clean image (n, 3, height, width), nominally in [-1, 1]"""
         return self.fm_modules.fm_head(self.language_model.model.norm_mot_gen(grid))

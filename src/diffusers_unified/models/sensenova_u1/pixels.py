@@ -13,7 +13,9 @@ class PixelEmbedder(nn.Module):
     def __init__(self, config: SenseNovaU1Config) -> None:
         super().__init__()
         self.theta = config.rope_theta_vision
-        width, patch, merge = config.vision_hidden_size, config.patch_size, config.merge_size
+        width = config.vision_hidden_size
+        patch = config.patch_size
+        merge = config.merge_size
         self.patch_embedding = Conv2d(3, width, patch, stride=patch)
         self.dense_embedding = Conv2d(width, config.hidden_size, merge, stride=merge)
 
@@ -24,9 +26,11 @@ class PixelEmbedder(nn.Module):
         return self.dense_embedding(self._rotate(patches).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
     def _rotate(self, patches: Tensor) -> Tensor:
-        """Turn pairs of neighbouring channels: the first half by the patch's column, the second by its row."""
+        """Rotate pairs of neighbouring channels: the first half by the patch's column, the second by its row."""
         _, rows, columns, width = patches.shape
-        row, column = torch.meshgrid(*(torch.arange(n, device=patches.device) for n in (rows, columns)), indexing="ij")
+        row_numbers = torch.arange(rows, device=patches.device)
+        column_numbers = torch.arange(columns, device=patches.device)
+        row, column = torch.meshgrid(row_numbers, column_numbers, indexing="ij")
         angles = rotary_angles(torch.stack([column, row], dim=-1), width // 2, self.theta).flatten(-2)
         cos, sin = angles.cos(), angles.sin()
         even, odd = patches.unflatten(-1, (-1, 2)).unbind(-1)
