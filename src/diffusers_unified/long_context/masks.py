@@ -25,7 +25,7 @@ class CausalMask:
         """Takes the arguments of transformers' `sdpa_mask`, and passes them on if the dense mask is needed."""
         # A static cache's offset is a tensor that the first layer will change.
         query_offset = int(arguments["q_offset"])
-        self.arguments = arguments | {"q_offset": query_offset}
+        self.arguments: dict[str, Any] = arguments | {"q_offset": query_offset}
         self.end = query_offset + arguments["q_length"]  # a static cache has empty slots from here on
 
     @property
