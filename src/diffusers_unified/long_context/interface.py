@@ -31,7 +31,7 @@ def is_unified(model: object) -> bool:
 
 def find_decoder(model: "nn.Module | DiffusionPipeline") -> PreTrainedModel:
     """The stack of layers in a language model, or in a unified pipeline."""
-    found = model if isinstance(model, nn.Module) else getattr(model, "transformer", None)
+    found: PreTrainedModel = model if isinstance(model, nn.Module) else getattr(model, "transformer", None)
     if is_unified(found):
         return found
     decoder = found.get_decoder() if found is not None and hasattr(found, "get_decoder") else None

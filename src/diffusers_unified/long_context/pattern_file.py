@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from transformers import PreTrainedConfig
 
@@ -105,7 +105,7 @@ def _from_minference(layers: list[object], config: PreTrainedConfig) -> list[lis
 
 
 def _minference_head(entry: object) -> Pattern:
-    match entry:
+    match cast(list, entry):  # the match checks the shape, and each pattern checks its numbers
         case ["vertical_and_slash", columns, diagonals, *_]:
             return VerticalSlash(columns, diagonals)
         case ["stream_llm", sink, window, *_]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +54,7 @@ def search_attention_patterns(
     decoder = find_decoder(model)
     path = Path(path).expanduser()
     config = decoder.config.get_text_config()
-    ids = torch.as_tensor(input_ids, device=model.device)
+    ids = torch.as_tensor(input_ids, device=cast(torch.device, model.device))
     if ids.is_floating_point() or ids.ndim == 0 or ids.numel() != ids.shape[-1]:
         raise ValueError(f"`input_ids` is {ids.dtype} of shape {tuple(ids.shape)}; expected one sequence of token ids.")
     check_search(ids.numel(), recall, path)
