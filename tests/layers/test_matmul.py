@@ -22,7 +22,7 @@ def test_the_way_through_float32_gives_the_rounded_product(dtype, shape, monkeyp
 @pytest.mark.parametrize("shape", [(0,), (), (1,), (9,), (2, 5)])
 def test_sharing_a_product_out_changes_nothing(shape, threads, monkeypatch):
     monkeypatch.setattr(matmul, "_idles_threads", lambda: True)
-    monkeypatch.setattr(matmul, "_SHARED_OUT_VALUES", 0)
+    monkeypatch.setattr(matmul, "_SPLIT_MIN_VALUES", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     torch.manual_seed(0)
     inputs, weight, bias = torch.randn(*shape, 16), torch.randn(30, 16), torch.randn(30)

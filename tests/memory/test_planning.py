@@ -114,7 +114,7 @@ def test_a_containers_limit_is_the_free_memory(tmp_path, monkeypatch, membership
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / file).write_text(text, encoding="utf-8")
     monkeypatch.setattr(available, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(available, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(available, "_PROCESS_CGROUPS", tmp_path / "own")
     assert available.free_bytes(CPU) == 4000
 
 

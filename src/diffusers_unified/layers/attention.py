@@ -36,9 +36,11 @@ class KVCache:
         stored = self.layers.get(layer)
         if stored is None or stored.shape[2] < end:
             earlier = stored if source is None else source.layers[layer]
-            # Decoding adds a token at a time: grow by a share, to copy seldom.
-            spare = _SPARE_TOKENS + (end // 4 if tokens == 1 else 0)
-            stored = self.layers[layer] = keys.new_empty(2, heads, end + spare, head_size)
+            spare = _SPARE_TOKENS
+            if tokens == 1:  # decoding adds a token at a time, so grow by a quarter in order to copy seldom
+                spare += end // 4
+            stored = keys.new_empty(2, heads, end + spare, head_size)
+            self.layers[layer] = stored
             if earlier is not None:
                 stored[:, :, :start] = earlier[:, :, :start]
         stored[0, :, start:end] = keys.transpose(0, 1)
@@ -79,7 +81,8 @@ class PackedAttention:
     """
 
     def __init__(self, segments: Sequence[Segment], causal: CausalAttention | None = None) -> None:
-        self.segments, self.causal = segments, causal
+        self.segments = segments
+        self.causal = causal
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         outputs = []
@@ -90,11 +93,15 @@ class PackedAttention:
             visible = segment.start
             for run in segment.runs:
                 visible += run.length
-                inputs = queries[row : row + run.length].transpose(0, 1), stored[0, :, :visible], stored[1, :, :visible]
+                run_queries = queries[row : row + run.length].transpose(0, 1)
+                visible_keys = stored[0, :, :visible]
+                visible_values = stored[1, :, :visible]
                 if not run.causal:
-                    output = _attend(*inputs)
+                    output = _attend(run_queries, visible_keys, visible_values)
+                elif self.causal is None:
+                    output = attend_causally(run_queries, visible_keys, visible_values)
                 else:
-                    output = attend_causally(*inputs) if self.causal is None else self.causal(layer, *inputs)
+                    output = self.causal(layer, run_queries, visible_keys, visible_values)
                 outputs.append(output.transpose(0, 1))
                 row += run.length
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
@@ -117,7 +124,9 @@ def _attend(
 def _attend_from_start(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
     # `is_causal` needs a row for each token, so the keys are expanded. Without a mask, that is safe.
     grouped = queries.unflatten(0, (len(keys), -1))
-    keys, values = (part[:, None].expand(-1, grouped.shape[1], -1, -1) for part in (keys, values))
+    group = grouped.shape[1]
+    keys = keys[:, None].expand(-1, group, -1, -1)
+    values = values[:, None].expand(-1, group, -1, -1)
     return scaled_dot_product_attention(grouped, keys, values, scale=scale, is_causal=True).flatten(0, 1)
 
 

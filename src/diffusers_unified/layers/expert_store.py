@@ -1,4 +1,4 @@
-"""The seam between the experts layer and the place where its weights are kept."""
+"""The interface between the experts layer and the place where its weights are kept."""
 
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .matmul import Linear
 
-_GROUPED_ALIGNMENT = 16  # bytes a row, as torch's grouped product demands
+_GROUPED_ALIGNMENT = 16  # bytes a row, as torch's grouped matmul demands
 
 
 class ExpertStore(Protocol):
@@ -58,12 +58,21 @@ def _is_plain(projection: nn.Module) -> bool:
     )
 
 
+def _lie_side_by_side(weights: Sequence[Tensor]) -> bool:
+    """Whether they fill one storage, in order."""
+    first = weights[0]
+    if first.untyped_storage().nbytes() != len(weights) * first.nbytes:
+        return False
+    return all(weight.data_ptr() == first.data_ptr() + index * first.nbytes for index, weight in enumerate(weights))
+
+
 def _as_stack(weights: Sequence[Tensor]) -> Tensor:
     """A view of the weights, which are first moved side by side if need be. No second copy is kept."""
     first = weights[0]
-    in_one_storage = first.untyped_storage().nbytes() == len(weights) * first.nbytes
-    if not in_one_storage or any(w.data_ptr() != first.data_ptr() + i * first.nbytes for i, w in enumerate(weights)):
+    if not _lie_side_by_side(weights):
         with torch.inference_mode(False), torch.no_grad():
             for weight, row in zip(weights, torch.stack(list(weights)), strict=True):
                 weight.data = row
-    return first.detach().as_strided((len(weights), *first.shape), (first.numel(), *first.stride()))
+    shape = (len(weights), *first.shape)
+    strides = (first.numel(), *first.stride())
+    return first.detach().as_strided(shape, strides)

@@ -11,13 +11,15 @@ from .expert_store import ExpertStore, ResidentStore
 from .feed_forward import SwiGLU
 from .kernel_choice import Candidate, Choice, Operation, Trial, choose
 
-_GROUPED_TOKENS = 4096  # at a time: the grouped product holds top-k copies of each token
+_GROUPED_TOKENS = 4096  # at a time: the grouped matmul holds top-k copies of each token
 
 
 def route(logits: Tensor, top_k: int, normalize: bool = True) -> tuple[Tensor, Tensor]:
     """Each token's experts and their float32 weights, both (tokens, top_k)."""
     weights, chosen = logits.softmax(dim=-1, dtype=torch.float32).topk(top_k, dim=-1)
-    return chosen, weights / weights.sum(dim=-1, keepdim=True) if normalize else weights
+    if normalize:
+        weights = weights / weights.sum(dim=-1, keepdim=True)
+    return chosen, weights
 
 
 def has_grouped_matmul(hidden: Tensor) -> bool:
@@ -45,10 +47,13 @@ class Experts(nn.ModuleList):
 
     def run_tokens(self, hidden: Tensor, chosen: Tensor, weights: Tensor, grouped: bool) -> Tensor:
         """The grouped matmul runs only if the store can stack the weights."""
-        if grouped and (stacks := self.store.stacked(self)):
-            chunks = zip(*(part.split(_GROUPED_TOKENS) for part in (hidden, chosen, weights)), strict=True)
-            return torch.cat([self._run_grouped(stacks, *chunk) for chunk in chunks])
-        return self.run_in_turn(hidden, chosen, weights)
+        stacks = self.store.stacked(self) if grouped else None
+        if not stacks:
+            return self.run_in_turn(hidden, chosen, weights)
+        chunks = zip(
+            hidden.split(_GROUPED_TOKENS), chosen.split(_GROUPED_TOKENS), weights.split(_GROUPED_TOKENS), strict=True
+        )
+        return torch.cat([self._run_grouped(stacks, *chunk) for chunk in chunks])
 
     def _sort_pairs(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
         """The (token, expert) pairs' flat indexes in the order of the experts, and where each expert's end."""
@@ -65,12 +70,13 @@ class Experts(nn.ModuleList):
         pairs, ends = self._sort_pairs(chosen)
         bounds = [0, *ends.tolist()]  # the layer's only read back from the device
         routed = [index for index in range(len(self)) if bounds[index] < bounds[index + 1]]
-        tokens, pair_weights = pairs // weights.shape[1], weights.flatten()[pairs, None].float()
+        tokens = pairs // weights.shape[1]
+        pair_weights = weights.flatten()[pairs, None].float()
         total = torch.zeros_like(hidden, dtype=torch.float32)
         for index, expert in zip(routed, self.store.fetch(self, routed), strict=True):
-            own = slice(bounds[index], bounds[index + 1])
-            output = expert(hidden.index_select(0, tokens[own]))
-            total.index_add_(0, tokens[own], output * pair_weights[own])
+            rows = slice(bounds[index], bounds[index + 1])
+            output = expert(hidden.index_select(0, tokens[rows]))
+            total.index_add_(0, tokens[rows], output * pair_weights[rows])
         return total.to(hidden.dtype)
 
     def _run_grouped(self, stacks: dict[str, Tensor], hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -108,7 +114,9 @@ def _grouped_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def _make_trial(device: torch.device, dtype: torch.dtype, large: bool) -> Trial[bool]:
-    tokens, width, count = (2048, 1024, 16) if large else (32, 64, 4)
+    tokens = 2048 if large else 32
+    width = 1024 if large else 64
+    count = 16 if large else 4
     generator = torch.Generator(device).manual_seed(0)
     with torch.device("meta"):  # so that no random number of the caller's is used up
         layer = Experts(SwiGLU(width, width // 2) for _ in range(count)).to(dtype)

@@ -1,7 +1,7 @@
 """Gated feed-forward networks, used alone or as experts.
 
 Each states its arithmetic as a `formula` over its projections, so that the experts layer can run the same arithmetic
-with grouped matrix products.
+with grouped matmuls.
 """
 
 from collections.abc import Callable

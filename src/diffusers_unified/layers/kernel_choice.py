@@ -58,18 +58,22 @@ def choose(operation: Operation[Kernel]) -> Choice[Kernel]:
     """The caller keeps the result, so that a process makes each choice once."""
     rule = _reason_not_to_time(operation.device)
     usable, rejections = _check_candidates(operation, first_only=rule is not None)
-    chosen, seconds = usable[0], {}
+    chosen = usable[0]
+    seconds: dict[str, float] = {}
     if rule is None and len(usable) > 1:
         seconds = _time_candidates(operation, usable)
-        rule = None if seconds else "too little memory was free for a timing"
+        if not seconds:
+            rule = "too little memory was free for a timing"
     if seconds:
         fastest = min(seconds.values())
         chosen = next(candidate for candidate in usable if seconds[candidate.name] <= _MARGIN * fastest)
         reason = f"timed: {_describe_times(seconds)}"
     elif chosen is operation.fallback and rejections:
         reason = "; ".join(rejections)
+    elif rule:
+        reason = f"by fixed rule, because {rule}"
     else:
-        reason = f"by fixed rule, because {rule}" if rule else "the only kernel that runs here"
+        reason = "the only kernel that runs here"
     logger.info("%s in %s on %s: %s (%s)", operation.name, operation.dtype, operation.device, chosen.name, reason)
     return Choice(operation, chosen.name, chosen.kernel, reason, seconds)
 
@@ -127,7 +131,8 @@ def _reason_not_to_time(device: torch.device) -> str | None:
 
 def _check_candidates(operation: Operation[Kernel], first_only: bool) -> tuple[list[Candidate[Kernel]], list[str]]:
     """The candidates that work here, and why the others do not."""
-    usable, rejections = [], []
+    usable: list[Candidate[Kernel]] = []
+    rejections: list[str] = []
     for candidate in operation.candidates:
         rejection = candidate.obstacle
         if rejection is None and candidate is not operation.fallback:

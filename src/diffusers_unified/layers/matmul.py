@@ -1,27 +1,30 @@
-"""Matrix products and convolutions that go around two slow paths of torch on CPUs.
+"""Matmuls and convolutions that go around two slow paths of torch on CPUs.
 
 In half precision without instructions for it, its kernels are 5 to 100 times slower than going through float32. On AMD
-processors, MKL leaves threads idle when a product has few rows.
+processors, MKL leaves threads idle when a matmul has few rows.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 _NATIVE_FLAGS = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "amx_fp16")}
-_FEW_ROWS = 3  # up to here a product is bound by reading the weights, and torch's vector code is the faster
+_FEW_ROWS = 3  # up to here a matmul is bound by reading the weights, and torch's vector code is the faster
 _BLOCK_VALUES = 2**21
-_SHARED_OUT_ROWS = 128
-_SHARED_OUT_VALUES = 2**18  # in a smaller weight, the extra calls cost more than they save
+_SPLIT_MAX_ROWS = 128
+_SPLIT_MIN_VALUES = 2**18  # in a smaller weight, the extra calls cost more than they save
 
 
-@torch.compiler.assume_constant_result  # the question would break a graph
+@torch.compiler.assume_constant_result  # asking for the CPU's capabilities would break a graph
 def _lacks_instructions(dtype: torch.dtype) -> bool:
-    return dtype in _NATIVE_FLAGS and not any(map(torch.cpu.get_capabilities().get, _NATIVE_FLAGS[dtype]))
+    if dtype not in _NATIVE_FLAGS:
+        return False
+    capabilities = torch.cpu.get_capabilities()
+    return not any(capabilities.get(flag) for flag in _NATIVE_FLAGS[dtype])
 
 
 @cache
@@ -29,67 +32,83 @@ def _idles_threads() -> bool:
     return torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
-def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    rows, large = math.prod(inputs.shape[:-1]), weight.numel() >= _SHARED_OUT_VALUES
-    suffers = (
-        large and 0 < rows <= _SHARED_OUT_ROWS and inputs.is_cpu and inputs.dtype == torch.float32 and _idles_threads()
-    )
-    if not suffers or (parts := math.gcd(len(weight), torch.get_num_threads())) == 1:
+def _threaded_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = math.prod(inputs.shape[:-1])
+    has_slow_shape = weight.numel() >= _SPLIT_MIN_VALUES and 0 < rows <= _SPLIT_MAX_ROWS
+    leaves_threads_idle = has_slow_shape and inputs.is_cpu and inputs.dtype == torch.float32 and _idles_threads()
+    parts = math.gcd(len(weight), torch.get_num_threads()) if leaves_threads_idle else 1
+    if parts == 1:
         return nn.functional.linear(inputs, weight, bias)
-    # As a batch, each thread takes its own share of the weight's rows.
-    shares = torch.bmm(inputs.reshape(1, rows, -1).expand(parts, -1, -1), weight.unflatten(0, (parts, -1)).mT)
-    outputs = shares.transpose(0, 1).reshape(*inputs.shape[:-1], -1)
+    # In a batched matmul, each thread takes one part of the weight's rows.
+    batched_inputs = inputs.reshape(1, rows, -1).expand(parts, -1, -1)
+    batched_weight = weight.unflatten(0, (parts, -1))
+    outputs = torch.bmm(batched_inputs, batched_weight.mT).transpose(0, 1).reshape(*inputs.shape[:-1], -1)
     return outputs if bias is None else outputs + bias
 
 
 def matmul_dtype(inputs: Tensor) -> torch.dtype:
-    """In which many rows are multiplied fastest."""
+    """The dtype in which many rows are multiplied fastest."""
     return torch.float32 if inputs.is_cpu and _lacks_instructions(inputs.dtype) else inputs.dtype
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.compiler.is_compiling():  # the questions below would break the graph
+    if torch.compiler.is_compiling():  # the checks below would break the graph
         return nn.functional.linear(inputs, weight, bias)
     widens = inputs.is_cpu and _lacks_instructions(inputs.dtype)
-    if torch.is_grad_enabled() and (hasattr(weight, "again") or (widens and not weight.requires_grad)):
+    if torch.is_grad_enabled() and (hasattr(weight, "refetch") or (widens and not weight.requires_grad)):
         outputs = frozen_matmul(inputs, {"weight": weight}, _multiply, _multiply_back)
         return outputs if bias is None else outputs + bias
     if not widens or inputs.numel() <= _FEW_ROWS * weight.shape[1]:
-        return _product(inputs, weight, bias)
-    wide, rows = inputs.float(), max(1, _BLOCK_VALUES // weight.shape[1])
+        return _threaded_linear(inputs, weight, bias)
+    wide = inputs.float()
+    rows = max(1, _BLOCK_VALUES // weight.shape[1])
     outputs = inputs.new_empty(*inputs.shape[:-1], len(weight))
-    for start in range(0, len(weight), rows):  # a block at a time: a large fresh tensor costs more than its product
+    for start in range(0, len(weight), rows):  # a block at a time: a large fresh tensor costs more than its matmul
         block = slice(start, start + rows)
-        outputs[..., block] = _product(wide, weight[block].float(), None if bias is None else bias[block].float())
+        block_bias = None if bias is None else bias[block].float()
+        outputs[..., block] = _threaded_linear(wide, weight[block].float(), block_bias)
     return outputs
 
 
 Matmul = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
 
 
-def frozen_matmul(inputs: Tensor, weights: Mapping[str, Any], forward: Matmul, backward: Matmul) -> Tensor:
+def frozen_matmul(inputs: Tensor, weights: Mapping[str, Tensor], forward: Matmul, backward: Matmul) -> Tensor:
     """`forward(inputs, weights)`, of which autograd keeps nothing: no unpacked or widened copy, and no read buffer.
 
-    A weight that is only borrowed has its value in `plain`, and `again()` fetches it for the backward pass.
+    A streamed weight has its value in `plain`, and `refetch()` reads it again for the backward pass.
     """
-    sources = {name: getattr(weight, "again", None) or weight.detach for name, weight in weights.items()}
+    fetchers = {name: getattr(weight, "refetch", None) or weight.detach for name, weight in weights.items()}
     plain = {name: getattr(weight, "plain", weight) for name, weight in weights.items()}
-    return _Frozen.apply(
-        inputs,
-        lambda own: forward(own, plain),
-        lambda gradient: backward(gradient, {name: source() for name, source in sources.items()}),
-    )
+
+    def multiply(rows: Tensor) -> Tensor:
+        return forward(rows, plain)
+
+    def multiply_back(gradient: Tensor) -> Tensor:
+        fetched = {name: fetch() for name, fetch in fetchers.items()}
+        return backward(gradient, fetched)
+
+    return _FrozenMatmul.apply(inputs, multiply, multiply_back)
 
 
-class _Frozen(torch.autograd.Function):
+class _BackwardContext(Protocol):
+    multiply_back: Callable[[Tensor], Tensor]
+
+
+class _FrozenMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, inputs: Tensor, forward: Any, backward: Any) -> Tensor:
+    def forward(
+        context: _BackwardContext,
+        inputs: Tensor,
+        forward: Callable[[Tensor], Tensor],
+        backward: Callable[[Tensor], Tensor],
+    ) -> Tensor:
         context.multiply_back = backward
         return forward(inputs).detach()  # a view could not be changed in place
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(context: _BackwardContext, gradient: Tensor) -> tuple[Tensor, None, None]:
         return context.multiply_back(gradient), None, None
 
 
@@ -102,7 +121,8 @@ def _multiply_back(gradient: Tensor, weights: Mapping[str, Tensor]) -> Tensor:
     gradient = gradient.to(weight.dtype)  # autocast may have changed it
     if matmul_dtype(gradient) == weight.dtype:
         return gradient @ weight
-    wide, rows = gradient.float().reshape(-1, len(weight)), max(1, _BLOCK_VALUES // weight.shape[1])
+    wide = gradient.float().reshape(-1, len(weight))
+    rows = max(1, _BLOCK_VALUES // weight.shape[1])
     total = wide.new_zeros(len(wide), weight.shape[1])
     for start in range(0, len(weight), rows):
         total.addmm_(wide[:, start : start + rows], weight[start : start + rows].float())

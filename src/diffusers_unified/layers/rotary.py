@@ -24,11 +24,15 @@ class Rotary:
     @classmethod
     def from_angles(cls, parts: Sequence[Tensor]) -> "Rotary":
         """Each part is (tokens, width / 2)."""
-        angles = torch.cat([half for part in parts for half in (-part, part)], dim=-1)[:, None]
-        return cls(angles.cos(), angles.sin(), tuple(part.shape[-1] for part in parts for _ in range(2)))
+        signed_halves = []
+        for part in parts:
+            signed_halves += [-part, part]
+        angles = torch.cat(signed_halves, dim=-1)[:, None]
+        half_widths = tuple(half.shape[-1] for half in signed_halves)
+        return cls(angles.cos(), angles.sin(), half_widths)
 
     def __call__(self, heads: Tensor) -> Tensor:
         halves = heads.split(list(self.half_widths), dim=-1)
         partners = torch.cat([halves[index ^ 1] for index in range(len(halves))], dim=-1)
-        turned = (heads * self.cos.to(heads.device)).addcmul_(partners, self.signed_sin.to(heads.device))
-        return turned.to(heads.dtype)
+        rotated = (heads * self.cos.to(heads.device)).addcmul_(partners, self.signed_sin.to(heads.device))
+        return rotated.to(heads.dtype)

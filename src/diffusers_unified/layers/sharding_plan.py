@@ -1,4 +1,4 @@
-"""What a model declares, so that it can be divided. Names may have a `*` for one part, such as a layer's number."""
+"""What a model declares, so that it can be sharded. Names may have a `*` for one part, such as a layer's number."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ Entry = TypeVar("Entry")
 
 
 def share(total: int, rank: int, ranks: int) -> range:
-    """A rank's stretch of `total` things. Lengths differ by at most one."""
+    """A rank's contiguous part of `total` items. Lengths differ by at most one."""
     return range(total * rank // ranks, total * (rank + 1) // ranks)
 
 
@@ -31,11 +31,12 @@ class Colwise:
     axis: ClassVar[int] = 0
 
     def spans(self, size: int, rank: int, ranks: int) -> list[range]:
-        spans, start = [], 0
+        spans = []
+        start = 0
         for part in self.parts:
             length = size * part // sum(self.parts)
-            own = share(length, rank, ranks)
-            spans.append(range(start + own.start, start + own.stop))
+            local = share(length, rank, ranks)
+            spans.append(range(start + local.start, start + local.stop))
             start += length
         return spans
 
@@ -54,8 +55,9 @@ class Heads:
     axis: ClassVar[int] = 0
 
     def spans(self, size: int, rank: int, ranks: int) -> list[range]:
-        own, width = local_heads(self.heads, rank, ranks), size // self.heads
-        return [range(own.start * width, own.stop * width)]
+        local = local_heads(self.heads, rank, ranks)
+        width = size // self.heads
+        return [range(local.start * width, local.stop * width)]
 
 
 @dataclass(frozen=True)
@@ -67,25 +69,36 @@ class HeadGroups:
     axis: ClassVar[int] = 0
 
     def spans(self, size: int, rank: int, ranks: int) -> list[range]:
-        width, per_group = size // (self.heads + 2 * self.kv_heads), self.heads // self.kv_heads
-        queries, spans = local_heads(self.heads, rank, ranks), []
+        width = size // (self.heads + 2 * self.kv_heads)
+        queries_per_group = self.heads // self.kv_heads
+        queries = local_heads(self.heads, rank, ranks)
+        spans = []
         for group in local_heads(self.kv_heads, rank, ranks):
-            first, last = group * per_group, (group + 1) * per_group
-            spans += [(max(first, queries.start), min(last, queries.stop), group), (last, last + 2, group)]
-        return [range((start + 2 * group) * width, (stop + 2 * group) * width) for start, stop, group in spans]
+            group_start = group * queries_per_group
+            group_stop = group_start + queries_per_group
+            offset = 2 * group  # the key and the value of each earlier group
+            query_start = offset + max(group_start, queries.start)
+            query_stop = offset + min(group_stop, queries.stop)
+            key_start = offset + group_stop
+            spans.append(range(query_start * width, query_stop * width))
+            spans.append(range(key_start * width, (key_start + 2) * width))
+        return spans
 
 
 def local_heads(heads: int, rank: int, ranks: int) -> range:
     """With fewer heads than ranks, several ranks have the same one."""
-    own = share(heads, rank, ranks)
-    return range(own.start, max(own.stop, own.start + 1))
+    local = share(heads, rank, ranks)
+    return range(local.start, max(local.stop, local.start + 1))
 
 
 @dataclass(frozen=True)
 class ShardingPlan:
-    """
+    """How a model is sharded between ranks.
+
     Attributes:
-        cuts: For linear layers.
+        heads: The number of query heads.
+        kv_heads: The number of key and value heads.
+        cuts: How each linear layer is sharded.
         summed: Modules that then give one term of a sum. Experts must lie inside one.
         gathered: Linear layers whose outputs are needed whole.
         head_counts: For a module, its attribute that counts heads.
@@ -113,12 +126,15 @@ class ShardingPlan:
         """A rank's query heads must be whole groups, or lie within one. Sequence ranks may differ by a head."""
         if self.heads % tensor or self.heads % sequence or tensor * sequence > self.heads:
             return False
-        in_step = (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0 for ranks in (tensor, tensor * sequence))
-        return self.heads == self.kv_heads or all(in_step)
+        if self.heads == self.kv_heads:
+            return True
+        return all(self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0 for ranks in (tensor, tensor * sequence))
 
 
 def matching(model: nn.Module, entries: Mapping[str, Entry]) -> Iterator[tuple[str, nn.Module, Entry]]:
     """The modules that the entries name."""
     patterns = {re.compile(re.escape(name).replace(r"\*", "[^.]*")): entry for name, entry in entries.items()}
     for name, module in list(model.named_modules()):
-        yield from ((name, module, entry) for pattern, entry in patterns.items() if pattern.fullmatch(name))
+        for pattern, entry in patterns.items():
+            if pattern.fullmatch(name):
+                yield name, module, entry

@@ -19,4 +19,6 @@ def logits_of(head: nn.Module, hidden: Tensor, tokens: list[int] | None) -> Tens
     """With `tokens`, only theirs. A head that is streamed, or wrapped by an adapter, has to compute them all."""
     if tokens is None:
         return head(hidden)
-    return head(hidden, tokens) if isinstance(head, TextHead) and not head.weight.is_meta else head(hidden)[..., tokens]
+    if isinstance(head, TextHead) and not head.weight.is_meta:
+        return head(hidden, tokens)
+    return head(hidden)[..., tokens]

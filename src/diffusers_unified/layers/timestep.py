@@ -5,15 +5,15 @@ from torch import Tensor, nn
 
 from .matmul import Linear
 
-_WAVES = 256
+_SINUSOIDS = 256
 
 
 class TimestepEmbedder(nn.Module):
     def __init__(self, width: int, activation: nn.Module) -> None:
         super().__init__()
-        self.mlp = nn.Sequential(Linear(_WAVES, width), activation, Linear(width, width))
+        self.mlp = nn.Sequential(Linear(_SINUSOIDS, width), activation, Linear(width, width))
 
     def forward(self, values: Tensor) -> Tensor:
         """(n,) -> (n, width)"""
-        waves = get_timestep_embedding(values, _WAVES, flip_sin_to_cos=True, downscale_freq_shift=0)
-        return self.mlp(waves.to(next(self.parameters()).dtype))
+        sinusoids = get_timestep_embedding(values, _SINUSOIDS, flip_sin_to_cos=True, downscale_freq_shift=0)
+        return self.mlp(sinusoids.to(next(self.parameters()).dtype))

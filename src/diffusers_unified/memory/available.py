@@ -7,7 +7,7 @@ import psutil
 import torch
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
+_PROCESS_CGROUPS = Path("/proc/self/cgroup")
 
 
 def is_integrated(device: torch.device) -> bool:
@@ -42,18 +42,22 @@ def _free_on_host() -> int:
 def _cgroup_room() -> Iterator[int]:
     """In a container the limit is the control group's. Cached files can be dropped, so they count as free."""
     try:
-        groups = [line.split(":", 2) for line in _OWN_CGROUPS.read_text(encoding="utf-8").splitlines()]
+        groups = [line.split(":", 2) for line in _PROCESS_CGROUPS.read_text(encoding="utf-8").splitlines()]
     except OSError:
         return
     for _, controllers, name in groups:
         if controllers not in ("", "memory"):
             continue
-        own = Path(name.lstrip("/"))
-        limit_file, used_key = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
-        for folder in (_CGROUP_ROOT / controllers / level for level in (own, *own.parents)):
+        group = Path(name.lstrip("/"))
+        is_version_1 = bool(controllers)
+        limit_file = "memory.limit_in_bytes" if is_version_1 else "memory.max"
+        used_key = "total_rss" if is_version_1 else "anon"
+        for level in (group, *group.parents):
+            folder = _CGROUP_ROOT / controllers / level
             try:
                 limit = int((folder / limit_file).read_text(encoding="utf-8"))
-                usage = dict(map(str.split, (folder / "memory.stat").read_text(encoding="utf-8").splitlines()))
+                lines = (folder / "memory.stat").read_text(encoding="utf-8").splitlines()
+                usage = dict(line.split() for line in lines)
                 yield max(0, limit - int(usage[used_key]))
             except (OSError, ValueError, KeyError):  # no such group here, or its limit is "max"
                 continue

@@ -1,6 +1,6 @@
 """Give a module its streamed weights just while it runs. At other times they are on the meta device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,19 +14,21 @@ class Slots:
     """The places in a model of one unit's weights. They hold the modules themselves, which peft may wrap later."""
 
     def __init__(self, root: nn.Module, names: Sequence[str]) -> None:
-        owners = [name.rpartition(".") for name in names]
-        self._places = [(root.get_submodule(owner)._parameters, leaf) for owner, _, leaf in owners]
-        self._standing = [parameters[leaf] for parameters, leaf in self._places]
+        self._places: list[tuple[dict[str, Any], str]] = []  # a module's parameters, and the key among them
+        for name in names:
+            owner, _, leaf = name.rpartition(".")
+            self._places.append((root.get_submodule(owner)._parameters, leaf))
+        self._placeholders = [parameters[leaf] for parameters, leaf in self._places]
 
     @property
     def is_bound(self) -> bool:
         parameters, leaf = self._places[0]
-        return parameters[leaf] is not self._standing[0]
+        return parameters[leaf] is not self._placeholders[0]
 
     def unbind(self) -> None:
-        self.bind(self._standing)
+        self.bind(self._placeholders)
 
-    def bind(self, weights: Sequence[Any]) -> None:
+    def bind(self, weights: Sequence[Tensor]) -> None:
         for (parameters, leaf), weight in zip(self._places, weights, strict=True):
             parameters[leaf] = weight
 
@@ -35,30 +37,39 @@ class StreamedModule:
     """The hooks of a dense module. One that is cut into pieces runs once for each, and the outputs are joined."""
 
     def __init__(self, store: WeightStore, root: nn.Module, pieces: Sequence[Unit], later: Sequence[Unit]) -> None:
-        self.store, self.pieces, self.order = store, pieces, [*pieces, *later[:LOOKAHEAD]]
+        self.store = store
+        self.pieces = pieces
+        self.order = [*pieces, *later[:LOOKAHEAD]]
         module = root.get_submodule(pieces[0].module)
         names = [weight.name for weight in pieces[0].weights]
         self.bias = getattr(module, "bias", None) if len(pieces) > 1 else None
-        self.slots = Slots(root, names if self.bias is None else [*names, f"{pieces[0].module}.bias"])
+        if self.bias is not None:
+            names.append(f"{pieces[0].module}.bias")
+        self.slots = Slots(root, names)
         module.register_forward_pre_hook(self._before)
         module.register_forward_hook(self._after, with_kwargs=True, prepend=True)
-        for child in module.children() if hasattr(module, "gradient_checkpointing") else ():
-            child.register_forward_pre_hook(self._before_replay)
+        if hasattr(module, "gradient_checkpointing"):
+            for child in module.children():
+                child.register_forward_pre_hook(self._before_replay)
 
     def _bind(self, index: int) -> None:
         piece = self.pieces[index]
         weights = self.store.use(piece, self.order[index + 1 :], self.slots.unbind)
-        self.slots.bind(weights if self.bias is None else [*weights, self.bias[piece.rows]])
+        if self.bias is not None:
+            weights = [*weights, self.bias[piece.rows]]
+        self.slots.bind(weights)
 
-    def _before(self, *_: Any) -> None:
+    def _before(self, *_: object) -> None:
         self._bind(0)
 
-    def _before_replay(self, *_: Any) -> None:
+    def _before_replay(self, *_: object) -> None:
         """transformers runs a checkpointed layer again in the backward pass, without the layer's own hooks."""
         if not self.slots.is_bound:
             self._bind(0)
 
-    def _after(self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Any) -> Any:
+    def _after(
+        self, module: nn.Module, arguments: tuple[object, ...], options: dict[str, object], output: Tensor
+    ) -> Tensor:
         outputs = [output]
         for index in range(1, len(self.pieces)):
             self._bind(index)
@@ -71,7 +82,8 @@ class StreamedTable:
     """The hooks of an embedding: it gets a table of just the rows that are looked up."""
 
     def __init__(self, store: WeightStore, root: nn.Module, unit: Unit) -> None:
-        self.store, self.weight = store, unit.weights[0]
+        self.store = store
+        self.weight = unit.weights[0]
         self.slots = Slots(root, [self.weight.name])
         module: Any = root.get_submodule(unit.module)
         module.padding_idx = None  # it matters only to gradients, and would lie outside the small table
@@ -79,14 +91,15 @@ class StreamedTable:
         module.register_forward_hook(self._after, always_call=True)
 
     def _before(self, _: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
-        distinct, places = arguments[0].unique(return_inverse=True)
-        rows, size = distinct.tolist(), self.weight.stored.shape[0]
+        distinct, local_ids = arguments[0].unique(return_inverse=True)
+        rows = distinct.tolist()
+        size = self.weight.stored.shape[0]
         if rows and not 0 <= rows[0] <= rows[-1] < size:
             raise IndexError(f"Token ids from {rows[0]} to {rows[-1]} were looked up in a table of {size} rows.")
         self.slots.bind([self.store.read_rows(self.weight, rows)])
-        return (places,)
+        return (local_ids,)
 
-    def _after(self, *_: Any) -> None:
+    def _after(self, *_: object) -> None:
         self.slots.unbind()
 
 
@@ -95,25 +108,36 @@ class ExpertFeed:
 
     def __init__(self, store: WeightStore, units: Sequence[Unit | None], next_layer: Sequence[Unit]) -> None:
         """A unit is None if that expert is resident."""
-        self.store, self.units, self.next_layer = store, units, next_layer[:LOOKAHEAD]
+        self.store = store
+        self.units = units
+        self.next_layer = next_layer[:LOOKAHEAD]
 
     def kept_first(self, indexes: Sequence[int]) -> list[int]:
         """The order in which computing hides the most reading, for a caller whose result does not depend on it."""
-        return sorted(indexes, key=lambda index: (unit := self.units[index]) is not None and not self.store.keeps(unit))
+        return sorted(indexes, key=self._needs_read)
 
-    def weights(self, indexes: Sequence[int], unbind: Sequence[Any] | None = None) -> Iterator[list[Tensor] | None]:
-        routed = [unit for index in indexes if (unit := self.units[index])]
+    def _needs_read(self, index: int) -> bool:
+        unit = self.units[index]
+        return unit is not None and not self.store.keeps(unit)
+
+    def weights(
+        self, indexes: Sequence[int], unbind: Sequence[Callable[[], None]] | None = None
+    ) -> Iterator[list[Tensor] | None]:
+        """The weights of each of these experts in turn, or None for one that is resident."""
+        units = [self.units[index] for index in indexes]
+        routed = [unit for unit in units if unit is not None]
         if 2 * len(indexes) <= len(self.units):
             self.store.ranking.count(routed)
         # If this layer needs every expert, so will the next. Otherwise only what is routed is ever read.
         order = [*routed, *self.next_layer] if len(indexes) == len(self.units) else routed
         used = 0
-        for index in indexes:
-            if (unit := self.units[index]) is None:
+        for index, unit in zip(indexes, units, strict=True):
+            if unit is None:
                 yield None
                 continue
             used += 1
-            yield self.store.use(unit, order[used : used + LOOKAHEAD], unbind[index] if unbind else _nothing)
+            upcoming = order[used : used + LOOKAHEAD]
+            yield self.store.use(unit, upcoming, unbind[index] if unbind else _nothing)
         self.store.release(Kind.EXPERT)
 
 
@@ -122,7 +146,10 @@ class StreamedExperts:
 
     def __init__(self, root: nn.Module, feed: ExpertFeed) -> None:
         self.feed = feed
-        self.slots = [Slots(root, [weight.name for weight in unit.weights] if unit else []) for unit in feed.units]
+        self.slots: list[Slots] = []
+        for unit in feed.units:
+            names = [weight.name for weight in unit.weights] if unit else []
+            self.slots.append(Slots(root, names))
         self._unbind = [slots.unbind for slots in self.slots]
 
     def fetch(self, experts: nn.ModuleList, indexes: Sequence[int]) -> Iterator[nn.Module]:

@@ -11,7 +11,7 @@ from .units import Kind, Unit
 
 _LARGEST_PIECE = 128 * 2**20
 _SMALLEST_PIECE = 32 * 2**10
-_MOST_PIECES = 64
+_MAX_PIECES = 64
 _LARGEST_STAGING = 4 * 2**20
 _SMALLEST_STAGING = 4096
 # Dense slots, expert slots and reading threads, from the most overlap to none.
@@ -26,7 +26,7 @@ class Buffers:
     slots: Mapping[Kind, int]
     slot_bytes: Mapping[Kind, int]  # the largest unit of each kind
     readers: int
-    staging: int  # the stretch that is converted at a time
+    staging: int  # the bytes that one thread converts at a time
     staging_bytes: int  # of all threads
 
     @property
@@ -43,32 +43,31 @@ def reads_directly(streamed_bytes: int, budget: int) -> bool:
     choice = os.environ.get(DIRECT_VARIABLE, "")
     if choice not in ("", "0", "1"):
         raise ValueError(f"{DIRECT_VARIABLE} is {choice!r}. Set it to 0 or 1, or unset it.")
-    return choice == "1" if choice else streamed_bytes + budget > free_bytes(CPU)
+    if choice:
+        return choice == "1"
+    return streamed_bytes + budget > free_bytes(CPU)
 
 
 def choose_buffers(units: Sequence[Unit], room: int, layout: BufferLayout) -> Buffers:
-    """The roomiest that leave most of `room` for keeping weights; else any that fit; else the smallest."""
+    """The largest that leave most of `room` for keeping weights; else any that fit; else the smallest."""
     options = list(_options(units, layout))
     overlapping = [option for option in options if option.readers > 1]
     for allowed, candidates in ((room // 4, overlapping), (room // 2, overlapping), (room, options)):
-        if fitting := [option for option in candidates if option.nbytes <= allowed]:
-            return fitting[0]
+        for option in candidates:
+            if option.nbytes <= allowed:
+                return option
     return min(options, key=lambda option: option.nbytes)
 
 
 def _options(units: Sequence[Unit], layout: BufferLayout) -> Iterator[Buffers]:
-    dense = [unit for unit in units if unit.kind is Kind.DENSE]
+    """Every way to size the buffers, from the largest to the smallest."""
+    dense_sizes = _dense_slot_sizes([unit for unit in units if unit.kind is Kind.DENSE], layout)
     expert_size = max((layout.size(unit) for unit in units if unit.kind is Kind.EXPERT), default=0)
-    shapes = {(unit.weights[0].stored.shape, unit.nbytes, unit.output_axis): unit for unit in dense}.values()
-    largest = max((unit.nbytes for unit in dense), default=0)
     converts = not all(lands_in_place(weight) for unit in units for weight in unit.weights)
-    limits = [_LARGEST_PIECE]
-    while limits[-1] // 2 >= max(_SMALLEST_PIECE, largest // _MOST_PIECES):
-        limits.append(limits[-1] // 2)
-    dense_sizes = {limit: max((layout.size(u.pieces(limit)[0]) for u in shapes), default=0) for limit in limits}
     for dense_slots, expert_slots, readers in _DEPTHS:
         for limit, dense_size in dense_sizes.items():
-            eighth = max(dense_size, expert_size) // 8 // _SMALLEST_STAGING * _SMALLEST_STAGING
+            eighth = max(dense_size, expert_size) // 8
+            eighth -= eighth % _SMALLEST_STAGING
             staging = min(max(eighth, _SMALLEST_STAGING), _LARGEST_STAGING)
             yield Buffers(
                 layout=layout,
@@ -79,3 +78,18 @@ def _options(units: Sequence[Unit], layout: BufferLayout) -> Iterator[Buffers]:
                 staging=staging,
                 staging_bytes=(1 + readers * converts) * layout.span(staging),  # the calling thread reads rows
             )
+
+
+def _dense_slot_sizes(dense: Sequence[Unit], layout: BufferLayout) -> dict[int, int]:
+    """For each limit on a piece's size, from the largest down, the bytes of a slot that holds any piece."""
+    one_of_each_shape = {(unit.weights[0].stored.shape, unit.nbytes, unit.output_axis): unit for unit in dense}
+    largest = max((unit.nbytes for unit in dense), default=0)
+    smallest_limit = max(_SMALLEST_PIECE, largest // _MAX_PIECES)
+    limits = [_LARGEST_PIECE]
+    while limits[-1] // 2 >= smallest_limit:
+        limits.append(limits[-1] // 2)
+    sizes = {}
+    for limit in limits:
+        first_pieces = [unit.pieces(limit)[0] for unit in one_of_each_shape.values()]
+        sizes[limit] = max(map(layout.size, first_pieces), default=0)
+    return sizes

@@ -4,12 +4,16 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-Event = Any  # has `synchronize()`
+Event = torch.Event
+
+
+class _CudaRuntime(Protocol):
+    def cudaHostUnregister(self, address: int, /) -> object: ...
 
 
 class CopyStream:
@@ -40,7 +44,8 @@ class AsyncCopyStream(CopyStream):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._stream, self._may_lock = torch.Stream(device), True
+        self._stream = torch.Stream(device)
+        self._may_lock = True
 
     def pin(self, buffer: Tensor) -> None:
         # Locked in place: torch's own pinned allocator rounds sizes up to powers of two and never gives memory back.
@@ -49,7 +54,8 @@ class AsyncCopyStream(CopyStream):
             with torch.cuda.device(self.device):  # or the call would open a context on GPU 0
                 status = runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)
             if int(status):
-                return self._stop_locking()
+                self._stop_locking()
+                return
             # The storage is an argument only to keep the memory mapped until it has been unlocked.
             unlock = weakref.finalize(buffer, _unlock, runtime, self.device, buffer.untyped_storage())
             unlock.atexit = False
@@ -77,7 +83,7 @@ class AsyncCopyStream(CopyStream):
         return done
 
 
-def _unlock(runtime: Any, device: torch.device, storage: torch.UntypedStorage) -> None:
+def _unlock(runtime: _CudaRuntime, device: torch.device, storage: torch.UntypedStorage) -> None:
     with torch.cuda.device(device):
         runtime.cudaHostUnregister(storage.data_ptr())
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Final, Literal
+from typing import Final, Literal
 
 import torch
 
@@ -42,15 +42,17 @@ def plan_from_map(
     return replace(plan, on_host=on_host, host_cache=max(plan.host_cache, needed))
 
 
-def _match(units: Sequence[Unit], places: Mapping[str, Any]) -> dict[Unit, Any]:
+def _match(units: Sequence[Unit], places: Mapping[str, Place]) -> dict[Unit, Place]:
     """Each unit takes the place of the longest name that it lies under."""
-    chosen, known = {}, {""}
+    chosen: dict[Unit, Place] = {}
+    known = {""}
     for unit in units:
-        parts = (unit.module if unit.kind is Kind.EXPERT or len(unit.weights) > 1 else unit.weights[0].name).split(".")
-        names = [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+        names = _enclosing_names(unit)
         known.update(names)
-        if (name := next((name for name in names if name in places), None)) is not None:
-            chosen[unit] = places[name]
+        for name in names:
+            if name in places:
+                chosen[unit] = places[name]
+                break
     faults = {
         "name(s) of no module that can be placed alone": [name for name in places if name not in known],
         "module(s) left without a place": [unit.module for unit in units if unit not in chosen],
@@ -61,24 +63,38 @@ def _match(units: Sequence[Unit], places: Mapping[str, Any]) -> dict[Unit, Any]:
     return chosen
 
 
+def _enclosing_names(unit: Unit) -> list[str]:
+    """The names by which a device map can place the unit, from the longest down to ""."""
+    is_placed_as_module = unit.kind is Kind.EXPERT or len(unit.weights) > 1
+    longest = unit.module if is_placed_as_module else unit.weights[0].name
+    parts = longest.split(".")
+    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+
+
 def as_device_map(plan: PlacementPlan, prefix: str = "") -> DeviceMap:
     """The shortest map for the model under `prefix`. "disk" is the home of a weight; a cache may hold it too."""
     cached = total_bytes(unit for unit in plan.cacheable if not unit.auxiliary)
     all_on_host = plan.device != CPU and cached <= plan.host_cache
     places: dict[str, int | str] = {}
     for unit in plan.streamed:
-        kept = unit in plan.on_host or (all_on_host and unit.kind is not Kind.TABLE and not unit.auxiliary)
+        is_cacheable = unit.kind is not Kind.TABLE and not unit.auxiliary
+        kept = unit in plan.on_host or (all_on_host and is_cacheable)
         places[unit.module] = "cpu" if kept else DISK
     for unit, device in plan.resident.items():
         if unit.kind is not Kind.SMALL:
-            places[unit.module] = device.index if device.type in ("cuda", "xpu") else device.type
+            places[unit.module] = _map_value(device)
     start = len(prefix) + 1 if prefix else 0
-    own = {name[start:]: place for name, place in places.items() if not prefix or name.startswith(f"{prefix}.")}
-    small = [
-        unit.module[start:] for unit in plan.resident if unit.kind is Kind.SMALL and unit.module.startswith(prefix)
-    ]
-    default = plan.device.index if plan.device.type in ("cuda", "xpu") else plan.device.type
-    return _shorten(own, small, default, "")
+    model_places = {
+        name[start:]: place for name, place in places.items() if not prefix or name.startswith(f"{prefix}.")
+    }
+    small_units = [unit for unit in plan.resident if unit.kind is Kind.SMALL]
+    small = [unit.module[start:] for unit in small_units if unit.module.startswith(prefix)]
+    return _shorten(model_places, small, _map_value(plan.device), "")
+
+
+def _map_value(device: torch.device) -> int | str:
+    """accelerate writes a GPU as its number."""
+    return device.index if device.type in ("cuda", "xpu") else device.type
 
 
 def _shorten(places: DeviceMap, small: list[str], default: int | str, name: str) -> DeviceMap:
@@ -92,14 +108,15 @@ def _shorten(places: DeviceMap, small: list[str], default: int | str, name: str)
 
 
 def _shorten_each(places: DeviceMap, small: list[str], default: int | str, name: str) -> DeviceMap:
-    children: dict[str, tuple[DeviceMap, list[str]]] = defaultdict(lambda: ({}, []))
+    places_by_child: dict[str, DeviceMap] = defaultdict(dict)
     for key, place in places.items():
         child, _, rest = key.partition(".")
-        children[child][0][rest] = place
+        places_by_child[child][rest] = place
+    small_by_child: dict[str, list[str]] = defaultdict(list)
     for key in small:
         child, _, rest = key.partition(".")
-        children[child][1].append(rest)
+        small_by_child[child].append(rest)
     shortened: DeviceMap = {}
-    for child, own in children.items():
-        shortened |= _shorten(*own, default, join(name, child))
+    for child in dict.fromkeys([*places_by_child, *small_by_child]):
+        shortened |= _shorten(places_by_child[child], small_by_child[child], default, join(name, child))
     return shortened

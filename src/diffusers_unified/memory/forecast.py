@@ -16,7 +16,7 @@ from .units import Kind, Unit
 class Workload:
     """A call to plan for."""
 
-    image_tokens: int = 0  # of one branch; 0 for a model that writes only text
+    image_tokens: int = 0  # of one branch; 0 for a model that generates only text
     branches: int = 1
     steps: int = 0
     prefix_tokens: int = 4096
@@ -44,16 +44,20 @@ class PassCost:
 
 def activation_bytes(config: object, itemsize: int, workload: Workload) -> int:
     """The KV caches, and the tensors of one layer."""
-    width, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+    width = _size(config, "hidden_size")
+    heads = _size(config, "num_attention_heads")
+    kv_heads = _size(config, "num_key_value_heads") or heads
     head_size = _size(config, "head_dim") or width // max(heads, 1)
-    cached = 2 * _size(config, "num_hidden_layers") * (_size(config, "num_key_value_heads") or heads) * head_size
-    live = width * (8 + 8 // itemsize) + 3 * (_size(config, "intermediate_size") or width)
+    inner_width = _size(config, "intermediate_size") or width
+    cached_per_token = 2 * _size(config, "num_hidden_layers") * kv_heads * head_size
+    live_per_token = width * (8 + 8 // itemsize) + 3 * inner_width
     cached_tokens = workload.branches * workload.prefix_tokens + workload.step_tokens
-    return itemsize * (cached * cached_tokens + live * max(workload.step_tokens, workload.prefix_tokens))
+    live_tokens = max(workload.step_tokens, workload.prefix_tokens)
+    return itemsize * (cached_per_token * cached_tokens + live_per_token * live_tokens)
 
 
 def reserved_bytes(config: object, itemsize: int, workload: Workload) -> int:
-    """What an automatic budget leaves free: enough for an edit of two pictures of the usual size."""
+    """What an automatic budget leaves free: enough for an edit of two images of the usual size."""
     edit = replace(workload, prefix_tokens=workload.prefix_tokens + 5 * workload.image_tokens // 2)
     return activation_bytes(config, itemsize, edit) + workload.decoding_bytes
 
@@ -74,26 +78,35 @@ def kept_units(plan: PlacementPlan, stage: Stage) -> tuple[set[Unit], set[Unit]]
     """What the device's cache and the host's settle on in a stage."""
     ranking = Ranking(plan.cacheable)
     ranking.enter(stage)
-    rooms, kept = [plan.device_cache, plan.host_cache], (set[Unit](), set[Unit]())
+    device_room = plan.device_cache
+    host_room = plan.host_cache
+    on_device: set[Unit] = set()
+    on_host: set[Unit] = set()
     for unit in sorted(_in_stage(plan.cacheable, stage), key=ranking.value, reverse=True):
         size = plan.buffers.layout.size(unit)
-        if (tier := next((tier for tier, room in enumerate(rooms) if size <= room), None)) is not None:
-            rooms[tier] -= size
-            kept[tier].add(unit)
-    return kept
+        if size <= device_room:
+            device_room -= size
+            on_device.add(unit)
+        elif size <= host_room:
+            host_room -= size
+            on_host.add(unit)
+    return on_device, on_host
 
 
 def pass_cost(plan: PlacementPlan, stage: Stage, tokens: int, extra_operations: int = 0) -> PassCost:
     on_device, on_host = kept_units(plan, stage)
-    disk = link = used = operations = 0.0
+    disk = copied = used = operations = 0.0
     for unit in _in_stage([*plan.resident, *plan.streamed], stage):
         chance = 1 - (1 - unit.share) ** tokens  # that any token needs it
         used += chance * unit.nbytes
         operations += 2 * unit.share * tokens * sum(weight.multiplications for weight in unit.weights)
-        if unit not in plan.resident and unit not in on_device:
-            link += chance * unit.nbytes if plan.device != CPU else 0
-            disk += 0 if unit in on_host else chance * sum(weight.stored.nbytes for weight in unit.weights)
-    return PassCost(round(disk), round(link), round(used), round(operations) + extra_operations)
+        if unit in plan.resident or unit in on_device:
+            continue
+        if plan.device != CPU:
+            copied += chance * unit.nbytes
+        if unit not in on_host:
+            disk += chance * sum(weight.stored.nbytes for weight in unit.weights)
+    return PassCost(round(disk), round(copied), round(used), round(operations) + extra_operations)
 
 
 def weight_bytes_at_peak(plan: PlacementPlan) -> int:

@@ -14,9 +14,9 @@ from .plan import PlacementPlan
 from .reading import BufferLayout, Reader
 from .stacked_experts import use_streamed_experts
 from .streaming import stream
-from .units import Unit
+from .units import Unit, Weight
 
-_LOADING_STRETCH = 8 * 2**20
+_LOADING_CHUNK_BYTES = 8 * 2**20
 
 # Makes the weights that no file holds yet, and returns the names of those that it has put in their place.
 Fill = Callable[[Mapping[str, nn.Module], PlacementPlan], set[str]]
@@ -32,7 +32,8 @@ def place(
     for buffer in root.buffers():
         buffer.data = buffer.to(plan.device)
     use_streamed_experts(models, plan)
-    _read_resident(root, plan, fill(models, plan) if fill else set())
+    filled = fill(models, plan) if fill else set()
+    _read_resident(root, plan, filled)
     for name, device in _modules_elsewhere(plan).items():
         module = root.get_submodule(name)
         for part in module.modules():
@@ -47,11 +48,15 @@ def place(
 
 def _read_resident(root: nn.Module, plan: PlacementPlan, filled: set[str]) -> None:
     """Straight into each parameter, so that no weight is ever held twice."""
-    weights = [(w, device) for unit, device in plan.resident.items() for w in unit.weights if w.name not in filled]
-    stretch = plan.buffers.staging if plan.streamed else _LOADING_STRETCH
-    reader = Reader((weight.stored.file for weight, _ in weights), BufferLayout(direct=False), stretch)
+    weights: list[tuple[Weight, torch.device]] = []
+    for unit, device in plan.resident.items():
+        weights += [(weight, device) for weight in unit.weights if weight.name not in filled]
+    files = [weight.stored.file for weight, _ in weights]
+    chunk_bytes = plan.buffers.staging if plan.streamed else _LOADING_CHUNK_BYTES
+    reader = Reader(files, BufferLayout(direct=False), chunk_bytes)
     read: dict[tuple[StoredTensor, torch.device], nn.Parameter] = {}
-    total = sum({weight.stored: weight.nbytes for weight, _ in weights}.values())
+    sizes = {weight.stored: weight.nbytes for weight, _ in weights}  # tied weights count once
+    total = sum(sizes.values())
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, delay=2) as progress:
         for weight, device in weights:
             owner, _, leaf = weight.name.rpartition(".")
@@ -59,7 +64,8 @@ def _read_resident(root: nn.Module, plan: PlacementPlan, filled: set[str]) -> No
             if (weight.stored, device) in read:  # tied
                 setattr(module, leaf, read[weight.stored, device])
                 continue
-            if (parameter := getattr(module, leaf)).is_meta:
+            parameter = getattr(module, leaf)
+            if parameter.is_meta:
                 parameter = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
                 setattr(module, leaf, parameter)
             reader.copy(weight.stored, parameter.data[weight.index])
@@ -70,7 +76,14 @@ def _read_resident(root: nn.Module, plan: PlacementPlan, filled: set[str]) -> No
 def _modules_elsewhere(plan: PlacementPlan) -> dict[str, torch.device]:
     """The largest modules that lie wholly on a GPU other than the first. Their inputs go to them and come back."""
     elsewhere = {unit: device for unit, device in plan.resident.items() if device != plan.device}
-    layers: dict[str, set[torch.device | None]] = {}
-    for unit in [*plan.resident, *plan.streamed] if elsewhere else []:
-        layers.setdefault(unit.layer, set()).add(elsewhere.get(unit))
-    return {u.layer if u.layer and len(layers[u.layer]) == 1 else u.owner: device for u, device in elsewhere.items()}
+    if not elsewhere:
+        return {}
+    devices_by_layer: dict[str, set[torch.device | None]] = {}
+    for unit in [*plan.resident, *plan.streamed]:
+        devices_by_layer.setdefault(unit.layer, set()).add(elsewhere.get(unit))
+    modules = {}
+    for unit, device in elsewhere.items():
+        moves_with_its_layer = unit.layer and len(devices_by_layer[unit.layer]) == 1
+        name = unit.layer if moves_with_its_layer else unit.owner
+        modules[name] = device
+    return modules

@@ -44,29 +44,33 @@ class PlacementPlan:
         return list(dict.fromkeys([self.device, *self.resident.values()]))
 
     def resident_bytes(self, device: torch.device) -> int:
-        return total_bytes(unit for unit, own in self.resident.items() if own == device)
+        return total_bytes(unit for unit, place in self.resident.items() if place == device)
 
 
 def total_bytes(units: Iterable[Unit]) -> int:
     """Tied weights count once."""
-    return sum({weight.stored: weight.nbytes for unit in units for weight in unit.weights}.values())
+    sizes = {}
+    for unit in units:
+        for weight in unit.weights:
+            sizes[weight.stored] = weight.nbytes
+    return sum(sizes.values())
 
 
 def plan_from_budget(units: Sequence[Unit], budget: Budget) -> PlacementPlan:
     """Keep resident what is always needed, as far as the budget goes, and stream the rest."""
     elsewhere = _fill_other_devices(units, budget)
-    own = [unit for unit in units if unit not in elsewhere]
-    *roomier, least = _resident_choices(own)
-    for resident, also_needed in roomier:
+    on_main = [unit for unit in units if unit not in elsewhere]
+    *larger_choices, (always_resident, _) = _resident_choices(on_main)
+    for resident, also_needed in larger_choices:
         if total_bytes(resident) + also_needed > budget.devices[budget.main]:
             continue
         try:
             plan = plan_around(units, dict.fromkeys(resident, budget.main) | elsewhere, budget)
         except DoesNotFit:
             continue
-        if not plan.streamed or (plan.buffers.readers > 1 and _own_cache(plan) >= also_needed):
+        if not plan.streamed or (plan.buffers.readers > 1 and _local_cache(plan) >= also_needed):
             return plan
-    return plan_around(units, dict.fromkeys(least[0], budget.main) | elsewhere, budget)
+    return plan_around(units, dict.fromkeys(always_resident, budget.main) | elsewhere, budget)
 
 
 def minimum_bytes(units: Sequence[Unit], device: torch.device) -> int:
@@ -80,11 +84,14 @@ def minimum_bytes(units: Sequence[Unit], device: torch.device) -> int:
 
 def plan_around(units: Sequence[Unit], resident: Residence, budget: Budget) -> PlacementPlan:
     """Share what the resident units leave between read buffers and caches."""
-    device, allowed = budget.main, budget.devices[budget.main]
+    device = budget.main
+    allowed = budget.devices[device]
     streamed = [unit for unit in units if unit not in resident]
-    held = total_bytes(unit for unit, own in resident.items() if own == device)
+    held = total_bytes(unit for unit, place in resident.items() if place == device)
     stored = sum(weight.stored.nbytes for unit in streamed for weight in unit.weights)
-    taken_from_host = (budget.host or 0) + (allowed if shares_host_memory(device) else 0)
+    taken_from_host = budget.host or 0
+    if shares_host_memory(device):
+        taken_from_host += allowed
     layout = BufferLayout(reads_directly(stored, taken_from_host))
     # A GPU's read buffers have twins on the host, which an integrated GPU pays for unless the host has a budget.
     pays_twice = budget.host is None and is_integrated(device)
@@ -92,19 +99,25 @@ def plan_around(units: Sequence[Unit], resident: Residence, budget: Budget) -> P
     buffers = choose_buffers(streamed, min(room, budget.host or allowed), layout)
     if not streamed:
         buffers = replace(buffers, staging_bytes=0)
-    needed = held + buffers.nbytes + (buffers.lane_bytes if pays_twice else 0)
+    needed = held + buffers.nbytes
+    if pays_twice:
+        needed += buffers.lane_bytes
     if needed > allowed:
         raise DoesNotFit(device, needed, allowed)
     if budget.host is not None and buffers.nbytes > budget.host:
         raise DoesNotFit(CPU, buffers.nbytes, budget.host)
-    pieces = [piece for unit in streamed for piece in unit.pieces(buffers.piece_limit)]
+    pieces: list[Unit] = []
+    for unit in streamed:
+        pieces += unit.pieces(buffers.piece_limit)
     spare = allowed - needed
     if device == CPU:
         return PlacementPlan(device, resident, pieces, buffers, host_cache=spare)
-    return PlacementPlan(device, resident, pieces, buffers, spare, (budget.host or buffers.nbytes) - buffers.nbytes)
+    host_cache = budget.host - buffers.nbytes if budget.host else 0
+    return PlacementPlan(device, resident, pieces, buffers, device_cache=spare, host_cache=host_cache)
 
 
-def _own_cache(plan: PlacementPlan) -> int:
+def _local_cache(plan: PlacementPlan) -> int:
+    """The bytes of the cache on the device that computes."""
     return plan.host_cache if plan.device == CPU else plan.device_cache
 
 
@@ -118,7 +131,10 @@ def _resident_choices(units: Sequence[Unit]) -> Iterator[tuple[list[Unit], int]]
     always += [unit for unit in main if unit.kind is Kind.TABLE and unit.weights[0].stored in tied]
     staged = [unit for unit in main if unit.kind is Kind.DENSE and unit.stage is not None]
     stages = {unit.stage for unit in staged}
-    yield always, max((total_bytes(unit for unit in staged if unit.stage == stage) for stage in stages), default=0)
+    stage_sizes = []
+    for stage in stages:
+        stage_sizes.append(total_bytes(unit for unit in staged if unit.stage == stage))
+    yield always, max(stage_sizes, default=0)
     yield [unit for unit in units if unit.kind is Kind.SMALL], 0
 
 
@@ -129,14 +145,18 @@ def _fill_other_devices(units: Sequence[Unit], budget: Budget) -> dict[Unit, tor
         return placed
     layers: dict[str, list[Unit]] = {}
     for unit in units:
-        if not unit.auxiliary and (layer := unit.layer):
+        layer = unit.layer
+        if layer and not unit.auxiliary:
             layers.setdefault(layer, []).append(unit)
     excess = total_bytes(units) - budget.devices[budget.main]
-    for device, room in reversed(list(budget.devices.items())[1:]):
+    other_devices = list(budget.devices)[1:]
+    for device in reversed(other_devices):
+        room = budget.devices[device]
         for layer in reversed(list(layers)):
             size = total_bytes(layers[layer])
             if excess <= 0 or size > room:
                 break
             placed |= dict.fromkeys(layers.pop(layer), device)
-            room, excess = room - size, excess - size
+            room -= size
+            excess -= size
     return placed

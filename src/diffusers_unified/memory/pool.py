@@ -24,7 +24,9 @@ class Pool:
 
     def __init__(self, limit: int, allocate: Callable[[int], Buffer], rotation: int = 1) -> None:
         """While there is room, `rotation` idle buffers of a size take turns, so that the next is not the busiest."""
-        self.limit, self._allocate, self._rotation = limit, allocate, rotation
+        self.limit = limit
+        self._allocate = allocate
+        self._rotation = rotation
         self._idle: dict[int, deque[Buffer]] = defaultdict(deque)
         self.allocated = self.peak = 0
 
@@ -32,10 +34,10 @@ class Pool:
         """A buffer of `size`; or one of up to `largest`, if the other choice is to drop a buffer and make one."""
         if len(self._idle[size]) >= self._rotation:
             return self._idle[size].popleft()
-        if self.allocated + size > self.limit and (
-            fitting := [own for own, idle in self._idle.items() if idle and size <= own <= largest]
-        ):
-            return self._idle[min(fitting)].popleft()
+        if self.allocated + size > self.limit:
+            fitting = [idle_size for idle_size, idle in self._idle.items() if idle and size <= idle_size <= largest]
+            if fitting:
+                return self._idle[min(fitting)].popleft()
         self.shrink(self.limit - size)
         buffer = self._allocate(size)
         self.allocated += size
@@ -52,6 +54,6 @@ class Pool:
                 self.allocated -= size
 
     def forget(self) -> None:
-        """Drop the idle buffers, and write off those that are out."""
+        """Drop the idle buffers, and stop counting those that are in use."""
         self._idle.clear()
         self.allocated = 0

@@ -15,7 +15,7 @@ _HALF_LIFE = 2048  # uses of one expert, after which all counts are halved so th
 
 
 class Ranking:
-    """Dense weights come first, as every token needs them. While text is written, experts follow by their uses.
+    """Dense weights come first, as every token needs them. While text is decoded, experts follow by their uses.
 
     Among equals there is a fixed order, any beginning of which is spread evenly over the model. A scan thus keeps a
     fixed share, and reads overlap computing from the first layer to the last.
@@ -42,7 +42,9 @@ class Ranking:
 
     def count(self, routed: Iterable[Unit]) -> None:
         """Note the experts of a decoded token."""
-        for unit in routed if self.stage == Stage.TEXT else ():
+        if self.stage != Stage.TEXT:
+            return
+        for unit in routed:
             self._uses[unit] += 1
             if self._uses[unit] > _HALF_LIFE:
                 self._uses = Counter({other: uses // 2 for other, uses in self._uses.items()})

@@ -1,6 +1,7 @@
 """Read weights from a checkpoint into memory that the caller provides."""
 
 import errno
+import logging
 import mmap
 import os
 import sys
@@ -18,6 +19,8 @@ from torch import Tensor
 from ..checkpoints.excerpt import Excerpt
 from ..checkpoints.header import CheckpointError, StoredTensor
 from .units import Unit, Weight
+
+logger = logging.getLogger(__name__)
 
 PAGE = 4096  # direct reads must start, end and land on multiples of it
 _TENSOR_ALIGNMENT = 256
@@ -90,18 +93,28 @@ def lands_in_place(weight: Weight) -> bool:
 def _adjoining(weights: Sequence[Weight]) -> list[tuple[list[int], int]]:
     """The indexes of the weights that one read can bring, and its size. A read costs more than its bytes."""
     runs: list[tuple[list[int], int]] = []
-    end = None
-    for index, weight in sorted(enumerate(weights), key=lambda own: (own[1].stored.file, own[1].stored.offset)):
-        stored = weight.stored
-        joins = lands_in_place(weight) and not isinstance(stored, Excerpt)
-        run, size = runs.pop() if joins and end == (stored.file, stored.offset) else ([], 0)
-        runs.append(([*run, index], size + weight.nbytes))
-        end = (stored.file, stored.offset + weight.nbytes) if joins and not weight.nbytes % _TENSOR_ALIGNMENT else None
+    end = None  # the file and offset at which a weight would continue the last run
+
+    def position(index: int) -> tuple[Path, int]:
+        return weights[index].stored.file, weights[index].stored.offset
+
+    for index in sorted(range(len(weights)), key=position):
+        weight = weights[index]
+        can_join = lands_in_place(weight) and not isinstance(weight.stored, Excerpt)
+        if can_join and end == position(index):
+            run, size = runs[-1]
+            runs[-1] = ([*run, index], size + weight.nbytes)
+        else:
+            runs.append(([index], weight.nbytes))
+        if can_join and weight.nbytes % _TENSOR_ALIGNMENT == 0:
+            end = (weight.stored.file, weight.stored.offset + weight.nbytes)
+        else:
+            end = None
     return runs
 
 
 @dataclass(frozen=True)
-class _FileMark:
+class _Fingerprint:
     """Tells a file from a fine-tuned one of the same length that is saved over it."""
 
     stamp: tuple[int, ...]
@@ -112,7 +125,7 @@ class _FileMark:
         return status.st_size, status.st_mtime_ns, status.st_ino
 
     @classmethod
-    def of(cls, file: Path) -> "_FileMark":
+    def of(cls, file: Path) -> "_Fingerprint":
         with FileIO(file) as stream:
             status = os.fstat(stream.fileno())
             content = [status.st_size]
@@ -126,10 +139,11 @@ class Reader:
     """Any thread may read. A file is open only during a read, so one that is deleted or changed is noticed."""
 
     def __init__(self, files: Iterable[Path], layout: BufferLayout, staging_bytes: int) -> None:
-        self.layout, self.staging_bytes = layout, staging_bytes
-        self._marks = {file: _FileMark.of(file) for file in set(files)}
+        self.layout = layout
+        self.staging_bytes = staging_bytes
+        self._fingerprints = {file: _Fingerprint.of(file) for file in set(files)}
         self._direct = layout.direct
-        self._own = threading.local()
+        self._thread_local = threading.local()
         self._runs: dict[Unit, list[tuple[list[int], int]]] = {}
 
     def fill(self, unit: Unit, buffer: Tensor) -> list[Tensor]:
@@ -137,11 +151,13 @@ class Reader:
         if unit not in self._runs:
             self._runs[unit] = _adjoining(unit.weights)
         views = {}
-        memory, start = buffer.numpy().data, 0
+        memory = buffer.numpy().data
+        start = 0
         for run, size in self._runs[unit]:
             first = unit.weights[run[0]]
             if lands_in_place(first):
-                origin = start + self._read(first.stored, 0, size, memory[start:]) - first.stored.offset
+                lead = self._read(first.stored, 0, size, memory[start:])
+                origin = start + lead - first.stored.offset  # turns an offset in the file into one in the buffer
                 for index in run:
                     weight = unit.weights[index]
                     views[index] = _tensor_at(memory, origin + weight.stored.offset, weight)
@@ -151,33 +167,41 @@ class Reader:
         return [views[index] for index in range(len(views))]
 
     def copy(self, stored: StoredTensor, target: Tensor) -> Tensor:
-        """Into a contiguous tensor of any dtype on any device, a stretch at a time."""
-        if not hasattr(self._own, "staging"):
-            self._own.staging = host_bytes(self.layout.span(self.staging_bytes))
-        flat, width = target.view(-1), stored.dtype.itemsize
+        """Into a contiguous tensor of any dtype on any device, a chunk at a time."""
+        if not hasattr(self._thread_local, "staging"):
+            self._thread_local.staging = host_bytes(self.layout.span(self.staging_bytes))
+        staging = self._thread_local.staging
+        flat = target.view(-1)
+        itemsize = stored.dtype.itemsize
         for start in range(0, stored.nbytes, self.staging_bytes):
             size = min(self.staging_bytes, stored.nbytes - start)
-            lead = self._read(stored, start, size, self._own.staging.numpy().data)
-            raw = self._own.staging[lead : lead + size]
-            values = (raw.clone() if raw.storage_offset() % width else raw).view(stored.dtype)
-            flat[start // width : start // width + len(values)].copy_(values)
+            lead = self._read(stored, start, size, staging.numpy().data)
+            raw = staging[lead : lead + size]
+            if raw.storage_offset() % itemsize:  # a view in a wider dtype must be aligned
+                raw = raw.clone()
+            values = raw.view(stored.dtype)
+            first = start // itemsize
+            flat[first : first + len(values)].copy_(values)
         return target
 
     def _read(self, stored: StoredTensor, start: int, size: int, region: memoryview) -> int:
         """Read those bytes of `stored` into `region`, and return where in it they begin."""
-        if isinstance(stored, Excerpt):  # in short stretches, which direct reads would widen to whole pages
+        if isinstance(stored, Excerpt):  # in short ranges, which direct reads would widen to whole pages
             with self._named_errors(stored.file), self._opened(stored.file, direct=False) as stream:
                 stored.read_into(stream, start, region[:size])
             return 0
         lead = (stored.offset + start) % PAGE if self.layout.direct else 0
         wanted = lead + size
-        target = region[: _round_up(wanted, PAGE) if self.layout.direct else wanted]
+        padded = _round_up(wanted, PAGE) if self.layout.direct else wanted
+        target = region[:padded]
         with self._named_errors(stored.file):
             try:
                 self._read_range(stored.file, stored.offset + start - lead, target, wanted, self._direct)
             except OSError as error:
                 if error.errno != errno.EINVAL:
                     raise
+                if self._direct:
+                    logger.info("%s cannot be read directly, so reads go through the page cache.", stored.file)
                 self._direct = False  # tmpfs and some network mounts refuse direct reads
                 self._read_range(stored.file, stored.offset + start - lead, target, wanted, direct=False)
         return lead
@@ -185,10 +209,11 @@ class Reader:
     @contextmanager
     def _opened(self, file: Path, direct: bool) -> Iterator[FileIO]:
         with _open_for_reading(file, direct) as stream:
-            if _FileMark.stamp_of(os.fstat(stream.fileno())) != self._marks[file].stamp:
-                if (now := _FileMark.of(file)).content != self._marks[file].content:
+            if _Fingerprint.stamp_of(os.fstat(stream.fileno())) != self._fingerprints[file].stamp:
+                now = _Fingerprint.of(file)
+                if now.content != self._fingerprints[file].content:
                     raise EOFError("it has been truncated or changed since the model was loaded")
-                self._marks[file] = now  # the same file, put back
+                self._fingerprints[file] = now  # the same file, put back
             yield stream
 
     def _read_range(self, file: Path, offset: int, target: memoryview, wanted: int, direct: bool) -> None:
@@ -196,7 +221,8 @@ class Reader:
             stream.seek(offset)
             done = 0
             while done < wanted:
-                if not (count := stream.readinto(target[done:])):
+                count = stream.readinto(target[done:])
+                if not count:
                     raise EOFError("it has been truncated")
                 done += count
 

@@ -25,7 +25,7 @@ class Speeds:
     """Each is for one second: bytes, except for `operations`."""
 
     disk: float
-    link: float
+    link: float  # of copies from the host to the device
     memory: float
     operations: float
 
@@ -35,32 +35,45 @@ def measure_speeds(
 ) -> Speeds:
     """Reads the largest of `files`. If none is here yet, a temporary file in `folder` stands in."""
     weight = torch.ones(_SAMPLE_BYTES // dtype.itemsize // 4096, 4096, dtype=dtype, device=device)
-    token, tokens, block = weight[:1].clone(), weight[:512].clone(), weight[:4096]
-    link = math.inf
-    if to_device := copy_stream_to(device):
-        source = host_bytes(weight.nbytes).fill_(1)
-        to_device.pin(source)
-        link = weight.nbytes / best_seconds(lambda: weight.copy_(source.view(dtype).view_as(weight)), device)
+    token = weight[:1].clone()
+    tokens = weight[:512].clone()
+    block = weight[:4096]
+    copy_speed = _copy_speed(weight, device)
     return Speeds(
         disk=_disk_speed(files, folder, direct),
-        link=link,
+        link=copy_speed,
         memory=weight.nbytes / best_seconds(lambda: linear(token, weight), device),
         operations=2 * len(tokens) * block.numel() / best_seconds(lambda: linear(tokens, block), device),
     )
 
 
+def _copy_speed(weight: torch.Tensor, device: torch.device) -> float:
+    """Of filling `weight` from the host. The CPU needs no such copy."""
+    copy_stream = copy_stream_to(device)
+    if copy_stream is None:
+        return math.inf
+    source = host_bytes(weight.nbytes).fill_(1)
+    copy_stream.pin(source)
+    return weight.nbytes / best_seconds(lambda: weight.copy_(source.view(weight.dtype).view_as(weight)), device)
+
+
 def _disk_speed(files: Sequence[Path], folder: Path, direct: bool) -> float:
-    if present := [file for file in files if file.exists()]:
+    present = [file for file in files if file.exists()]
+    if present:
         return _read_speed(max(present, key=lambda file: file.stat().st_size), direct)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        with (file := Path(scratch, "sample")).open("wb") as stream:
+        file = Path(scratch, "sample")
+        with file.open("wb") as stream:
             stream.write(os.urandom(_SAMPLE_BYTES))
             os.fsync(stream.fileno())
         return _read_speed(file, direct)
 
 
 def _read_speed(file: Path, direct: bool) -> float:
-    size, layout = min(file.stat().st_size, _SAMPLE_BYTES), BufferLayout(direct)
-    sample = Unit("", (Weight("", StoredTensor(file, 0, torch.uint8, (size,)), torch.uint8),), Kind.DENSE)
-    reader, buffer = Reader([file], layout, 0), host_bytes(layout.size(sample))
+    size = min(file.stat().st_size, _SAMPLE_BYTES)
+    layout = BufferLayout(direct)
+    stored = StoredTensor(file, 0, torch.uint8, (size,))
+    sample = Unit("", (Weight("", stored, torch.uint8),), Kind.DENSE)
+    reader = Reader([file], layout, 0)
+    buffer = host_bytes(layout.size(sample))
     return size / best_seconds(lambda: reader.fill(sample, buffer), CPU)

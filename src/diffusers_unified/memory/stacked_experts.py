@@ -8,14 +8,16 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
 
 from ..checkpoints.header import StoredTensor
+from .binding import ExpertFeed
 from .plan import PlacementPlan
 from .streamed_tensor import StreamedTensor
 from .units import Kind, Unit, Weight, join
@@ -26,18 +28,39 @@ Parts = Mapping[tuple[int, int], StoredTensor]
 ParameterSources = Mapping[str, StoredTensor | Parts]  # where each parameter of a model is stored
 
 
-def stacked_layers(model: nn.Module) -> dict[str, Any]:
+class StackedLayer(Protocol):
+    """A module of transformers' experts interface, as far as we use it."""
+
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool
+    expert_feed: ExpertFeed  # ours, and set only if the layer is streamed
+
+    def act_fn(self, hidden: Tensor) -> Tensor: ...
+
+    def _apply_gate(self, gate_and_up: Tensor) -> Tensor: ...
+
+
+def stacked_layers(model: nn.Module) -> dict[str, StackedLayer]:
     """The modules that use the experts interface in a way that we can serve."""
-    layers = {name: module for name, module in model.named_modules() if hasattr(module, "is_transposed")}
-    return {name: module for name, module in layers.items() if not getattr(module, "has_post_expert_norm", False)}
+    layers = {}
+    for name, module in model.named_modules():
+        if hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", False):
+            layers[name] = cast(StackedLayer, module)
+    return layers
 
 
-def matrices(layer: Any) -> tuple[str, str]:
-    return "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
+def matrices(layer: StackedLayer) -> tuple[str, str]:
+    """The names of the layer's two stacked parameters."""
+    first = "gate_up_proj" if layer.has_gate else "up_proj"
+    return first, "down_proj"
 
 
 def stacked_parameters(model: nn.Module) -> set[str]:
-    return {f"{name}.{leaf}" for name, layer in stacked_layers(model).items() for leaf in matrices(layer)}
+    names: set[str] = set()
+    for name, layer in stacked_layers(model).items():
+        names.update(f"{name}.{leaf}" for leaf in matrices(layer))
+    return names
 
 
 def expert_number(stored_name: str) -> int:
@@ -46,7 +69,8 @@ def expert_number(stored_name: str) -> int:
 
 def stacked_shape(parts: Parts) -> tuple[int, ...] | None:
     """The shape that the parts join to, if they are complete and alike."""
-    patterns, experts = (max(key[axis] for key in parts) + 1 for axis in (0, 1))
+    patterns = max(position for position, _ in parts) + 1
+    experts = max(expert for _, expert in parts) + 1
     shapes = {part.shape for part in parts.values()}
     if len(parts) != patterns * experts or len(shapes) != 1:
         return None
@@ -57,10 +81,13 @@ def stacked_shape(parts: Parts) -> tuple[int, ...] | None:
 def expert_parts(source: StoredTensor | Parts) -> Parts:
     if not isinstance(source, StoredTensor):
         return source
-    return {(0, e): replace(source.rows(e, e + 1), shape=source.shape[1:]) for e in range(source.shape[0])}
+    parts = {}
+    for expert in range(source.shape[0]):
+        parts[0, expert] = replace(source.rows(expert, expert + 1), shape=source.shape[1:])
+    return parts
 
 
-def list_expert_units(model: Any, stored: ParameterSources, prefix: str) -> list[Unit]:
+def list_expert_units(model: PreTrainedModel, stored: ParameterSources, prefix: str) -> list[Unit]:
     """A unit for each expert of the model's stacked layers, with names under `prefix`."""
     units = []
     for name, layer in stacked_layers(model).items():
@@ -77,7 +104,7 @@ def list_expert_units(model: Any, stored: ParameterSources, prefix: str) -> list
     return units
 
 
-def use_streamed_experts(models: Mapping[str, Any], plan: PlacementPlan) -> None:
+def use_streamed_experts(models: Mapping[str, PreTrainedModel], plan: PlacementPlan) -> None:
     """Switch the models whose stacked experts are streamed to `streamed_experts_forward`."""
     streamed_layers = {unit.owner for unit in plan.streamed if unit.weights[0].index}
     for unit in plan.resident:
@@ -90,45 +117,55 @@ def use_streamed_experts(models: Mapping[str, Any], plan: PlacementPlan) -> None
             model.set_experts_implementation(IMPLEMENTATION)
 
 
-def streamed_experts_forward(layer: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+def streamed_experts_forward(layer: StackedLayer, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """The operations and their order are those of transformers' grouped implementation, so the bits are too."""
     if not hasattr(layer, "expert_feed"):
         return grouped_mm_experts_forward(layer, hidden, chosen, weights)
-    if parametrize.is_parametrized(layer):
+    if parametrize.is_parametrized(cast(nn.Module, layer)):
         raise ValueError(
             "An adapter on stacked experts (peft's `target_parameters`) cannot be streamed. Load the model with a "
             "`quantization_config`, and name gate_up_proj and down_proj in `target_modules`."
         )
-    origin, device = hidden.device, layer.expert_feed.store.plan.device  # they differ in a layer on a second GPU
-    hidden, chosen, weights = (tensor.to(device) for tensor in (hidden, chosen, weights))
+    origin = hidden.device
+    device = layer.expert_feed.store.plan.device  # it differs from `origin` in a layer on a second GPU
+    hidden = hidden.to(device)
+    chosen = chosen.to(device)
+    weights = weights.to(device)
     sorted_experts, pairs = chosen.flatten().sort()
     every_expert = torch.arange(len(layer.expert_feed.units) + 1, device=device)
     bounds = torch.searchsorted(sorted_experts, every_expert).tolist()  # the layer's only read back from the device
     counts = {expert: end - start for expert, (start, end) in enumerate(pairwise(bounds)) if start < end}
     routed = list(counts)
-    inputs = dict(zip(routed, hidden[pairs // chosen.shape[1]].split(list(counts.values())), strict=True))
+    tokens = pairs // chosen.shape[1]
+    inputs = dict(zip(routed, hidden[tokens].split(list(counts.values())), strict=True))
     # A scan keeps the file's order, in which kept and read experts alternate.
     order = layer.expert_feed.kept_first(routed) if len(hidden) == 1 else routed
     outputs = {}
-    for own, expert in zip(layer.expert_feed.weights(order), order, strict=True):
-        *first, second = own
+    for expert_weights, expert in zip(layer.expert_feed.weights(order), order, strict=True):
+        *first, second = cast(list[Tensor], expert_weights)  # a stacked layer is streamed whole, so none is None
         inner = _project(layer, matrices(layer)[0], first, expert, inputs[expert])
         inner = layer._apply_gate(inner) if layer.has_gate else layer.act_fn(inner)
         outputs[expert] = _project(layer, "down_proj", [second], expert, inner)
-    by_token = torch.cat([outputs[expert] for expert in routed])[pairs.argsort()].unflatten(0, chosen.shape)
+    by_expert = torch.cat([outputs[expert] for expert in routed])
+    by_token = by_expert[pairs.argsort()].unflatten(0, chosen.shape)
     return (by_token * weights[..., None]).sum(dim=1).to(origin, hidden.dtype)
 
 
-def _project(layer: Any, name: str, parts: Sequence[Tensor], expert: int, rows: Tensor) -> Tensor:
-    products = [_product(rows, part, layer.is_transposed) for part in parts]
-    output = products[0] if len(products) == 1 else torch.cat(products, dim=-1)
-    return output + getattr(layer, f"{name}_bias")[expert].to(output.device) if layer.has_bias else output
+def _project(layer: StackedLayer, name: str, parts: Sequence[Tensor], expert: int, rows: Tensor) -> Tensor:
+    outputs = [_matmul(rows, part, layer.is_transposed) for part in parts]
+    output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+    if not layer.has_bias:
+        return output
+    bias = getattr(layer, f"{name}_bias")[expert]
+    return output + bias.to(output.device)
 
 
-def _product(rows: Tensor, part: Tensor, transposed: bool) -> Tensor:
+def _matmul(rows: Tensor, part: Tensor, transposed: bool) -> Tensor:
     if not transposed:
         return nn.functional.linear(rows, part)
-    return nn.functional.linear(rows, part.transposed()) if isinstance(part, StreamedTensor) else rows @ part
+    if isinstance(part, StreamedTensor):  # only `linear` reads it again in the backward pass, and so needs no copy
+        return nn.functional.linear(rows, part.transposed())
+    return rows @ part
 
 
 ExpertsInterface.register(IMPLEMENTATION, streamed_experts_forward)

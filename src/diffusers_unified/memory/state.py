@@ -1,25 +1,23 @@
 """What a streamed model shows in place of the weights that it does not hold."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 
-class Absent(nn.Parameter):
+class PlaceholderParameter(nn.Parameter):
     """On the meta device, but it names the device that computes, which is where peft then puts an adapter."""
 
-    home: torch.device
+    compute_device: torch.device
 
     @staticmethod
-    def of(parameter: Tensor, home: torch.device) -> "Absent":
-        absent = Absent(parameter.detach(), requires_grad=False)
-        absent.home = home
-        return absent
+    def of(parameter: Tensor, compute_device: torch.device) -> "PlaceholderParameter":
+        placeholder = PlaceholderParameter(parameter.detach(), requires_grad=False)
+        placeholder.compute_device = compute_device
+        return placeholder
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return self.home
+        return self.compute_device
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
@@ -30,12 +28,14 @@ class Absent(nn.Parameter):
         )
 
 
-def leave_out_streamed(model: Any, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+def leave_out_streamed(model: nn.Module, state: dict[str, Tensor], prefix: str, _: object) -> None:
     """A hook for `state_dict`. peft asks for one to save an adapter, and takes only that from it."""
-    if not any(".lora_" in name or "modules_to_save" in name for name in state) and not hasattr(model, "peft_config"):
+    has_adapter_weights = any(".lora_" in name or "modules_to_save" in name for name in state)
+    if not has_adapter_weights and not hasattr(model, "peft_config"):
         raise ValueError(
             "A model whose weights are streamed cannot give a state_dict. Load it again with enough `max_memory`. "
             "A streamed pipeline can be saved with its own save_pretrained."
         )
-    for name in [name for name, own in state.items() if name.startswith(prefix) and (own.is_meta or not own.numel())]:
-        del state[name]
+    for name, tensor in list(state.items()):
+        if name.startswith(prefix) and (tensor.is_meta or not tensor.numel()):
+            del state[name]

@@ -13,6 +13,10 @@ class StreamingStats:
         misses: Uses that needed a read, which may have been started early enough to cost no time.
         seconds_waiting: The time that computing stood still for reads.
         peak_bytes: The most that weights have taken on the device that computes, read buffers included.
+
+    Example:
+        >>> stats = streaming_stats(pipe)
+        >>> print(f"Read {stats.bytes_read} bytes, and waited {stats.seconds_waiting:.1f} s for them.")
     """
 
     bytes_read: int = 0

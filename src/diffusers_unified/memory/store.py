@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from .copy_streams import CopyStream
+from .copy_streams import CopyStream, Event
 from .plan import PlacementPlan
 from .pool import Buffer, Pool
 from .ranking import Ranking
@@ -24,7 +24,7 @@ from .tier import Loaded, Tier
 from .units import Kind, Unit, Weight
 
 LOOKAHEAD = 32  # units, so that a long cached stretch is not searched at every use
-_ALWAYS = 1e12
+_PINNED_VALUE = 1e12
 _THREAD_NAME = "diffusers-unified-reader"
 
 
@@ -46,32 +46,38 @@ class _Lane:
     slots: int  # buffers: one for the unit in use, and the others for reading ahead
     reading: dict[Unit, tuple[Buffer, Future[list[Tensor]]]] = field(default_factory=dict)
     current: _Use | None = None
-    lent: deque[Unit] = field(default_factory=lambda: deque(maxlen=LOOKAHEAD))  # with gradients on, latest first
+    # The units that were used with gradients on, latest first.
+    recent: deque[Unit] = field(default_factory=lambda: deque(maxlen=LOOKAHEAD))
 
 
 class WeightStore:
     """One thread at a time may use it: hold `lock`. Other threads only read files into buffers."""
 
-    def __init__(self, plan: PlacementPlan, link: CopyStream | None) -> None:
-        self.plan, self.link = plan, link
+    def __init__(self, plan: PlacementPlan, copy_stream: CopyStream | None) -> None:
+        self.plan = plan
+        self.copy_stream = copy_stream
         self.lock = threading.RLock()
         self.ranking = Ranking(plan.cacheable)
         files = (weight.stored.file for unit in plan.streamed for weight in unit.weights)
         self.reader = Reader(files, plan.buffers.layout, plan.buffers.staging)
         self._threads = _reading_threads(plan)
-        self._process, self._closed = os.getpid(), False
+        self._process = os.getpid()
+        self._closed = False
         self._stats = StreamingStats()
-        self._ranked_in: int = self.ranking.epoch
+        self._ranked_epoch: int = self.ranking.epoch
         self._host_pool = Pool(plan.host_cache + plan.buffers.lane_bytes, self._new_host_buffer)
         self._device_pool = Pool(plan.device_cache + plan.buffers.lane_bytes, self._new_device_buffer, rotation=2)
-        self._start_afresh()
+        self._init_bookkeeping()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise ValueError("A model whose weights are streamed cannot be copied or pickled. Load it a second time.")
 
     @property
     def stats(self) -> StreamingStats:
-        held = self._device_pool.peak if self.link else self._host_pool.peak + self.plan.buffers.staging_bytes
+        if self.copy_stream:
+            held = self._device_pool.peak
+        else:
+            held = self._host_pool.peak + self.plan.buffers.staging_bytes
         return replace(self._stats, peak_bytes=self.plan.resident_bytes(self.plan.device) + held)
 
     def keeps(self, unit: Unit) -> bool:
@@ -82,15 +88,19 @@ class WeightStore:
         weights = self._use(unit, upcoming, unbind)
         if not torch.is_grad_enabled():
             return weights
-        lent = self._lanes[unit.kind].lent
-        earlier = tuple(lent)  # the backward pass will need them in this order
-        lent.appendleft(unit)
-        return [StreamedTensor.of(weight, partial(self._again, unit, earlier, i)) for i, weight in enumerate(weights)]
+        recent = self._lanes[unit.kind].recent
+        earlier = tuple(recent)  # the backward pass will need them in this order
+        recent.appendleft(unit)
+        streamed: list[Tensor] = []
+        for index, weight in enumerate(weights):
+            refetch = partial(self._refetch, unit, earlier, index)
+            streamed.append(StreamedTensor.of(weight, refetch))
+        return streamed
 
-    def _again(self, unit: Unit, upcoming: Sequence[Unit], index: int) -> Tensor:
+    def _refetch(self, unit: Unit, upcoming: Sequence[Unit], index: int) -> Tensor:
         with self.lock:
             use = self._lanes[unit.kind].current
-            if use is not None and use.unit is unit and not self._unsettled:
+            if use is not None and use.unit is unit and not self._mid_update:
                 return use.weights[index]
             return self._use(unit, upcoming, lambda: None)[index]
 
@@ -98,7 +108,7 @@ class WeightStore:
         if self._closed:
             raise RuntimeError("This module is part of a streamed model that has been deleted. Keep the whole model.")
         self.release(unit.kind)
-        self._unsettled = True
+        self._mid_update = True
         self.ranking.enter(unit.stage)
         lane = self._lanes[unit.kind]
         if lane.reading:
@@ -111,25 +121,28 @@ class WeightStore:
             if self._needs_reading(later, lane):
                 self._start_read(later, lane)
         lane.current = _Use(unit, unbind)
-        weights = lane.current.weights = self._bring(lane, lane.current)
-        self._unsettled = False
+        weights = self._bring(lane, lane.current)
+        lane.current.weights = weights
+        self._mid_update = False
         return weights
 
     def release(self, kind: Kind) -> None:
         if self._process != os.getpid():  # a forked child has none of the threads
-            self._threads, self._process = _reading_threads(self.plan), os.getpid()
+            self._threads = _reading_threads(self.plan)
+            self._process = os.getpid()
             for lane in self._lanes.values():
                 lane.reading.clear()
             self.reset()
-        if self._unsettled:  # an error or Ctrl-C cut the bookkeeping short
+        if self._mid_update:  # an error or Ctrl-C cut the bookkeeping short
             self.reset()
-        if (use := self._lanes[kind].current) is None:
+        use = self._lanes[kind].current
+        if use is None:
             return
-        self._unsettled = True
+        self._mid_update = True
         self._lanes[kind].current = None
         use.unbind()
-        if self._ranked_in != self.ranking.epoch:
-            self._ranked_in = self.ranking.epoch
+        if self._ranked_epoch != self.ranking.epoch:
+            self._ranked_epoch = self.ranking.epoch
             self._device.rank_again()
             self._host.rank_again()
         if use.on_device is not None:
@@ -137,7 +150,7 @@ class WeightStore:
             self._host.lowered(use.unit)
         if use.on_host is not None:
             self._host.offer(use.unit, use.on_host)
-        self._unsettled = False
+        self._mid_update = False
 
     def release_all(self) -> None:
         for kind in list(self._lanes):
@@ -155,27 +168,32 @@ class WeightStore:
 
     def free_device(self) -> None:
         """Drop what is cached where the computing is done. Beside a GPU, the host's cache stays."""
-        if self.link is None:
-            return self.reset()
+        if self.copy_stream is None:
+            self.reset()
+            return
         self.release_all()
-        self._unsettled = True
+        self._mid_update = True
         self._device.clear()
         self._device_pool.shrink(0)
         self._host.rank_again()
-        self._unsettled = False
+        self._mid_update = False
 
     def reset(self) -> None:
         """Drop every buffer. It trusts none of the bookkeeping."""
-        self._unsettled = True
+        self._mid_update = True
         for lane in self._lanes.values():
-            wait([future for _, future in lane.reading.values() if not future.cancel()])
+            running = []
+            for _, future in lane.reading.values():
+                if not future.cancel():
+                    running.append(future)
+            wait(running)
             if lane.current is not None:
                 lane.current.unbind()
-        if self.link:
-            self.link.drain()
+        if self.copy_stream:
+            self.copy_stream.drain()
         self._host_pool.forget()
         self._device_pool.forget()
-        self._start_afresh()
+        self._init_bookkeeping()
 
     def close(self) -> None:
         self._closed = True
@@ -186,17 +204,17 @@ class WeightStore:
             self._threads.shutdown(cancel_futures=True)
             self.reset()
 
-    def _start_afresh(self) -> None:
+    def _init_bookkeeping(self) -> None:
         self._lanes = {kind: _Lane(slots) for kind, slots in self.plan.buffers.slots.items()}
         self._host = Tier(self.plan.host_cache, self._value_on_host, self._host_pool.give_back)
         self._device = Tier(self.plan.device_cache, self.ranking.value, self._discard_on_device)
-        self._unsettled = False
+        self._mid_update = False
 
     def _value_on_host(self, unit: Unit) -> float:
         """A second copy of what the device has is kept only in spare room, for when the stage changes."""
         if unit in self.plan.on_host:
-            return _ALWAYS
-        return -_ALWAYS if unit in self._device.kept else self.ranking.value(unit)
+            return _PINNED_VALUE
+        return -_PINNED_VALUE if unit in self._device.kept else self.ranking.value(unit)
 
     def _needs_reading(self, unit: Unit, lane: _Lane) -> bool:
         return not self.keeps(unit) and unit not in lane.reading
@@ -204,7 +222,8 @@ class WeightStore:
     def _take(self, pool: Pool, tier: Tier, unit: Unit) -> Buffer:
         """A unit that only passes through may take any buffer up to a slot's size. In a cache that would be waste."""
         size = self.reader.layout.size(unit)
-        return pool.take(size, size if tier.may_keep(unit, size) else self.plan.buffers.slot_bytes[unit.kind])
+        largest = size if tier.may_keep(unit, size) else self.plan.buffers.slot_bytes[unit.kind]
+        return pool.take(size, largest)
 
     def _start_read(self, unit: Unit, lane: _Lane) -> None:
         buffer = self._take(self._host_pool, self._host, unit)
@@ -219,7 +238,8 @@ class WeightStore:
     def _drop_reads(self, lane: _Lane, keep: set[Unit], room_for: Unit) -> None:
         """Give up on reads that were a wrong guess, and on the last ones if `room_for` needs their slot."""
         for unit in reversed(list(lane.reading)):
-            if unit not in keep or (room_for not in lane.reading and len(lane.reading) >= lane.slots):
+            needs_slot = room_for not in lane.reading and len(lane.reading) >= lane.slots
+            if unit not in keep or needs_slot:
                 buffer, future = lane.reading[unit]
                 wait([future])
                 del lane.reading[unit]
@@ -231,7 +251,8 @@ class WeightStore:
             self._stats.misses += 1
             buffer, future = lane.reading[unit]
             started = time.perf_counter()
-            source = use.on_host = Loaded(buffer, future.result())
+            source = Loaded(buffer, future.result())
+            use.on_host = source
             self._stats.seconds_waiting += time.perf_counter() - started
             del lane.reading[unit]
         else:
@@ -239,29 +260,33 @@ class WeightStore:
             if unit in self._device.kept:
                 return self._device.kept[unit].weights
             source = self._host.kept[unit]
-        if self.link is None:
+        if self.copy_stream is None:
             return source.weights
         buffer = self._take(self._device_pool, self._device, unit)
         with torch.inference_mode(False):
             weights = [as_weight(region, weight) for weight, region in self.reader.layout.regions(unit, buffer.data)]
-        source.buffer.busy = self.link.copy(weights, source.weights, after=buffer.busy)
+        source.buffer.busy = self.copy_stream.copy(weights, source.weights, after=buffer.busy)
         use.on_device = Loaded(buffer, weights)
         return weights
 
     def _new_host_buffer(self, size: int) -> Buffer:
         data = host_bytes(size)
-        if self.link:
-            self.link.pin(data)
+        if self.copy_stream:
+            self.copy_stream.pin(data)
         return Buffer(data)
 
     def _new_device_buffer(self, size: int) -> Buffer:
         # torch may hand out memory that queued kernels still use.
         with torch.inference_mode(False):
-            return Buffer(torch.empty(size, dtype=torch.uint8, device=self.plan.device), self.link and self.link.mark())
+            data = torch.empty(size, dtype=torch.uint8, device=self.plan.device)
+        return Buffer(data, busy=self._mark())
 
     def _discard_on_device(self, buffer: Buffer) -> None:
-        buffer.busy = self.link and self.link.mark()
+        buffer.busy = self._mark()
         self._device_pool.give_back(buffer)
+
+    def _mark(self) -> Event | None:
+        return self.copy_stream.mark() if self.copy_stream else None
 
 
 def _reading_threads(plan: PlacementPlan) -> ThreadPoolExecutor:

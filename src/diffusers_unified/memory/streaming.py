@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import astuple
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,12 +19,21 @@ from .available import free_bytes
 from .binding import ExpertFeed, StreamedExperts, StreamedModule, StreamedTable
 from .copy_streams import copy_stream_to
 from .plan import PlacementPlan
-from .state import Absent, leave_out_streamed
+from .state import PlaceholderParameter, leave_out_streamed
 from .stats import StreamingStats
 from .store import WeightStore
 from .units import Kind, Unit, Weight
 
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
+    from transformers import PreTrainedModel
+
 ANCHOR = "_streaming_anchor"
+
+
+class Pipeline(Protocol):
+    @property
+    def components(self) -> Mapping[str, object]: ...
 
 
 class Streaming:
@@ -35,33 +44,43 @@ class Streaming:
         weakref.finalize(self, store.close).atexit = False
 
 
-def stream(root: nn.Module, models: Mapping[str, Any], plan: PlacementPlan, units: Sequence[Unit]) -> None:
+def stream(root: nn.Module, models: Mapping[str, nn.Module], plan: PlacementPlan, units: Sequence[Unit]) -> None:
     """`root` has the `models` as its children, or is the only one. `units` are those that were planned."""
-    streaming = Streaming(store := WeightStore(plan, copy_stream_to(plan.device)))
-    _stand_in(root, plan)
+    store = WeightStore(plan, copy_stream_to(plan.device))
+    streaming = Streaming(store)
+    _install_placeholders(root, plan)
     _attach_dense(store, root, [unit for unit in plan.streamed if unit.kind is Kind.DENSE])
     _attach_experts(store, root, [unit for unit in units if unit.kind is Kind.EXPERT])
     for unit in plan.streamed:
         if unit.kind is Kind.TABLE:
             StreamedTable(store, root, unit)
-    weights = [weight for unit in units if unit not in plan.resident for weight in unit.weights]
+    weights: list[Weight] = []
+    for unit in units:
+        if unit not in plan.resident:
+            weights += unit.weights
     for prefix, model in models.items():
         start = f"{prefix}." if prefix else ""
-        if own := {weight.name.removeprefix(start): weight for weight in weights if weight.name.startswith(start)}:
-            _guard(model, streaming, own)
+        by_name = {weight.name.removeprefix(start): weight for weight in weights if weight.name.startswith(start)}
+        if by_name:
+            _guard(model, streaming, by_name)
 
 
-def streaming_of(model: Any) -> Streaming | None:
+def streaming_of(model: object) -> Streaming | None:
     return getattr(model, "weight_streaming", None)
 
 
-def stores_of(subject: Any) -> list[WeightStore]:
+def stores_of(subject: nn.Module | Pipeline) -> list[WeightStore]:
     """Of a model, or of a pipeline's models."""
     models = [subject] if isinstance(subject, nn.Module) else subject.components.values()
-    return list(dict.fromkeys(streaming.store for streaming in map(streaming_of, models) if streaming))
+    stores = []
+    for model in models:
+        streaming = streaming_of(model)
+        if streaming is not None and streaming.store not in stores:
+            stores.append(streaming.store)
+    return stores
 
 
-def exclusive(subject: Any) -> ExitStack:
+def exclusive(subject: nn.Module | Pipeline) -> ExitStack:
     """Keeps other threads from the subject's stores, whose buffers serve one call at a time."""
     with ExitStack() as locks:
         for store in stores_of(subject):
@@ -70,29 +89,46 @@ def exclusive(subject: Any) -> ExitStack:
         return locks.pop_all()
 
 
-def make_room(model: Any, size: int, device: torch.device) -> None:
+def make_room(model: nn.Module, size: int, device: torch.device) -> None:
     """Drop the cached weights if activations of this size would not fit beside them."""
     if size > free_bytes(device):
         for store in stores_of(model):
             store.free_device()
 
 
-def streaming_stats(pipeline_or_model: Any) -> StreamingStats:
-    """The counters of a pipeline, or of a model from `load_streamed`. All are zero if nothing is streamed."""
-    each = [astuple(store.stats) for store in stores_of(pipeline_or_model)]
-    return StreamingStats(*map(sum, zip(*each, strict=True)))
+def streaming_stats(pipeline_or_model: nn.Module | Pipeline) -> StreamingStats:
+    """Report how much a pipeline or a model has streamed since it was loaded.
+
+    Args:
+        pipeline_or_model: A pipeline, or a model from `load_streamed`.
+
+    Returns:
+        A snapshot of the counters. All are zero if nothing is streamed.
+
+    Example:
+        >>> model = load_streamed("Qwen/Qwen3-30B-A3B", max_memory={"cpu": "8GiB"})
+        >>> model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=8)
+        >>> streaming_stats(model).bytes_read
+    """
+    by_store = [astuple(store.stats) for store in stores_of(pipeline_or_model)]
+    totals = [sum(counter) for counter in zip(*by_store, strict=True)]
+    return StreamingStats(*totals)
 
 
-def read_streamed(model: Any, name: str) -> Tensor | None:
+def read_streamed(model: nn.Module, name: str) -> Tensor | None:
     """A fresh copy of a parameter, if it is streamed."""
     weight: Weight | None = getattr(model, "streamed_weights", {}).get(name)
     return None if weight is None else weight.stored.read()
 
 
-def _stand_in(root: nn.Module, plan: PlacementPlan) -> None:
-    for name in {weight.name for unit in plan.streamed for weight in unit.weights if not weight.index}:
+def _install_placeholders(root: nn.Module, plan: PlacementPlan) -> None:
+    names: set[str] = set()
+    for unit in plan.streamed:
+        names.update(weight.name for weight in unit.weights if not weight.index)
+    for name in names:
         owner, _, leaf = name.rpartition(".")
-        root.get_submodule(owner).register_parameter(leaf, Absent.of(root.get_parameter(name), plan.device))
+        placeholder = PlaceholderParameter.of(root.get_parameter(name), plan.device)
+        root.get_submodule(owner).register_parameter(leaf, placeholder)
 
 
 def _attach_dense(store: WeightStore, root: nn.Module, units: Sequence[Unit]) -> None:
@@ -108,28 +144,32 @@ def _attach_dense(store: WeightStore, root: nn.Module, units: Sequence[Unit]) ->
 
 
 def _attach_experts(store: WeightStore, root: nn.Module, experts: Sequence[Unit]) -> None:
-    following: dict[Stage | None, list[Unit]] = {}
-    layers = [(name, list(own)) for name, own in groupby(experts, key=lambda unit: unit.module.rpartition(".")[0])]
-    for name, own in reversed(layers):
-        streamed = [None if unit in store.plan.resident else unit for unit in own]
+    layers = []
+    for name, group in groupby(experts, key=lambda unit: unit.module.rpartition(".")[0]):
+        layers.append((name, list(group)))
+    following: dict[Stage | None, list[Unit]] = {}  # for each stage, the streamed experts of the next layer
+    for name, layer_units in reversed(layers):
+        stage = layer_units[0].stage
+        streamed = [None if unit in store.plan.resident else unit for unit in layer_units]
         if any(streamed):
-            feed = ExpertFeed(store, streamed, following.get(own[0].stage, []))
+            feed = ExpertFeed(store, streamed, following.get(stage, []))
             layer: Any = root.get_submodule(name)
             if isinstance(layer, Experts):
                 layer.store = StreamedExperts(root, feed)
             else:
                 layer.expert_feed = feed  # for the function that we register with transformers' experts interface
-        following[own[0].stage] = [unit for unit in streamed if unit]
+        following[stage] = [unit for unit in streamed if unit]
 
 
-def _guard(model: Any, streaming: Streaming, weights: dict[str, Weight]) -> None:
+def _guard(model: "PreTrainedModel | ModelMixin", streaming: Streaming, weights: dict[str, Weight]) -> None:
     """The replacements hold the model weakly, so that dropping it frees its memory at once."""
-    model.weight_streaming, model.streamed_weights = streaming, weights
+    model.weight_streaming = streaming
+    model.streamed_weights = weights
     model.requires_grad_(False)
     # The libraries take a model's device and dtype from its first parameter, which must then not be on "meta".
     anchor = torch.empty(0, dtype=model.dtype, device=streaming.store.plan.device)
     model.register_parameter(ANCHOR, nn.Parameter(anchor, requires_grad=False))
-    model._apply = partial(_stay, weakref.ref(model))
+    model._apply = partial(_apply_if_unchanged, weakref.ref(model))
     model.save_pretrained = partial(_refuse, "be saved on its own")
     if any(hasattr(module, "expert_feed") for module in model.modules()):
         model.set_experts_implementation = partial(_refuse, "use another experts implementation")
@@ -141,7 +181,8 @@ class _Locked:
     """A model's `forward`, for one thread at a time."""
 
     def __init__(self, model: nn.Module, store: WeightStore) -> None:
-        self._model, self._lock = weakref.ref(model), store.lock
+        self._model = weakref.ref(model)
+        self._lock = store.lock
         self.__signature__ = inspect.signature(model.forward)  # `generate` reads it
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -150,7 +191,9 @@ class _Locked:
             return type(model).forward(model, *arguments, **options)
 
 
-def _stay(reference: Callable[[], Any], convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+def _apply_if_unchanged(
+    reference: Callable[[], nn.Module], convert: Callable[[Tensor], Tensor], recurse: bool = True
+) -> nn.Module:
     """All of `to`, `cuda`, `half` and the like end here. Only those that would change nothing are allowed."""
     anchor = getattr(reference(), ANCHOR)
     converted = convert(anchor)
@@ -159,7 +202,7 @@ def _stay(reference: Callable[[], Any], convert: Callable[[Tensor], Tensor], rec
     return reference()
 
 
-def _refuse(action: str, *_: Any, **__: Any) -> None:
+def _refuse(action: str, *_: object, **__: object) -> None:
     raise _refusal(action)
 
 

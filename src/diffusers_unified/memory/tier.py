@@ -27,7 +27,9 @@ class Tier:
     """Keeps the most valuable of the units offered to it. A unit is offered after its use, so keeping costs no copy."""
 
     def __init__(self, capacity: int, value: Callable[[Unit], float], discard: Callable[[Buffer], None]) -> None:
-        self.capacity, self._value, self._discard = capacity, value, discard
+        self.capacity = capacity
+        self._value = value
+        self._discard = discard
         self.kept: dict[Unit, Loaded] = {}
         self._used = 0
         self._order = count()
@@ -45,8 +47,10 @@ class Tier:
         self._push(unit)
 
     def may_keep(self, unit: Unit, size: int) -> bool:
-        displaces = self._cheapest and self._cheapest[0][0] < self._value(unit)
-        return not unit.auxiliary and bool(size <= self.capacity - self._used or displaces)
+        if unit.auxiliary:
+            return False
+        fits = size <= self.capacity - self._used
+        return fits or self._has_cheaper_than(self._value(unit))
 
     def rank_again(self) -> None:
         """To be called when a value may have fallen."""
@@ -68,7 +72,7 @@ class Tier:
         """The units to evict, if there are enough of less value."""
         victims: list[Unit] = []
         room = self.capacity - self._used
-        while room < size and self._cheapest and self._cheapest[0][0] < value:
+        while room < size and self._has_cheaper_than(value):
             noted, _, unit = heapq.heappop(self._cheapest)
             if unit not in self.kept or unit in victims:
                 continue
@@ -82,6 +86,12 @@ class Tier:
         for unit in victims:
             self._push(unit)
         return None
+
+    def _has_cheaper_than(self, value: float) -> bool:
+        if not self._cheapest:
+            return False
+        lowest, _, _ = self._cheapest[0]
+        return lowest < value
 
     def _push(self, unit: Unit) -> None:
         heapq.heappush(self._cheapest, (self._value(unit), next(self._order), unit))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -73,27 +73,35 @@ class Unit:
 
     @property
     def owner(self) -> str:
-        """A small unit is named after its parameter, and a stacked expert has no module. This is always one."""
-        return self.module.rpartition(".")[0] if self.kind is Kind.SMALL or self.weights[0].index else self.module
+        """A small unit is named after its parameter, and a stacked expert has no module. This is a real module."""
+        if self.kind is Kind.SMALL or self.weights[0].index:
+            return self.module.rpartition(".")[0]
+        return self.module
 
     def pieces(self, limit: int) -> list["Unit"]:
         """Units of at most `limit` bytes, where that is possible, whose outputs join to give this one's."""
         if self.output_axis is None or self.nbytes <= limit:
             return [self]
         (weight,) = self.weights
-        total = weight.stored.shape[0]
-        step = math.ceil(total / math.ceil(total / max(1, limit * total // weight.nbytes)))
-        spans = (slice(start, min(start + step, total)) for start in range(0, total, step))
-        return [
-            replace(self, weights=(replace(weight, stored=weight.stored.rows(s.start, s.stop)),), rows=s) for s in spans
-        ]
+        total_rows = weight.stored.shape[0]
+        max_rows = max(1, limit * total_rows // weight.nbytes)
+        piece_count = math.ceil(total_rows / max_rows)
+        rows_per_piece = math.ceil(total_rows / piece_count)
+        pieces = []
+        for start in range(0, total_rows, rows_per_piece):
+            stop = min(start + rows_per_piece, total_rows)
+            part = replace(weight, stored=weight.stored.rows(start, stop))
+            pieces.append(replace(self, weights=(part,), rows=slice(start, stop)))
+        return pieces
 
 
 def join(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix and name else prefix or name
+    if prefix and name:
+        return f"{prefix}.{name}"
+    return prefix or name
 
 
-class _Home(NamedTuple):
+class _UnitKey(NamedTuple):
     """The unit that a parameter belongs to."""
 
     module: str  # that the weights are fetched for
@@ -104,56 +112,58 @@ class _Home(NamedTuple):
 def list_units(model: nn.Module, stored: Mapping[str, StoredTensor], prefix: str = "") -> list[Unit]:
     """The units of the parameters in `stored`, in the model's order, with names under `prefix`."""
     plan = plan_of(model)
-    homes = _homes(model, plan)
+    keys = _unit_keys(model, plan)
     modules = dict(model.named_modules(remove_duplicate=False))
-    groups: dict[_Home, list[Weight]] = defaultdict(list)
+    groups: dict[_UnitKey, list[Weight]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if name not in stored:
             continue
         owner, _, leaf = name.rpartition(".")
         packed = _packed_values(modules[owner], leaf)
         is_large = packed is not None or (parameter.ndim > 1 and owner != "")
-        home = homes[owner] if is_large else _Home(name, Kind.SMALL)
-        if home.kind is Kind.TABLE and not plan.stream_embeddings:
-            home = _Home(name, Kind.SMALL)
-        groups[home].append(Weight(join(prefix, name), stored[name], parameter.dtype, packed=packed))
+        key = keys[owner] if is_large else _UnitKey(name, Kind.SMALL)
+        if key.kind is Kind.TABLE and not plan.stream_embeddings:
+            key = _UnitKey(name, Kind.SMALL)
+        groups[key].append(Weight(join(prefix, name), stored[name], parameter.dtype, packed=packed))
 
     units = []
-    for home, weights in groups.items():
-        axis = _output_axis(modules[home.module]) if home.kind is Kind.DENSE else None
-        stage = plan.stage_of(home.module)
-        units.append(
-            Unit(join(prefix, home.module), tuple(weights), home.kind, stage, plan.auxiliary, home.share, axis)
-        )
+    for key, weights in groups.items():
+        axis = _output_axis(modules[key.module]) if key.kind is Kind.DENSE else None
+        stage = plan.stage_of(key.module)
+        units.append(Unit(join(prefix, key.module), tuple(weights), key.kind, stage, plan.auxiliary, key.share, axis))
     return units
 
 
-def _packed_values(layer: Any, leaf: str) -> int | None:
+def _packed_values(layer: nn.Module, leaf: str) -> int | None:
     """`Weight.packed` for a parameter of the layer."""
     if leaf not in getattr(layer, "streamed_parts", ()):
         return None
-    return layer.in_features * layer.out_features if leaf == "weight" else 0
+    if leaf != "weight":
+        return 0
+    quantized = cast(nn.Linear, layer)
+    return quantized.in_features * quantized.out_features
 
 
-def _homes(model: nn.Module, plan: ModelPlan) -> dict[str, _Home]:
-    """For each module, the home of its large parameters."""
+def _unit_keys(model: nn.Module, plan: ModelPlan) -> dict[str, _UnitKey]:
+    """For each module, the unit that its large parameters belong to."""
     whole_classes = set() if plan.stream_leaves else no_split_classes(model)
-    homes: dict[str, _Home] = {}
+    keys: dict[str, _UnitKey] = {}
 
-    def claim(module: nn.Module, home: _Home) -> None:
-        for inner, _ in module.named_modules(prefix=home.module):
-            homes[inner] = home
+    def claim(module: nn.Module, key: _UnitKey) -> None:
+        for inner, _ in module.named_modules(prefix=key.module):
+            keys[inner] = key
 
     for name, module in model.named_modules():
-        if name not in homes and type(module).__name__ in whole_classes:
-            claim(module, _Home(name, Kind.DENSE))
+        if name not in keys and type(module).__name__ in whole_classes:
+            claim(module, _UnitKey(name, Kind.DENSE))
         if isinstance(module, Experts):
             parent: Any = model.get_submodule(name.rpartition(".")[0])
             share = float((module.top_k or parent.top_k) / len(module))
             for index, expert in enumerate(module):
-                claim(expert, _Home(f"{name}.{index}", Kind.EXPERT, share))
-        homes.setdefault(name, _Home(name, Kind.TABLE if type(module) is nn.Embedding else Kind.DENSE))
-    return homes
+                claim(expert, _UnitKey(f"{name}.{index}", Kind.EXPERT, share))
+        kind = Kind.TABLE if type(module) is nn.Embedding else Kind.DENSE
+        keys.setdefault(name, _UnitKey(name, kind))
+    return keys
 
 
 def _output_axis(module: nn.Module) -> int | None:

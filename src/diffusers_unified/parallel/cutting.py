@@ -1,7 +1,7 @@
 """One rank's part of a linear layer, plain or quantised."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from torch import nn
 
@@ -18,35 +18,43 @@ class Spans(NamedTuple):
     spans: list[range]
 
 
-def cut_layer(name: str, layer: Any, cut: Cut, group: Group) -> tuple[nn.Module, Spans, dict[str, Spans]]:
+def cut_layer(name: str, layer: nn.Linear, cut: Cut, group: Group) -> tuple[nn.Module, Spans, dict[str, Spans]]:
     """The part, on the meta device; its channels; and where each of its parameters lies in the whole one."""
     shape = [layer.out_features, layer.in_features]
-    size, spans = shape[cut.axis], cut.spans(shape[cut.axis], group.rank, group.size)
+    size = shape[cut.axis]
+    spans = cut.spans(size, group.rank, group.size)
     shape[cut.axis] = sum(map(len, spans))
+    outputs, inputs = shape
     bias = None
     if layer.bias is not None and (cut.axis == 0 or group.rank == 0):  # only one term of a sum has it
-        bias = nn.Parameter(layer.bias.new_empty(shape[0]))
+        bias = nn.Parameter(layer.bias.new_empty(outputs))
     if type(layer) in (nn.Linear, Linear):
-        part = type(layer)(shape[1], shape[0], False, "meta", layer.weight.dtype)
+        part = type(layer)(inputs, outputs, bias=False, device="meta", dtype=layer.weight.dtype)
         part.bias = bias
     else:
         _check_packing(name, layer, cut, group.size)
-        part = QuantizedLinear(replace(layer.format, outputs=shape[0], inputs=shape[1]), bias)
+        whole_format = cast(QuantizedLinear, layer).format
+        part = QuantizedLinear(replace(whole_format, outputs=outputs, inputs=inputs), bias)
     parameters = {}
-    for leaf, own in part.named_parameters():
-        for axis, (length, whole) in enumerate(zip(own.shape, layer.get_parameter(leaf).shape, strict=True)):
+    for leaf, local in part.named_parameters():
+        whole_shape = layer.get_parameter(leaf).shape
+        for axis, (length, whole) in enumerate(zip(local.shape, whole_shape, strict=True)):
             if length != whole:
                 step = size // whole  # channels for each entry
                 parameters[leaf] = Spans(axis, [range(span.start // step, span.stop // step) for span in spans])
     return part.eval(), Spans(cut.axis, spans), parameters
 
 
-def _check_packing(name: str, layer: Any, cut: Cut, ranks: int) -> None:
+def _check_packing(name: str, layer: nn.Linear, cut: Cut, ranks: int) -> None:
     """Every rank's part is checked, so that all refuse together."""
-    format: Any = getattr(layer, "format", None)
-    size = (layer.out_features, layer.in_features)[cut.axis]
-    step = (TILE, format.group)[cut.axis] if type(format) in (Int4, SvdQuant) else 1
-    ends = [span.stop for rank in range(ranks) for span in cut.spans(size, rank, ranks)]
+    format = getattr(layer, "format", None)
+    size = layer.out_features if cut.axis == 0 else layer.in_features
+    step = 1
+    if type(format) in (Int4, SvdQuant):
+        step = TILE if cut.axis == 0 else cast(Int4, format).group
+    ends: list[int] = []
+    for rank in range(ranks):
+        ends += [span.stop for span in cut.spans(size, rank, ranks)]
     if type(format) not in (Int8, Int4, SvdQuant) or any(end % step for end in ends):
         raise ValueError(
             f"{name} is stored quantised, in blocks that {ranks} tensor ranks cannot divide. Use sequence parallel "

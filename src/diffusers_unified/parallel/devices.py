@@ -25,7 +25,9 @@ def rank_device(device_map: object, max_memory: MaxMemory | None = None) -> torc
         return _gpu_of_rank(accelerator.type)
     device = parse_device(device_map)
     names_no_index = isinstance(device_map, str) and device_map.isalpha()
-    return _gpu_of_rank(device.type) if names_no_index and device != CPU else device
+    if names_no_index and device != CPU:
+        return _gpu_of_rank(device.type)
+    return device
 
 
 def _gpu_of_rank(device_type: str) -> torch.device:
@@ -42,15 +44,15 @@ def rank_budget(
     device: torch.device, max_memory: MaxMemory | None, automatic: bool, activation_bytes: int
 ) -> Budget | None:
     """The ranks of a machine all see the same free host memory, and must share it. None: all is resident."""
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     given = None if max_memory is None else Budget.given(max_memory, device)
     if device == CPU or is_integrated(device):
         if given is not None or (device == CPU and not automatic):
             return given
-        shared = Budget.free(activation_bytes * neighbours, device)
-        return Budget({device: shared.devices[device] // neighbours})
+        shared = Budget.free(activation_bytes * local_ranks, device)
+        return Budget({device: shared.devices[device] // local_ranks})
 
     free = Budget.free(activation_bytes if given is None else 0, device)
     budget = given or free
-    host = min(budget.host or 0, (free.host or 0) // neighbours)
+    host = min(budget.host or 0, (free.host or 0) // local_ranks)
     return Budget({device: budget.devices[device]}, host or None)

@@ -16,10 +16,10 @@ Value = TypeVar("Value")
 class Group:
     rank: int = 0
     size: int = 1
-    handle: Any = None
+    handle: "distributed.ProcessGroup | None" = None
 
     @classmethod
-    def of(cls, handle: Any) -> "Group":
+    def of(cls, handle: "distributed.ProcessGroup") -> "Group":
         return cls(handle.rank(), handle.size(), handle)
 
     def local_range(self, total: int) -> range:
@@ -31,7 +31,8 @@ class Group:
     def sum(self, part: Tensor) -> Tensor:
         """In place, if `part` is contiguous."""
         if self.size > 1:
-            self._run(distributed.all_reduce, part := _sendable(part))
+            part = _sendable(part)
+            self._run(distributed.all_reduce, part)
         return part
 
     def gather(self, part: Tensor, axis: int = 0, lengths: Sequence[int] | None = None) -> Tensor:
@@ -39,14 +40,16 @@ class Group:
         if self.size == 1:
             return part
         lengths = lengths or [part.shape[axis]] * self.size
-        if missing := max(lengths) - part.shape[axis]:
-            filling = list(part.shape)
-            filling[axis] = missing
-            part = torch.cat([part, part.new_zeros(filling)], axis)
+        missing = max(lengths) - part.shape[axis]
+        if missing:
+            padding_shape = list(part.shape)
+            padding_shape[axis] = missing
+            part = torch.cat([part, part.new_zeros(padding_shape)], axis)
         part = _sendable(part)
         parts = [torch.empty_like(part) for _ in lengths]
         self._run(distributed.all_gather, parts, part)
-        return torch.cat([own.narrow(axis, 0, length) for own, length in zip(parts, lengths, strict=True)], axis)
+        unpadded = [padded.narrow(axis, 0, length) for padded, length in zip(parts, lengths, strict=True)]
+        return torch.cat(unpadded, axis)
 
     def exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send each rank its number of `rows`, and return those that the ranks send here."""
@@ -56,26 +59,27 @@ class Group:
         self._run(distributed.all_to_all_single, arrived, _sendable(rows), list(received), list(sent))
         return arrived
 
-    def broadcast(self, own: Tensor) -> Tensor:
-        """The first rank's."""
+    def broadcast(self, local: Tensor) -> Tensor:
+        """The first rank's tensor."""
         if self.size > 1:
-            own = _sendable(own) if self.rank == 0 else own.new_empty(own.shape)
-            self._run(distributed.broadcast, own, group_src=0)
-        return own
+            local = _sendable(local) if self.rank == 0 else local.new_empty(local.shape)
+            self._run(distributed.broadcast, local, group_src=0)
+        return local
 
-    def broadcast_ints(self, own: Sequence[int]) -> list[int]:
-        """The first rank's. The group must take CPU tensors."""
-        if self.size == 1 or not own:
-            return list(own)
-        return self.broadcast(torch.tensor(own, dtype=torch.long, device="cpu")).tolist()
+    def broadcast_ints(self, local: Sequence[int]) -> list[int]:
+        """The first rank's numbers. The group must take CPU tensors."""
+        if self.size == 1 or not local:
+            return list(local)
+        return self.broadcast(torch.tensor(local, dtype=torch.long, device="cpu")).tolist()
 
-    def gather_objects(self, own: Value) -> list[Value]:
-        values = [own] * self.size
+    def gather_objects(self, local: Value) -> list[Value]:
+        """Every rank's value, in the order of the ranks."""
+        values = [local] * self.size
         if self.size > 1:
-            self._run(distributed.all_gather_object, values, own)
+            self._run(distributed.all_gather_object, values, local)
         return values
 
-    def _run(self, collective: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+    def _run(self, collective: Callable[..., object], *arguments: Any, **options: Any) -> None:
         try:
             collective(*arguments, group=self.handle, **options)
         except (torch.OutOfMemoryError, torch.AcceleratorError, distributed.DistBackendError):

@@ -1,6 +1,7 @@
 """The processes of a job, as the groups of a device mesh."""
 
 import atexit
+import logging
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,7 +15,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from .config import ParallelConfig, mesh_shape
 from .group import NO_OTHERS, Group
 
-_PATIENCE = timedelta(days=30)
+logger = logging.getLogger(__name__)
+
+_LONG_TIMEOUT = timedelta(days=30)
 _has_succeeded = False
 
 
@@ -36,7 +39,8 @@ class Ranks:
     def check_same(self, value: object, what: str) -> None:
         """Ranks that went different ways would wait for each other until the timeout."""
         values = self.control.gather_objects(value)
-        if different := [rank for rank, own in enumerate(values) if own != values[0]]:
+        different = [rank for rank, other in enumerate(values) if other != values[0]]
+        if different:
             raise ValueError(f"Rank {different[0]} was given {what} than rank 0. Make the same call on every rank.")
 
 
@@ -69,23 +73,40 @@ def join(config: ParallelConfig, device: torch.device) -> Ranks:
         distributed.init_process_group(backend)
         atexit.register(_leave, device)
 
-    def groups(kind: str, timeout: timedelta, *sizes: int) -> list[Group]:
-        shared = iter(_mesh_axes(distributed.group.WORLD, kind, timeout, tuple(size for size in sizes if size > 1)))
-        return [next(shared) if size > 1 else NO_OTHERS for size in sizes]
-
-    timeout, in_a_branch = timedelta(seconds=config.timeout), process_count() // config.guidance
+    processes = process_count()
+    timeout = timedelta(seconds=config.timeout)
+    # Every rank must make its groups in this order.
+    axes = dict(zip(shape, _groups(device.type, timeout, list(shape.values())), strict=True))
+    (world,) = _groups(device.type, timeout, [processes])
+    (control,) = _groups("cpu", timeout, [processes])
+    _, branch_control = _groups("cpu", timeout, [config.guidance, processes // config.guidance])
+    (patient,) = _groups("cpu", _LONG_TIMEOUT, [processes])
+    logger.info("Rank %d of %d runs on %s, with %s.", world.rank, processes, device, config)
     return Ranks(
-        **dict(zip(shape, groups(device.type, timeout, *shape.values()), strict=True)),
+        tensor=axes["tensor"],
+        sequence=axes["sequence"],
+        guidance=axes["guidance"],
+        expert=axes["expert"],
         sequence_shards_experts=shape["expert"] == 1 and config.expert not in (1, config.tensor),
-        world=groups(device.type, timeout, process_count())[0],
-        control=groups("cpu", timeout, process_count())[0],
-        branch_control=groups("cpu", timeout, config.guidance, in_a_branch)[1],
-        patient=groups("cpu", _PATIENCE, process_count())[0],
+        world=world,
+        control=control,
+        branch_control=branch_control,
+        patient=patient,
     )
 
 
+def _groups(device_type: str, timeout: timedelta, sizes: list[int]) -> list[Group]:
+    """This rank's group on each axis of a mesh. An axis of one rank needs no process group."""
+    shared_sizes = tuple(size for size in sizes if size > 1)
+    shared = iter(_mesh_axes(distributed.group.WORLD, device_type, timeout, shared_sizes))
+    return [next(shared) if size > 1 else NO_OTHERS for size in sizes]
+
+
 @cache  # a group keeps a polling thread, sockets and device buffers until the job ends, so as few as possible are made
-def _mesh_axes(world: Any, device_type: str, timeout: timedelta, sizes: tuple[int, ...]) -> list[Group]:
+def _mesh_axes(
+    world: "distributed.ProcessGroup | None", device_type: str, timeout: timedelta, sizes: tuple[int, ...]
+) -> list[Group]:
+    """`world` is only a key of the cache, so that a new job gets new groups."""
     # With a backend named, the mesh makes new groups, whose timeout is ours to set.
     names = tuple(map(str, range(len(sizes))))
     backends: Any = dict.fromkeys(names, distributed.get_default_backend_for_device(device_type))

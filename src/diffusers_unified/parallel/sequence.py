@@ -1,7 +1,6 @@
-"""Ulysses for packed tokens: ranks divide the tokens outside attention, and the heads inside it."""
+"""Ulysses for packed tokens: ranks shard the tokens outside attention, and the heads inside it."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,18 +12,20 @@ from .group import Group
 
 
 class TokenSplit:
-    """The hooks of a unified model. Only a picture's tokens are divided. A prefix is run by every rank."""
+    """The hooks of a unified model. Only an image's tokens are sharded. A prefix is run by every rank."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.lengths: list[int] | None = None  # of each rank's tokens, while a pass divides them
+        self.lengths: list[int] | None = None  # of each rank's tokens, while a pass shards them
 
     def attach(self, model: nn.Module) -> None:
         model.register_forward_pre_hook(self._before, with_kwargs=True)
         model.register_forward_hook(self._after)
 
-    def _before(self, _: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        batch: ForwardBatch = options["batch"]
+    def _before(
+        self, _: nn.Module, arguments: tuple[object, ...], options: dict[str, ForwardBatch]
+    ) -> tuple[tuple[object, ...], dict[str, ForwardBatch]]:
+        batch = options["batch"]
         tokens = len(batch.hidden)
         self.lengths = None
         if batch.stage is not Stage.DENOISING or tokens < self.group.size:
@@ -36,7 +37,7 @@ class TokenSplit:
         batch = replace(batch, hidden=batch.hidden[rows], positions=batch.positions[rows], attention=attention)
         return arguments, {"batch": batch}
 
-    def _after(self, _: nn.Module, __: Any, hidden: Tensor) -> Tensor:
+    def _after(self, _: nn.Module, __: object, hidden: Tensor) -> Tensor:
         return hidden if self.lengths is None else self.group.gather(hidden, 0, self.lengths)
 
 
@@ -44,44 +45,65 @@ class LocalHeads:
     """Attention on tokens that every rank has. Each attends with its own heads, and so caches only those."""
 
     def __init__(self, attention: Attention, group: Group) -> None:
-        self.attention, self.group = attention, group
+        self.attention = attention
+        self.group = group
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        own = (_heads_of(part, self.group.rank, self.group.size) for part in (queries, keys, values))
-        return self.group.gather(self.attention(layer, *own), 1, self.group.lengths(queries.shape[1]))
+        local_queries, local_keys, local_values = _heads_for_rank(
+            queries, keys, values, self.group.rank, self.group.size
+        )
+        attended = self.attention(layer, local_queries, local_keys, local_values)
+        return self.group.gather(attended, 1, self.group.lengths(queries.shape[1]))
 
 
 class Ulysses:
-    """Attention on divided tokens. The stretches may differ in length, so nothing is padded or masked."""
+    """Attention on sharded tokens. The shards may differ in length, so nothing is padded or masked."""
 
     def __init__(self, attention: Attention, group: Group, lengths: list[int]) -> None:
-        self.attention, self.group, self.lengths = attention, group, lengths
+        self.attention = attention
+        self.group = group
+        self.lengths = lengths
 
     def __call__(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        group, tokens = self.group, len(queries)
-        parcels = [
-            [_heads_of(part, rank, group.size) for part in (queries, keys, values)] for rank in range(group.size)
-        ]
-        counts = [part.shape[1] for part in parcels[group.rank]]
-        # A row that is sent is one head of one token.
-        outgoing = [torch.cat(parcel, dim=1).flatten(0, 1) for parcel in parcels]
-        whole = group.exchange(torch.cat(outgoing), [*map(len, outgoing)], [n * sum(counts) for n in self.lengths])
-        attended = self.attention(layer, *whole.unflatten(0, (-1, sum(counts))).split(counts, dim=1))
-        expected = [tokens * heads for heads in group.lengths(queries.shape[1])]
-        returned = group.exchange(attended.flatten(0, 1), [n * counts[0] for n in self.lengths], expected)
-        return torch.cat([part.unflatten(0, (tokens, -1)) for part in returned.split(expected)], dim=1)
+        group = self.group
+        tokens = len(queries)
+
+        # Send each rank its heads of the local tokens. A row that is sent is one head of one token.
+        by_rank = [_heads_for_rank(queries, keys, values, rank, group.size) for rank in range(group.size)]
+        head_counts = [part.shape[1] for part in by_rank[group.rank]]  # of the local queries, keys and values
+        rows_per_token = sum(head_counts)
+        outgoing = [torch.cat(parts, dim=1).flatten(0, 1) for parts in by_rank]
+        sent = [len(rows) for rows in outgoing]
+        received = [length * rows_per_token for length in self.lengths]
+        incoming = group.exchange(torch.cat(outgoing), sent, received)
+
+        # Attend with the local heads, over all tokens.
+        all_queries, all_keys, all_values = incoming.unflatten(0, (-1, rows_per_token)).split(head_counts, dim=1)
+        attended = self.attention(layer, all_queries, all_keys, all_values)
+
+        # Send each rank the outputs for its tokens.
+        sent = [length * head_counts[0] for length in self.lengths]
+        received = [tokens * heads for heads in group.lengths(queries.shape[1])]
+        returned = group.exchange(attended.flatten(0, 1), sent, received)
+        return torch.cat([part.unflatten(0, (tokens, -1)) for part in returned.split(received)], dim=1)
 
 
-def _heads_of(part: Tensor, rank: int, ranks: int) -> Tensor:
-    own = local_heads(part.shape[1], rank, ranks)
-    return part[:, own.start : own.stop]
+def _heads_for_rank(queries: Tensor, keys: Tensor, values: Tensor, rank: int, ranks: int) -> list[Tensor]:
+    """That rank's heads of each of the three."""
+    parts = []
+    for tensor in (queries, keys, values):
+        heads = local_heads(tensor.shape[1], rank, ranks)
+        parts.append(tensor[:, heads.start : heads.stop])
+    return parts
 
 
 class RowSplit:
     """The hooks of a module that treats each row of a grid alone."""
 
     def __init__(self, group: Group, input_axis: int, output_axis: int) -> None:
-        self.group, self.input_axis, self.output_axis = group, input_axis, output_axis
+        self.group = group
+        self.input_axis = input_axis
+        self.output_axis = output_axis
         self._rows = 0
 
     def attach(self, module: nn.Module) -> None:
@@ -90,14 +112,17 @@ class RowSplit:
 
     def _before(self, _: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
         self._rows = arguments[0].shape[self.input_axis]
-        own = self.group.local_range(self._rows)
-        return arguments if self._too_few else (arguments[0].narrow(self.input_axis, own.start, len(own)),)
+        if self._too_few:
+            return arguments
+        local = self.group.local_range(self._rows)
+        return (arguments[0].narrow(self.input_axis, local.start, len(local)),)
 
     def _after(self, _: nn.Module, arguments: tuple[Tensor], output: Tensor) -> Tensor:
         if self._too_few:
             return output
         per_row = output.shape[self.output_axis] // arguments[0].shape[self.input_axis]
-        return self.group.gather(output, self.output_axis, [per_row * rows for rows in self.group.lengths(self._rows)])
+        lengths = [per_row * rows for rows in self.group.lengths(self._rows)]
+        return self.group.gather(output, self.output_axis, lengths)
 
     @property
     def _too_few(self) -> bool:

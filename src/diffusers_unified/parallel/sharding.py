@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -39,16 +39,24 @@ class Shard:
 
     def local_name(self, name: str) -> str | None:
         """Of a module or a parameter. None if it is in another rank's expert."""
-        if not (match := _IN_EXPERT.fullmatch(name)) or (own := self.experts.get(match[1])) is None:
+        match = _IN_EXPERT.fullmatch(name)
+        if match is None:
             return name
-        return f"{match[1]}.{int(match[2]) - own.start}.{match[3]}" if int(match[2]) in own else None
+        layer, number, rest = match.groups()
+        local = self.experts.get(layer)
+        if local is None:
+            return name
+        if int(number) not in local:
+            return None
+        return f"{layer}.{int(number) - local.start}.{rest}"
 
     def local_tensors(self, stored: Tensors) -> Tensors:
-        return {
-            own: excerpt(tensor, *self.parameters[name]) if name in self.parameters else tensor
-            for name, tensor in stored.items()
-            if (own := self.local_name(name))
-        }
+        local = {}
+        for name, tensor in stored.items():
+            local_name = self.local_name(name)
+            if local_name:
+                local[local_name] = excerpt(tensor, *self.parameters[name]) if name in self.parameters else tensor
+        return local
 
     def local_channels(self, module: str, side: int, tensor: Tensor, axis: int) -> Tensor:
         """That `axis` has an entry for each of the layer's outputs (`side` 0) or inputs (1)."""
@@ -57,32 +65,36 @@ class Shard:
         return torch.cat([tensor.narrow(axis, span.start, len(span)) for span in self.layers[module].spans], axis)
 
 
-def shard_of(model: Any) -> Shard | None:
+def shard_of(model: object) -> Shard | None:
     return getattr(model, "shard", None)
 
 
-def shard_weights(model: Any, plan: ShardingPlan, ranks: Ranks) -> Shard:
+def shard_weights(model: nn.Module, plan: ShardingPlan, ranks: Ranks) -> Shard:
     """Gives the model the attributes `ranks` and `shard`."""
-    shard, group = Shard(dict(list(model.named_modules())[1:])), ranks.tensor
-    model.ranks, model.shard = ranks, shard
+    shard = Shard({name: module for name, module in model.named_modules() if name})
+    vars(model).update(ranks=ranks, shard=shard)
+    group = ranks.tensor
     if group.size == 1:
         return shard
     for name, layer, cut in matching(model, plan.cuts):
-        part, shard.layers[name], parameters = cut_layer(name, layer, cut, group)
+        part, channels, parameters = cut_layer(name, cast(nn.Linear, layer), cut, group)
+        shard.layers[name] = channels
         shard.parameters |= {f"{name}.{leaf}": spans for leaf, spans in parameters.items()}
         model.set_submodule(name, part)
     for _, module, attribute in matching(model, plan.head_counts):
-        setattr(module, attribute, len(local_heads(getattr(module, attribute), group.rank, group.size)))
+        heads = local_heads(getattr(module, attribute), group.rank, group.size)
+        setattr(module, attribute, len(heads))
     joins = dict.fromkeys(plan.summed, partial(_summed, group))
     joins |= dict.fromkeys(plan.gathered, partial(_gathered, group))
     shard.joins = {name: join for name, _, join in matching(model, joins)}
     return shard
 
 
-def shard_unified(model: Any, plan: ShardingPlan, ranks: Ranks) -> Shard:
+def shard_unified(model: nn.Module, plan: ShardingPlan, ranks: Ranks) -> Shard:
     """For a model that takes packed tokens."""
-    shard, tokens = shard_weights(model, plan, ranks), TokenSplit(ranks.sequence)
-    _deal_experts(model, ranks, tokens, shard)
+    shard = shard_weights(model, plan, ranks)
+    tokens = TokenSplit(ranks.sequence)
+    _shard_experts(model, ranks, tokens, shard)
     if ranks.sequence.size > 1:
         tokens.attach(model)
         for _, module, axes in matching(model, plan.tokenwise):
@@ -90,16 +102,19 @@ def shard_unified(model: Any, plan: ShardingPlan, ranks: Ranks) -> Shard:
     return shard
 
 
-def _deal_experts(model: nn.Module, ranks: Ranks, tokens: TokenSplit, shard: Shard) -> None:
+def _shard_experts(model: nn.Module, ranks: Ranks, tokens: TokenSplit, shard: Shard) -> None:
     for name, layer in shard.modules.items():
-        if isinstance(layer, Experts) and len(own := local_experts(len(layer), ranks)) < len(layer):
-            shard.experts[name] = own
-            model.set_submodule(name, LocalExperts(layer, own, ranks, tokens))
+        if not isinstance(layer, Experts):
+            continue
+        local = local_experts(len(layer), ranks)
+        if len(local) < len(layer):
+            shard.experts[name] = local
+            model.set_submodule(name, LocalExperts(layer, local, ranks, tokens))
 
 
-def _summed(group: Group, _: nn.Module, __: Any, term: Tensor) -> Tensor:
+def _summed(group: Group, _: nn.Module, __: object, term: Tensor) -> Tensor:
     return group.sum(term)
 
 
-def _gathered(group: Group, _: nn.Module, __: Any, part: Tensor) -> Tensor:
+def _gathered(group: Group, _: nn.Module, __: object, part: Tensor) -> Tensor:
     return group.gather(part, axis=-1)
