@@ -50,7 +50,7 @@ def stacked_layers(model: nn.Module) -> dict[str, StackedLayer]:
     return layers
 
 
-def matrices(layer: StackedLayer) -> tuple[str, str]:
+def matrices(layer: StackedLayer | nn.Module) -> tuple[str, str]:
     """The names of the layer's two stacked parameters."""
     first = "gate_up_proj" if layer.has_gate else "up_proj"
     return first, "down_proj"

@@ -74,10 +74,8 @@ class WeightStore:
 
     @property
     def stats(self) -> StreamingStats:
-        if self.copy_stream:
-            held = self._device_pool.peak
-        else:
-            held = self._host_pool.peak + self.plan.buffers.staging_bytes
+        on_host = self._host_pool.peak + self.plan.buffers.staging_bytes
+        held = self._device_pool.peak if self.copy_stream else on_host
         return replace(self._stats, peak_bytes=self.plan.resident_bytes(self.plan.device) + held)
 
     def keeps(self, unit: Unit) -> bool:

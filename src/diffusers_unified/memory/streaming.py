@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import astuple
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -192,14 +192,15 @@ class _Locked:
 
 
 def _apply_if_unchanged(
-    reference: Callable[[], nn.Module], convert: Callable[[Tensor], Tensor], recurse: bool = True
+    reference: Callable[[], nn.Module | None], convert: Callable[[Tensor], Tensor], recurse: bool = True
 ) -> nn.Module:
     """All of `to`, `cuda`, `half` and the like end here. Only those that would change nothing are allowed."""
-    anchor = getattr(reference(), ANCHOR)
+    model = cast(nn.Module, reference())  # it is alive, as this is one of its methods
+    anchor = getattr(model, ANCHOR)
     converted = convert(anchor)
     if (converted.device, converted.dtype) != (anchor.device, anchor.dtype):
         raise _refusal("be moved or cast")
-    return reference()
+    return model
 
 
 def _refuse(action: str, *_: object, **__: object) -> None:

@@ -30,7 +30,7 @@ def cut_layer(name: str, layer: nn.Linear, cut: Cut, group: Group) -> tuple[nn.M
         bias = nn.Parameter(layer.bias.new_empty(outputs))
     if type(layer) in (nn.Linear, Linear):
         part = type(layer)(inputs, outputs, bias=False, device="meta", dtype=layer.weight.dtype)
-        part.bias = bias
+        part.register_parameter("bias", bias)
     else:
         _check_packing(name, layer, cut, group.size)
         whole_format = cast(QuantizedLinear, layer).format
