@@ -42,6 +42,21 @@ def test_a_red_circle_in_a_fresh_process(tmp_path):
     assert (shape.colour, shape.form) == ("red", "circle")
 
 
+def test_verbose_names_the_placement_and_the_next_run_is_silent(run):
+    model = tiny.CHECKPOINTS / tiny.HUNYUAN
+    command = ["generate", "a fox", "-m", model, "--size", "64x32", "--steps", 1, "--no-think", "--system-prompt", ""]
+    command += ["--device", "cpu", "--max-memory", 400_000, "-o", "fox.png"]
+    placement = ["to compute on cpu", "Resident on cpu", "Streamed"]
+
+    status, out, err = run(*command, "-v")
+    assert (status, out) == (0, "fox.png\n")
+    assert [err.count(words) for words in placement] == [1, 1, 1]
+
+    status, out, err = run(*command)
+    assert (status, out) == (0, "fox.png\n")
+    assert [err.count(words) for words in placement] == [0, 0, 0]
+
+
 def test_a_second_run_has_a_new_seed_and_keeps_the_first_picture(run):
     assert [run("generate", "a red circle", "--steps", 1)[1] for _ in range(2)] == ["out.png\n", "out-2.png\n"]
     assert record("out.png")["seed"] != record("out-2.png")["seed"]

@@ -2,12 +2,14 @@
 
 import argparse
 import io
+import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from .. import __version__
 from . import app, chat, check, convert, distributed, generate, plan, search, train
@@ -15,6 +17,7 @@ from .mistakes import describe_mistake
 
 _COMMANDS = (generate, chat, app, plan, check, convert, train, search)
 _PROGRAM = "diffusers-unified"
+_PACKAGE_LOGGER = "diffusers_unified"
 
 
 class Parser(argparse.ArgumentParser):
@@ -29,9 +32,12 @@ def build_parser() -> Parser:
     for command in _COMMANDS:
         name = command.__name__.rpartition(".")[2]
         # No abbreviations: a later flag would make one that a script relies on ambiguous.
-        own = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
-        command.add_arguments(own)
-        own.set_defaults(run=command.run)
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        command.add_arguments(subparser)
+        subparser.add_argument(
+            "-v", "--verbose", action="store_true", help="log placement, kernel choices and fallbacks on stderr"
+        )
+        subparser.set_defaults(run=command.run)
     return parser
 
 
@@ -44,7 +50,7 @@ def run_command(arguments: argparse.Namespace) -> int:
         if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
             stream.reconfigure(encoding="utf-8")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _log_to_stderr() if arguments.verbose else nullcontext():
             warnings.showwarning = partial(_show_warning, set())
             status = arguments.run(arguments) or 0
         if status == 0:
@@ -56,13 +62,29 @@ def run_command(arguments: argparse.Namespace) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
         return 141
     except Exception as error:
-        if (mistake := describe_mistake(error)) is None:
+        mistake = describe_mistake(error)
+        if mistake is None:
             raise
         print(f"{_PROGRAM}: error: {mistake}", file=sys.stderr)
         return 2
 
 
-def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:
+@contextmanager
+def _log_to_stderr() -> Iterator[None]:
+    """Show the package's INFO lines. The logger is restored afterwards, as a program may call `main` again."""
+    logger = logging.getLogger(_PACKAGE_LOGGER)
+    previous_level = logger.level
+    handler = logging.StreamHandler(sys.stderr)
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.setLevel(previous_level)
+        logger.removeHandler(handler)
+
+
+def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
     if str(message) not in shown:  # a call is checked twice: before loading, and as it is made
         shown.add(str(message))
         print(f"warning: {message}", file=sys.stderr)
