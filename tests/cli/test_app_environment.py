@@ -29,7 +29,7 @@ def test_a_proxy_and_gradios_variables_change_nothing(environment, tmp_path, mon
     from diffusers_unified.cli.webui import server
 
     pages, build_page = [], server.build_page
-    monkeypatch.setattr(server, "build_page", lambda studio: pages.append(build_page(studio)) or pages[-1])
+    monkeypatch.setattr(server, "build_page", lambda backend: pages.append(build_page(backend)) or pages[-1])
     monkeypatch.setattr(app, "Event", lambda: SimpleNamespace(wait=lambda _: True))  # stop as soon as it is up
     monkeypatch.setattr("gradio.Blocks.block_thread", lambda _: pytest.fail("GRADIO_DEBUG was obeyed"))
     with socket.socket() as proxy:  # bound but not listening, so it refuses every request

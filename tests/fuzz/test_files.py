@@ -142,7 +142,7 @@ def test_captions_and_metadata(tmp_path, file, good):
         (tmp_path / file).write_bytes(damaged_file(rng, ROWS) if by_value else damaged_bytes(rng, good))
         for record in FolderReader(tmp_path, trigger="tok").read().records:
             assert record.prompt and isinstance(record.prompt, str) and isinstance(record.answer, str | None)
-            assert all(path.is_file() for path in (record.picture, *record.sources) if path)
+            assert all(path.is_file() for path in (record.image, *record.sources) if path)
 
     fuzz(case, 200)
 

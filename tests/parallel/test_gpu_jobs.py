@@ -32,7 +32,7 @@ def test_a_rank_waits_for_the_others_at_exit_only_after_success(error, monkeypat
     monkeypatch.setattr(distributed, "destroy_process_group", lambda: destroyed.append(True))
     monkeypatch.setattr(ranks, "init_device_mesh", lambda *_, **__: argparse.Namespace(get_all_groups=lambda: [Axis()]))
     try:
-        status = run_command(argparse.Namespace(run=command))
+        status = run_command(argparse.Namespace(run=command, verbose=False))
     finally:
         ranks._mesh_axes.cache_clear()
     monkeypatch.setattr(distributed, "is_initialized", lambda: True)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from diffusers_unified.training.batches import Stream, check_records
+from diffusers_unified.training.batches import ExampleStream, check_records
 from diffusers_unified.training.cache import ImageCache
 from diffusers_unified.training.folders import FolderReader
 from diffusers_unified.training.loss import objective_of
@@ -25,7 +25,7 @@ def make(folder, files):
 
 
 def read(folder, **options):
-    return {own.picture and own.picture.name: own for own in FolderReader(folder, **options).read().records}
+    return {own.image and own.image.name: own for own in FolderReader(folder, **options).read().records}
 
 
 def prompts(folder, **options):
@@ -122,7 +122,7 @@ def test_edit_pairs_and_answers_from_metadata(tmp_path):
 
 def stream(pipe, folder, sources=(), **settings):
     records = FolderReader(folder, sources, default_caption="a fox").read().records
-    return Stream(records, objective_of(pipe), TrainingSettings(resolution=128, **settings))
+    return ExampleStream(records, objective_of(pipe), TrainingSettings(resolution=128, **settings))
 
 
 def test_buckets_follow_the_upright_shape_and_never_stretch(pipe, tmp_path):

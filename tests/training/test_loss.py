@@ -58,7 +58,7 @@ def test_the_loss_is_the_error_of_the_samplers_own_prediction(name, monkeypatch)
     noise, sigma = torch.randn(clean.shape, generator=seeded()), 0.75  # of two steps with a shift of 3
     scale = 1 if hasattr(pipe, "vae") else pipe.transformer.noise_scale(64 * 32 // family_of(pipe).cell_size ** 2)
     noisy = (1 - sigma) * clean + sigma * scale * noise
-    monkeypatch.setattr(loss_module, "_draw_noise", lambda *_: (clean, noise, torch.tensor([sigma])))
+    monkeypatch.setattr(loss_module, "_sample_noise", lambda *_: (clean, noise, torch.tensor([sigma])))
     if getattr(pipe.transformer.config, "use_meanflow", False):  # it trains on the flow at an instant
         embed = pipe.transformer.embed_step
         monkeypatch.setattr(pipe.transformer, "embed_step", lambda now, _, guidance: embed(now, now, guidance))
@@ -100,9 +100,9 @@ def test_overfitting_one_picture_makes_sampling_reproduce_it(pipe, image, encode
     """A random model hardly knows where a token is, so the picture is a pattern. Its ends are trained in full."""
     target = Image.fromarray(np.tile(photo(8, 8, seed=1), (4, 4, 1)))
     clean, seen = objective_of(pipe).encode(target), []
-    noise, draw_noise = torch.randn(clean.shape, generator=seeded(999)), loss_module._draw_noise
+    noise, sample_noise = torch.randn(clean.shape, generator=seeded(999)), loss_module._sample_noise
     if hasattr(pipe, "vae"):  # to predict any noise takes thousands of steps, so the sample includes its noise
-        monkeypatch.setattr(loss_module, "_draw_noise", lambda *given: (clean, noise, draw_noise(*given)[2]))
+        monkeypatch.setattr(loss_module, "_sample_noise", lambda *given: (clean, noise, sample_noise(*given)[2]))
 
     def error():
         options = {"width": 32, "num_inference_steps": 4, "guidance_scale": 1}

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from diffusers_unified.cli.main import main
 from diffusers_unified.lora import writing
 from diffusers_unified.training import loop
-from diffusers_unified.training.card import THIS
+from diffusers_unified.training.card import LOCATION_PLACEHOLDER
 from diffusers_unified.training.folders import FolderReader
 from diffusers_unified.training.run import Base, Reporting, train
 from diffusers_unified.training.settings import TrainingSettings
@@ -128,7 +128,12 @@ def test_a_picture_adapter_leaves_text_alone_and_a_caption_adapter_does_not(data
     assert main(["train", str(data), "-o", str(tmp_path / "write"), "--steps", "2", *options]) == 0
     assert not any("_mot_gen" in key for key in adapter(tmp_path / "write"))
     card, names = (tmp_path / "write" / "README.md").read_text(encoding="utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1].replace(THIS, (tmp_path / "write").as_posix()), names)
+    exec(
+        re.search(r"```python\n(.*?)```", card, re.DOTALL)[1].replace(
+            LOCATION_PLACEHOLDER, (tmp_path / "write").as_posix()
+        ),
+        names,
+    )
     assert isinstance(names["result"], str) and names["pipe"].get_active_adapters() == ["write"]
 
 

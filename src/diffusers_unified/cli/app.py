@@ -32,14 +32,15 @@ def run(arguments: argparse.Namespace) -> None:
     choices = list_choices(arguments.lora, arguments.lora_folder)
     _free_port(arguments.host, arguments.port)  # before a load that can take hours
     pipeline = options.load_pipeline(arguments)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the visitors' pictures are deleted
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the visitors' images are deleted
     with tempfile.TemporaryDirectory(prefix="diffusers-unified-") as folder:
         _set_environment(folder, arguments.host)
         from .webui.server import serve
-        from .webui.studio import Studio
+        from .webui.studio import Backend
 
-        studio = Studio(pipeline, choices, arguments.model, arguments.quantize, Path(folder))
-        with serve(studio, arguments.host, _free_port(arguments.host, arguments.port)) as url:
+        backend = Backend(pipeline, choices, arguments.model, arguments.quantize, Path(folder))
+        port = _free_port(arguments.host, arguments.port)
+        with serve(backend, arguments.host, port) as url:
             print(url, flush=True)
             while not Event().wait(1):  # on Windows, Ctrl-C does not end an endless wait
                 pass
@@ -61,7 +62,8 @@ def _set_environment(folder: str, host: str) -> None:
 
 def _free_port(host: str, wanted: int | None) -> int:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for port in [wanted] if wanted else _USUAL_PORTS:
+    candidates = [wanted] if wanted else _USUAL_PORTS
+    for port in candidates:
         with suppress(OSError, TypeError), socket.create_server((host, port), family=family):
             return port
     raise OSError(

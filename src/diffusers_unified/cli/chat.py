@@ -3,9 +3,12 @@
 import argparse
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from . import distributed, options
+
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +33,8 @@ def run(arguments: argparse.Namespace) -> None:
     from .printing import Printer
 
     messages: list[dict[str, str]] = []
-    for question in _shared_questions(pipeline) if arguments.question is None else [arguments.question]:
+    questions = _shared_questions(pipeline) if arguments.question is None else [arguments.question]
+    for question in questions:
         printer = Printer(pipeline.tokenizer, sys.stdout, keep_special=bool(arguments.think))
         asked = [*messages, {"role": "user", "content": question}]
         try:
@@ -46,12 +50,13 @@ def run(arguments: argparse.Namespace) -> None:
         except ValueError as error:
             if arguments.question is not None or not sys.stdin.isatty():
                 raise
-            print(f"error: {error}", file=sys.stderr)  # a slip must not cost the conversation
+            print(f"error: {error}", file=sys.stderr)  # one bad question must not end the conversation
         else:
-            messages = [*asked, {"role": "assistant", "content": answer.rpartition("</think>")[2].strip()}]
+            without_thought = answer.rpartition("</think>")[2].strip()
+            messages = [*asked, {"role": "assistant", "content": without_thought}]
 
 
-def _shared_questions(pipeline: Any) -> Iterator[str]:
+def _shared_questions(pipeline: "DiffusionPipeline") -> Iterator[str]:
     questions = _read_questions() if distributed.is_first() else iter(())
     while question := distributed.from_first(pipeline, next(questions, None)):
         yield question
@@ -61,7 +66,8 @@ def _read_questions() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             return
         if question := line.removeprefix("\ufeff").strip():
             yield question

@@ -4,10 +4,13 @@ import argparse
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from . import options
 from .mistakes import describe_mistake
+
+if TYPE_CHECKING:
+    from .report import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,9 +32,14 @@ def run(arguments: argparse.Namespace) -> int:
     from .report import Report, describe_machine, describe_peak
 
     output = None if arguments.output is None else choose_output(arguments.output)
-    model, size = arguments.model or str(BUILTIN_MODEL), arguments.size and Size(*arguments.size[::-1])
+    model = arguments.model or str(BUILTIN_MODEL)
+    size = None
+    if arguments.size:
+        width, height = arguments.size
+        size = Size(height, width)
     checkup = Checkup(Repository(model), options.load_options(arguments), size, arguments.steps)
-    report, failed = Report(model), []
+    report = Report(model)
+    failed = []
     print("```")
     try:
         report.line("Model", report.model_name if arguments.model else "the built-in toy")
@@ -40,20 +48,22 @@ def run(arguments: argparse.Namespace) -> int:
         for label, text in describe_machine().items():
             report.line(label, text)
         print()
-        failed = [stage.__name__ for stage in checkup.stages if not _run_stage(stage, report)]
+        for stage in checkup.stages:
+            if not _run_stage(stage, report):
+                failed.append(stage.__name__)
         print()
         report.line("Peak", describe_peak())
         _print_choices(checkup.describe_choices, report)
         report.line("Result", f"FAILED: {', '.join(failed)}" if failed else "ok")
     finally:
         print("```", flush=True)
-    if output and checkup.drawn:
+    if output and checkup.image:
         record = {"model": arguments.model, "seed": 0, "prompt": PROMPT, "num_inference_steps": arguments.steps}
-        save_image(checkup.drawn, output, {**record, "width": checkup.drawn.width, "height": checkup.drawn.height})
+        save_image(checkup.image, output, {**record, "width": checkup.image.width, "height": checkup.image.height})
     return 1 if failed else 0
 
 
-def _print_choices(describe: Callable[[], list[str]], report: Any) -> None:
+def _print_choices(describe: Callable[[], list[str]], report: "Report") -> None:
     try:
         lines = describe()
     except RuntimeError as error:  # a stage may have left the GPU unusable, and the report must still end
@@ -62,21 +72,27 @@ def _print_choices(describe: Callable[[], list[str]], report: Any) -> None:
         report.line("" if index else "Chosen", line)
 
 
-def _run_stage(stage: Callable[[], str], report: Any) -> bool:
+def _run_stage(stage: Callable[[], str], report: "Report") -> bool:
     """Printed at once, so that a process that is killed leaves the report so far."""
     from ..tools.check import Skipped
 
-    start, frames = time.monotonic(), list[str]()
+    start = time.monotonic()
+    frames: list[str] = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        warnings.filterwarnings("ignore", ".* is far from the area")  # the picture is small on purpose
+        warnings.filterwarnings("ignore", ".* is far from the area")  # the image is small on purpose
         try:
-            verdict, text = "ok", stage()
+            text = stage()
+            verdict = "ok"
         except Skipped as reason:
-            verdict, text = "skipped", str(reason)
+            text = str(reason)
+            verdict = "skipped"
         except Exception as error:
-            verdict, text = "FAILED", describe_mistake(error) or f"{type(error).__name__}: {error}"
-            frames = [] if describe_mistake(error) else report.frames(error)
+            mistake = describe_mistake(error)
+            text = mistake or f"{type(error).__name__}: {error}"
+            verdict = "FAILED"
+            if not mistake:
+                frames = report.frames(error)
     report.line(stage.__name__, f"{verdict:<8}{time.monotonic() - start:6.1f} s  {text}")
     for line in frames:
         report.line("", line)

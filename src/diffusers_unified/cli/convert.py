@@ -2,9 +2,12 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from . import options
+
+if TYPE_CHECKING:
+    from ..quantization.config import QuantizationConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,15 +35,16 @@ def run(arguments: argparse.Namespace) -> None:
     print(arguments.output)
 
 
-def _quantization(arguments: argparse.Namespace) -> Any:
+def _quantization(arguments: argparse.Namespace) -> "QuantizationConfig | None":
     from ..checkpoints.text import read_text
     from ..quantization.config import QuantizationConfig
 
     names = ("modules", "group_size", "rank", "quantize_activations", "calibration_prompts")
-    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    given = {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
     if arguments.quantize is None:
         if given:
-            raise ValueError(f"--{next(iter(given)).replace('_', '-')} has no effect without --quantize. Add that.")
+            flag = next(iter(given)).replace("_", "-")
+            raise ValueError(f"--{flag} has no effect without --quantize. Add that.")
         return None
     if file := arguments.calibration_prompts:
         given["calibration_prompts"] = [line.strip() for line in read_text(file).split("\n") if line.strip()]

@@ -4,7 +4,13 @@ import argparse
 import os
 import re
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
+
+Value = TypeVar("Value")
+_DEGREE = re.compile(r"\s*(tensor|sequence|guidance|expert|timeout)\s*=\s*(\d+)\s*")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,9 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def degrees(text: str) -> dict[str, int]:
-    entries = [
-        re.fullmatch(r"\s*(tensor|sequence|guidance|expert|timeout)\s*=\s*(\d+)\s*", entry) for entry in text.split(",")
-    ]
+    entries = [_DEGREE.fullmatch(entry) for entry in text.split(",")]
     found = {entry[1]: int(entry[2]) for entry in entries if entry}
     if len(found) != len(entries):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of modes and degrees, such as tensor=2,guidance=2")
@@ -31,7 +35,7 @@ def is_first() -> bool:
     return _processes() == 1 or os.environ.get("RANK", "0") == "0"
 
 
-def parallel_config(arguments: argparse.Namespace, usual_mode: str = "tensor") -> dict[str, int] | None:
+def parallel_config(arguments: argparse.Namespace, default_mode: str = "tensor") -> dict[str, int] | None:
     """Also narrows `arguments.device` to this rank's, and silences the warnings that the first rank gives too."""
     if _processes() == 1:
         return arguments.parallel
@@ -42,14 +46,16 @@ def parallel_config(arguments: argparse.Namespace, usual_mode: str = "tensor") -
     if arguments.max_memory is not None and "=" not in arguments.max_memory:
         arguments.device = str(rank_device(arguments.device))
     given = arguments.parallel or {}
-    return given if given.keys() - {"timeout"} else {usual_mode: _processes()} | given
+    if given.keys() - {"timeout"}:
+        return given
+    return {default_mode: _processes()} | given
 
 
-def from_first(pipeline: Any, own: Any) -> Any:
+def from_first(pipeline: "DiffusionPipeline", local: Value) -> Value:
     """The first rank's value, however long it takes."""
     from ..parallel.ranks import ranks_of
 
-    return ranks_of(pipeline.transformer).patient.gather_objects(own)[0]
+    return ranks_of(pipeline.transformer).patient.gather_objects(local)[0]
 
 
 def record_success() -> None:

@@ -5,10 +5,13 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import __version__
 from . import distributed, options
+
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ..engine.params import GenerationParams, Task
     from ..pipelines.registry import family_of
-    from ..pipelines.state import state_of
     from .image_files import choose_output, recorded_seed, save_image
 
     parallel = distributed.parallel_config(arguments, "sequence" if arguments.transformer else "tensor")
@@ -40,38 +42,45 @@ def run(arguments: argparse.Namespace) -> None:
             warnings.warn(f"{image} was made with this seed, which tends to ruin an edit. Use another.", stacklevel=1)
     replacements = {"transformer": arguments.transformer} if arguments.transformer else None
     pipeline = options.load_pipeline(
-        arguments, lambda empty: GenerationParams(**_call(empty, arguments)), parallel, replacements
+        arguments, lambda empty: GenerationParams(**_call_arguments(empty, arguments)), parallel, replacements
     )
     if arguments.step_cache:
         pipeline.enable_step_cache()
 
     from .printing import Printer
 
-    call = _call(pipeline, arguments)
-    streamer = (
-        Printer(pipeline.tokenizer, sys.stderr, keep_special=True)
-        if output and Task.TEXT in family_of(pipeline).tasks
-        else None
-    )
+    call = _call_arguments(pipeline, arguments)
+    streamer = None
+    if output and Task.TEXT in family_of(pipeline).tasks:
+        streamer = Printer(pipeline.tokenizer, sys.stderr, keep_special=True)
     result = pipeline(**call, generator=generator, streamer=streamer)
     if output is None:
         return
-    dtype = str(pipeline.transformer.dtype).removeprefix("torch.")
-    setup = {"version": __version__, "model": arguments.model, "dtype": dtype, "lora": arguments.lora}
-    chosen = {name: getattr(arguments, name) for name in ("quantize", "step_cache", "transformer")}
-    if arguments.model and not os.path.exists(os.path.expanduser(arguments.model)):
-        chosen["revision"] = Path(
-            state_of(pipeline).folder or ""
-        ).name  # the Hub's cache names a folder after its commit
-    setup |= {name: value for name, value in (chosen | {"parallel": parallel}).items() if value}
+    setup = _describe_setup(pipeline, arguments, parallel)
     system_prompt = family_of(pipeline).used_system_prompt(call["think"], arguments.system_prompt)
     save_image(result.images[0], output, {**setup, "seed": arguments.seed, **call}, system_prompt)
     print(f"seed {arguments.seed}", file=sys.stderr)
     print(output)
 
 
-def _call(pipeline: Any, arguments: argparse.Namespace) -> dict[str, Any]:
-    """With the defaults filled in, for the picture's record."""
+def _describe_setup(
+    pipeline: "DiffusionPipeline", arguments: argparse.Namespace, parallel: dict[str, int] | None
+) -> dict[str, object]:
+    """How the model was loaded, for the image's record."""
+    from ..pipelines.state import state_of
+
+    dtype = str(pipeline.transformer.dtype).removeprefix("torch.")
+    setup = {"version": __version__, "model": arguments.model, "dtype": dtype, "lora": arguments.lora}
+    optional = {name: getattr(arguments, name) for name in ("quantize", "step_cache", "transformer")}
+    if arguments.model and not os.path.exists(os.path.expanduser(arguments.model)):
+        # The Hub's cache names a folder after its commit.
+        optional["revision"] = Path(state_of(pipeline).folder or "").name
+    optional["parallel"] = parallel
+    return setup | {name: value for name, value in optional.items() if value}
+
+
+def _call_arguments(pipeline: "DiffusionPipeline", arguments: argparse.Namespace) -> dict[str, Any]:
+    """With the defaults filled in, for the image's record."""
     from ..pipelines.registry import family_of
 
     defaults = family_of(pipeline).defaults

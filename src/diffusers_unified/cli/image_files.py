@@ -1,10 +1,9 @@
-"""Pictures on disk, with the record of how each was made."""
+"""Images on disk, with the record of how each was made."""
 
 import json
 import os
-from itertools import count
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
@@ -21,9 +20,8 @@ _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
 
 def choose_output(name: str | None) -> Path:
-    """A path that can be written. Without a name, one that replaces no earlier picture."""
-    free = (Path(f"out-{number}.png" if number > 1 else "out.png") for number in count(1))
-    path = Path(os.path.expanduser(name)) if name is not None else next(path for path in free if not path.exists())
+    """A path that can be written. Without a name, one that replaces no earlier image."""
+    path = _unused_output() if name is None else Path(os.path.expanduser(name))
     if path.is_dir() or path.suffix.lower() not in _FORMATS:
         raise ValueError(f"Cannot write a picture to {path}. Give a file name that ends in {', '.join(_FORMATS)}.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
@@ -32,8 +30,17 @@ def choose_output(name: str | None) -> Path:
     return path
 
 
+def _unused_output() -> Path:
+    path = Path("out.png")
+    number = 1
+    while path.exists():
+        number += 1
+        path = Path(f"out-{number}.png")
+    return path
+
+
 def save_image(
-    image: Image.Image, path: Path, record: dict[str, Any], system_prompt: UsedSystemPrompt | None = None
+    image: Image.Image, path: Path, record: Mapping[str, object], system_prompt: UsedSystemPrompt | None = None
 ) -> None:
     """Only a PNG keeps the record."""
     info = PngInfo()
@@ -42,7 +49,7 @@ def save_image(
         info.add_itxt(SYSTEM_PROMPT_KEY, json.dumps({"format_version": RECORD_VERSION, **summary}))
         # A fallback is spelled out, so that the record gives the same image once the official prompt can be had.
         if system_prompt.origin in ("stand-in", "none"):
-            record = record | {"system_prompt": system_prompt.text}
+            record = {**record, "system_prompt": system_prompt.text}
     text = json.dumps({"format_version": RECORD_VERSION, **record}, ensure_ascii=False)
     info.add_itxt(RECORD_KEY, text.encode("utf-8", "backslashreplace").decode())  # a file's name may not be UTF-8
     with staged_file(path) as staging:
@@ -50,7 +57,7 @@ def save_image(
 
 
 def recorded_seed(path: str) -> int | None:
-    """None for any file without a record that we can read. If it is no picture either, loading it will say so."""
+    """None for any file without a record that we can read. If it is no image either, loading it will say so."""
     try:
         with Image.open(Path(os.path.expanduser(path)), formats=["PNG"]) as image:
             seed = json.loads(image.info[RECORD_KEY])["seed"]

@@ -50,7 +50,8 @@ def run_command(arguments: argparse.Namespace) -> int:
         if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
             stream.reconfigure(encoding="utf-8")
     try:
-        with warnings.catch_warnings(), _log_to_stderr() if arguments.verbose else nullcontext():
+        logs = _log_to_stderr() if arguments.verbose else nullcontext()
+        with warnings.catch_warnings(), logs:
             warnings.showwarning = partial(_show_warning, set())
             status = arguments.run(arguments) or 0
         if status == 0:

@@ -6,11 +6,12 @@ import re
 import secrets
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ..engine.limits import check_pixels
 
 if TYPE_CHECKING:
+    import torch
     from diffusers import DiffusionPipeline
 
     from ..engine.params import GenerationParams
@@ -52,18 +53,25 @@ def add_memory_options(parser: argparse.ArgumentParser, quantize: bool = True) -
     )
 
 
-def max_memory(arguments: argparse.Namespace) -> dict[Any, Any] | None:
+def max_memory(arguments: argparse.Namespace) -> "dict[torch.device, int] | None":
     """A bare size is for the device that computes. The host then keeps the budget that its free memory allows."""
     if arguments.max_memory is None:
         return None
-    from ..memory.budget import Budget, parse_bytes, parse_device
+    from ..memory.budget import CPU, Budget, parse_bytes, parse_device
 
     if "=" in arguments.max_memory:
-        entries = (entry.partition("=") for entry in arguments.max_memory.split(","))
-        return {parse_device(device.strip()): parse_bytes(size) for device, _, size in entries}
+        sizes = {}
+        for entry in arguments.max_memory.split(","):
+            name, _, amount = entry.partition("=")
+            parsed = parse_device(name.strip())
+            sizes[parsed] = parse_bytes(amount)
+        return sizes
     device = getattr(arguments, "device", "auto")
     free = Budget.free(0, None if device == "auto" else parse_device(device))
-    return {free.main: parse_bytes(arguments.max_memory)} | ({"cpu": free.host} if free.host else {})
+    sizes = {free.main: parse_bytes(arguments.max_memory)}
+    if free.host:
+        sizes[CPU] = free.host
+    return sizes
 
 
 def positive(text: str) -> int:
@@ -86,7 +94,8 @@ def _whole(text: str, least: int, most: int, expected: str) -> int:
 
 def number(text: str) -> float:
     try:
-        if math.isfinite(value := float(text)):
+        value = float(text)
+        if math.isfinite(value):
             return value
     except ValueError:
         pass
@@ -94,7 +103,8 @@ def number(text: str) -> float:
 
 
 def size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"\s*(\d+)\s*[xX*\u00d7]\s*(\d+)\s*", text)):
+    match = re.fullmatch(r"\s*(\d+)\s*[xX*\u00d7]\s*(\d+)\s*", text)
+    if not match:
         raise argparse.ArgumentTypeError(f"{text!r:.80} is not WIDTHxHEIGHT, such as 1024x768")
     width, height = positive(match[1]), positive(match[2])
     try:
@@ -108,9 +118,11 @@ def lora(text: str) -> tuple[str, float]:
     """Only a number after the last colon is a scale: Windows paths have a colon too."""
     path, _, scale = text.rpartition(":")
     try:
-        return (path, float(scale)) if path and math.isfinite(float(scale)) else (text, 1.0)
+        if path and math.isfinite(float(scale)):
+            return path, float(scale)
     except ValueError:
-        return text, 1.0
+        pass
+    return text, 1.0
 
 
 def read_field(kind: Callable[[str], Value], text: str, label: str) -> Value | None:
@@ -125,8 +137,8 @@ def adapter_name(index: int) -> str:
     return f"lora_{index}"
 
 
-def seeded_generator(arguments: argparse.Namespace) -> Any:
-    """Fills in `arguments.seed`. There is no fixed default: editing with a picture's own seed ruins it."""
+def seeded_generator(arguments: argparse.Namespace) -> "torch.Generator":
+    """Fills in `arguments.seed`. There is no fixed default: editing with an image's own seed ruins it."""
     import torch
 
     if arguments.seed is None:

@@ -24,7 +24,10 @@ def run(arguments: argparse.Namespace) -> None:
     from ..training.footprint import step_bytes
     from ..training.settings import TrainingSettings
 
-    size = Size(*arguments.size[::-1]) if arguments.size else None
+    size = None
+    if arguments.size:
+        width, height = arguments.size
+        size = Size(height, width)
     outline = read_outline(Repository(arguments.model), options.load_options(arguments), size)
     report = describe_with_int4(outline)
     report["training_bytes"] = None
@@ -39,8 +42,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     from ..memory.budget import format_bytes
     from ..tools.kernel_report import KernelReport
 
-    def listed(label: str, sizes: dict[str, int], link: str = "on") -> Iterator[str]:
-        if parts := [f"{format_bytes(size)} {link} {name}" for name, size in sizes.items() if size]:
+    def listed(label: str, sizes: dict[str, int], preposition: str = "on") -> Iterator[str]:
+        parts = [f"{format_bytes(size)} {preposition} {name}" for name, size in sizes.items() if size]
+        if parts:
             yield f"{label:<13}{', '.join(parts)}"
 
     form = f"quantised, the rest in {report['dtype']}" if report["quantized"] else f"in {report['dtype']}"
@@ -53,7 +57,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     if limit := report["host_cache_limit"]:
         yield f"{'Host cache':<13}unless --max-memory has cpu=SIZE, {limit}"
     yield from listed("Read buffers", {report["device"]: report["buffer_bytes"]})
-    peak, activations = (format_bytes(report[key]) for key in ("peak_bytes", "activation_bytes"))
+    peak = format_bytes(report["peak_bytes"])
+    activations = format_bytes(report["activation_bytes"])
     yield f"{'Peak memory':<13}{peak}, of which activations {activations}"
     if speeds := report["speeds"]:
         source = "disk" if report["direct_reads"] else "page cache"
@@ -61,17 +66,24 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     for index, kernel in enumerate(report["kernels"]):
         label = "" if index else "Kernels"
         yield f"{label:<13}{KernelReport(**kernel)}"
-    for name in (name for name in ("token", "step") if name in report):
+    for name in ("token", "step"):
+        if name not in report:
+            continue
         cost = report[name]
-        line = f"{f'Each {name}':<13}reads {format_bytes(cost['disk_bytes'])}"
-        line += f", copies {format_bytes(cost['link_bytes'])} to the GPU" if cost["link_bytes"] else ""
-        line += "" if cost["seconds"] is None else f", about {cost['seconds']:.3g} s"
-        yield line + (
-            " ({width} x {height}, {steps} steps)".format(**report["size"], **report) if name == "step" else ""
-        )
+        label = f"Each {name}"
+        line = f"{label:<13}reads {format_bytes(cost['disk_bytes'])}"
+        if cost["link_bytes"]:
+            line += f", copies {format_bytes(cost['link_bytes'])} to the GPU"
+        if cost["seconds"] is not None:
+            line += f", about {cost['seconds']:.3g} s"
+        if name == "step":
+            line += f" ({report['size']['width']} x {report['size']['height']}, {report['steps']} steps)"
+        yield line
     if packed := report.get("int4"):
-        reads = (f"each {n} reads {format_bytes(packed[n]['disk_bytes'])}" for n in ("token", "step") if n in packed)
+        names = [name for name in ("token", "step") if name in packed]
+        reads = [f"each {name} reads {format_bytes(packed[name]['disk_bytes'])}" for name in names]
         yield f"{'With int4':<13}weights {format_bytes(packed['weight_bytes'])}, {', '.join(reads)}"
     if needed := report["training_bytes"]:
         yield f"{'Training':<13}a step with train's defaults needs about {format_bytes(needed)} besides the weights"
-    yield from (f"- {advice}" for advice in report["advice"])
+    for advice in report["advice"]:
+        yield f"- {advice}"

@@ -1,12 +1,12 @@
-"""Print a text while the model writes it."""
+"""Print a text while the model decodes it."""
 
-from typing import Any, TextIO
+from typing import TextIO
 
-from transformers import TextStreamer
+from transformers import PreTrainedTokenizerBase, TextStreamer
 
 
 class Printer(TextStreamer):
-    def __init__(self, tokenizer: Any, stream: TextIO, keep_special: bool) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stream: TextIO, keep_special: bool) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=not keep_special)
         self.stream = stream
         self._printed = False

@@ -33,9 +33,14 @@ class Report:
         is_path = folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model)
         self.model_name = f"the folder {folder.resolve().name}" if is_path else model
         places = {Path(os.path.expanduser("~")): "~", Path.cwd(): ".", Path(constants.HF_HUB_CACHE): "<cache>"}
-        places |= {folder.absolute(): "<model>"} if is_path else {}
-        spelt = {str(own): name for path, name in places.items() for own in (path, path.resolve()) if own != own.parent}
-        self._places = sorted(spelt.items(), key=lambda entry: -len(entry[0]))
+        if is_path:
+            places[folder.absolute()] = "<model>"
+        placeholders = {}
+        for path, placeholder in places.items():
+            for spelling in (path, path.resolve()):
+                if spelling != spelling.parent:  # the root would match every path
+                    placeholders[str(spelling)] = placeholder
+        self._places = sorted(placeholders.items(), key=lambda entry: -len(entry[0]))
         self._token = get_token()
         self._noted: set[str] = set()
 
@@ -48,8 +53,11 @@ class Report:
             self.line("", f"warning: {text}")
 
     def frames(self, error: Exception) -> list[str]:
-        last = traceback.extract_tb(error.__traceback__)[-6:]
-        return [f"at {'/'.join(Path(own.filename).parts[-2:])}:{own.lineno} in {own.name}" for own in last]
+        lines = []
+        for frame in traceback.extract_tb(error.__traceback__)[-6:]:
+            file = "/".join(Path(frame.filename).parts[-2:])
+            lines.append(f"at {file}:{frame.lineno} in {frame.name}")
+        return lines
 
     def _redact(self, text: str) -> str:
         text = text.replace(self._token, "<token>") if self._token else text
@@ -57,7 +65,7 @@ class Report:
             text = re.sub(rf"(?<![\w/]){re.escape(place)}(?![\w-])", name, text)
         for pattern, name in _SECRETS.items():
             text = re.sub(pattern, name, text)
-        return "".join(own if own.isprintable() else " " for own in text)
+        return "".join(character if character.isprintable() else " " for character in text)
 
 
 def describe_machine() -> dict[str, str]:
@@ -65,8 +73,9 @@ def describe_machine() -> dict[str, str]:
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     processor = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} thread(s)"
     memory = f"{format_bytes(free_bytes(CPU))} of {format_bytes(psutil.virtual_memory().total)} free"
+    libraries = [_installed(library) for library in _LIBRARIES]
     return {
-        "Versions": ", ".join([python, *filter(None, map(_installed, _LIBRARIES))]),
+        "Versions": ", ".join([python, *filter(None, libraries)]),
         "Machine": f"{system}, {processor}, {memory}",
         "GPUs": "; ".join(map(_describe_gpu, _gpus())) or "none",
     }
@@ -78,9 +87,12 @@ def describe_peak() -> str:
     else:
         import resource
 
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    on_gpus = {f"cuda:{index}": torch.cuda.max_memory_allocated(index) for index in range(torch.cuda.device_count())}
-    return ", ".join(f"{format_bytes(size)} on {name}" for name, size in {"cpu": peak, **on_gpus}.items() if size)
+        unit_bytes = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
+    peaks = {"cpu": peak}
+    for index in range(torch.cuda.device_count()):
+        peaks[f"cuda:{index}"] = torch.cuda.max_memory_allocated(index)
+    return ", ".join(f"{format_bytes(size)} on {name}" for name, size in peaks.items() if size)
 
 
 def _installed(library: str) -> str | None:
@@ -92,12 +104,14 @@ def _installed(library: str) -> str | None:
 
 def _gpus() -> list[torch.device]:
     kind = torch.accelerator.current_accelerator(check_available=True)
-    return [torch.device(kind.type, index) for index in range(torch.accelerator.device_count())] if kind else []
+    if not kind:
+        return []
+    return [torch.device(kind.type, index) for index in range(torch.accelerator.device_count())]
 
 
 def _describe_gpu(device: torch.device) -> str:
     if device.type != "cuda":
         return str(device)
-    own = torch.cuda.get_device_properties(device)
+    gpu = torch.cuda.get_device_properties(device)
     runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-    return f"{own.name} ({own.major}.{own.minor}, {format_bytes(own.total_memory)}, {runtime})"
+    return f"{gpu.name} ({gpu.major}.{gpu.minor}, {format_bytes(gpu.total_memory)}, {runtime})"

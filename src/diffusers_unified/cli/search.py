@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from . import options
 
@@ -37,30 +36,43 @@ def run(arguments: argparse.Namespace) -> None:
 
     # Everything is checked on the model without its weights, which can take hours to download.
     text = read_text(arguments.text.expanduser())
-    source, output = Repository(arguments.model), arguments.output.expanduser()
+    source = Repository(arguments.model)
+    output = arguments.output.expanduser()
     folder = source.open()
     load: Callable[..., object]
     if is_pipeline(folder):
-        load, empty = UnifiedPipeline.from_pretrained, open_pipeline(source, LoadOptions()).pipeline
+        load = UnifiedPipeline.from_pretrained
+        empty = open_pipeline(source, LoadOptions()).pipeline
         tokenizer = empty.tokenizer
     else:
-        load, empty = load_streamed, empty_causal_lm(folder, None)
+        load = load_streamed
+        empty = empty_causal_lm(folder, None)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     config = find_decoder(empty).config
     ids = tokenizer.encode(text, verbose=False)[: arguments.length]
-    if len(ids) > (limit := getattr(config, "max_position_embeddings", len(ids))):
+    limit = getattr(config, "max_position_embeddings", len(ids))
+    if len(ids) > limit:
         raise ValueError(f"The sample has {len(ids)} tokens, and this model reads at most {limit}. Lower --length.")
     check_search(len(ids), arguments.recall, output)
 
-    placement: dict[str, Any] = {"device_map": "auto", "max_memory": options.max_memory(arguments)}
-    model = load(arguments.model, dtype=arguments.dtype, quantization_config=arguments.quantize, **placement)
+    model = load(
+        arguments.model,
+        dtype=arguments.dtype,
+        quantization_config=arguments.quantize,
+        device_map="auto",
+        max_memory=options.max_memory(arguments),
+    )
     with tqdm(total=config.num_hidden_layers, unit="layer", disable=None) as progress:
         found = search_attention_patterns(
             model, ids, output, recall=arguments.recall, callback=lambda _: progress.update()
         )
-    heads = [head for layer in found["layers"] for head in layer]
-    kinds = ", ".join(f"{count} {name}" for name, count in Counter(head["pattern"] for head in heads).most_common())
-    recall, work = (fmean(head[key] for head in heads) for key in ("recall", "work"))
+    heads = []
+    for layer in found["layers"]:
+        heads.extend(layer)
+    pattern_counts = Counter(head["pattern"] for head in heads)
+    kinds = ", ".join(f"{count} {name}" for name, count in pattern_counts.most_common())
+    recall = fmean(head["recall"] for head in heads)
+    work = fmean(head["work"] for head in heads)
     print(
         f"{output}: {kinds}. At {len(ids)} tokens they keep {recall:.0%} of the attention for {work:.0%} of the work."
     )

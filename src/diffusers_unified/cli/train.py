@@ -56,17 +56,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = TrainingSettings(**{own.name: getattr(arguments, own.name) for own in fields(TrainingSettings)})
+    values = {field.name: getattr(arguments, field.name) for field in fields(TrainingSettings)}
+    settings = TrainingSettings(**values)
 
     from ..training.folders import FolderReader
     from ..training.run import Base, Reporting, train
 
-    given = arguments
-    reader = FolderReader(given.folder, given.sources, given.caption, given.trigger, given.question, given.output)
-    base = Base(given.model, given.dtype, given.device, options.max_memory(given), given.quantize)
-    samples = given.samples, given.sample_prompt, given.sample_every, given.sample_steps
-    reporting = Reporting(*samples, given.report_to, given.push_to_hub, given.private)
-    train(reader, given.output, base, settings, reporting, given.resume)
+    reader = FolderReader(
+        folder=arguments.folder,
+        source_folders=arguments.sources,
+        default_caption=arguments.caption,
+        trigger=arguments.trigger,
+        question=arguments.question,
+        output=arguments.output,
+    )
+    base = Base(arguments.model, arguments.dtype, arguments.device, options.max_memory(arguments), arguments.quantize)
+    reporting = Reporting(
+        samples=arguments.samples,
+        sample_prompts=arguments.sample_prompt,
+        sample_every=arguments.sample_every,
+        sample_steps=arguments.sample_steps,
+        trackers=arguments.report_to,
+        repository=arguments.push_to_hub,
+        private=arguments.private,
+    )
+    train(reader, arguments.output, base, settings, reporting, arguments.resume)
 
 
 def _count(text: str) -> int:

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from diffusers import DiffusionPipeline
 from PIL import Image
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..checkpoints.header import CheckpointError
+from ..checkpoints.header import CheckpointError, StoredTensor
 from ..checkpoints.hub import Repository
 from ..checkpoints.matching import describe
 from ..checkpoints.scanning import scan
@@ -34,9 +34,11 @@ from ..pipelines.registry import family_of
 from .kernel_report import report_kernels
 from .placement import describe_placement
 
-PROMPT, QUESTION = "a red circle", "who are you?"
-_SIDE, _ANSWER_TOKENS = 256, 16
-# Of the output's norm. Products in pieces, and a GPU's grouped product, round differently.
+PROMPT = "a red circle"
+QUESTION = "who are you?"
+_SIDE = 256
+_ANSWER_TOKENS = 16
+# These are shares of the output's norm. A chunked matmul and a GPU's grouped matmul round differently.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 
 
@@ -44,7 +46,7 @@ class Skipped(Exception):
     """The stage does not apply, or needs one that failed."""
 
 
-class _Enough(Exception):
+class _FirstStepDone(Exception):
     """Ends a call after its first step."""
 
 
@@ -56,10 +58,10 @@ class Checkup:
         self.steps = steps
         self._budget = options.budget(0) or Budget.free(0, options.device)
         self.folder: Path | None = None
-        self.drawn: Image.Image | None = None
+        self.image: Image.Image | None = None
         self._units: Sequence[Unit] = ()
         self._first_layer = ""
-        self._pipeline: Any = None
+        self._pipeline: DiffusionPipeline | None = None
 
     @property
     def stages(self) -> list[Callable[[], str]]:
@@ -73,21 +75,30 @@ class Checkup:
         self._units = list_weights(empty.models, empty.source, self.options).units
         pipeline = empty.pipeline
         self._first_layer = f"transformer.{plan_of(pipeline.transformer).blocks[0]}.0."
-        self.size = self.size or Size(*[min(pipeline.config.image_size, _SIDE)] * 2)
-        stored = {weight.stored for unit in self._units for weight in unit.weights}
-        formats = ", ".join(sorted({str(own.dtype).removeprefix("torch.") for own in stored}))
+        if not self.size:
+            side = min(pipeline.config.image_size, _SIDE)
+            self.size = Size(side, side)
+        stored = self._stored_tensors()
+        files = {tensor.file for tensor in stored}
+        dtypes = {str(tensor.dtype).removeprefix("torch.") for tensor in stored}
+        nbytes = sum(tensor.nbytes for tensor in stored)
         return (
-            f"{family_of(pipeline).name}: {len(stored):,} tensors in {len({own.file for own in stored})} file(s), "
-            f"{format_bytes(sum(own.nbytes for own in stored))} of {formats}"
+            f"{family_of(pipeline).name}: {len(stored):,} tensors in {len(files)} file(s), "
+            f"{format_bytes(nbytes)} of {', '.join(sorted(dtypes))}"
         )
 
     def weights(self) -> str:
-        folder, files = self.folder or Path(), {w.stored.file for unit in self._units for w in unit.weights}
+        folder = self.folder or Path()
+        files = {tensor.file for tensor in self._stored_tensors()}
         if self.folder and not files:  # one file is bad, and there may be others
-            files = {file for part in ("", "*/") for file in folder.glob(f"{part}[!.]*.safetensors") if file.is_file()}
+            for pattern in ("[!.]*.safetensors", "*/[!.]*.safetensors"):
+                files.update(file for file in folder.glob(pattern) if file.is_file())
         if not files:
             raise Skipped("no weights were found")
-        total, faults, blank, verified = sum(file.stat().st_size for file in files), [], [], 0
+        total = sum(file.stat().st_size for file in files)
+        faults = []
+        blank = []
+        verified = 0
         with tqdm(total=total, desc="Reading every weight", unit="B", unit_scale=True, delay=2, disable=None) as bar:
             for file in sorted(files):
                 name = file.relative_to(folder).as_posix()
@@ -110,23 +121,27 @@ class Checkup:
 
     def layer(self) -> str:
         self._need_files()
-        own = [u for u in self._units if u.module.startswith(self._first_layer) and u.kind is not Kind.SMALL]
+        first_layer = [unit for unit in self._units if unit.module.startswith(self._first_layer)]
+        streamable = [unit for unit in first_layer if unit.kind is not Kind.SMALL]
         room = self._budget.devices[self._budget.main] - minimum_bytes(self._units, self._budget.main)
-        room = room // 2 if self.options.max_memory is None else room  # the rest is for read buffers and activations
+        if self.options.max_memory is None:
+            room //= 2  # the rest is for read buffers and activations
         held: list[Unit] = []
-        for unit in own:
+        for unit in streamable:
             if unit.nbytes <= room:
                 held.append(unit)
                 room -= unit.nbytes
         if not held:
             raise Skipped("no part of a layer fits in memory. Raise --max-memory.")
-        (streamed, dtype), (resident, _) = self._first_layers_output([]), self._first_layers_output(held)
+        streamed, dtype = self._first_layers_output([])
+        resident, _ = self._first_layers_output(held)
         difference = float((streamed - resident).norm() / resident.norm().clamp(min=1e-30))
         found = f"streamed differs from resident by {difference:.1e} (at most {_TOLERANCES[dtype]:.0e})"
         if not difference <= _TOLERANCES[dtype]:
             raise ValueError(f"In {self._first_layer[:-1]}, {found}.")
-        sizes = (format_bytes(total_bytes(units)) for units in (held, own))
-        return "{}, with {} of the first layer's {} resident".format(found, *sizes)
+        held_size = format_bytes(total_bytes(held))
+        layer_size = format_bytes(total_bytes(streamable))
+        return f"{found}, with {held_size} of the first layer's {layer_size} resident"
 
     def load(self) -> str:
         self._need_files()
@@ -135,12 +150,13 @@ class Checkup:
 
     def picture(self) -> str:
         pipeline = self._loaded()
-        self.drawn = drawn = self._draw(pipeline, self.steps).images[0]
-        pixels = np.asarray(drawn)
+        image = self._generate(pipeline, self.steps)
+        self.image = image
+        pixels = np.asarray(image)
         if (pixels == pixels[0, 0]).all():
             raise ValueError(f"The picture is all one colour, {tuple(pixels[0, 0].tolist())}.")
         return (
-            f"{drawn.width} x {drawn.height} in {self.steps} step(s), mean {pixels.mean():.1f} and deviation "
+            f"{image.width} x {image.height} in {self.steps} step(s), mean {pixels.mean():.1f} and deviation "
             f"{pixels.std():.1f} of 255; read {format_bytes(streaming_stats(pipeline).bytes_read)}"
         )
 
@@ -157,24 +173,31 @@ class Checkup:
         """What was chosen for the loaded model on its device, and why."""
         if self._pipeline is None:
             return []
-        plans = [store.plan for store in stores_of(self._pipeline)]
-        streamed = [unit for plan in plans for unit in plan.streamed]
+        streamed: list[Unit] = []
+        for store in stores_of(self._pipeline):
+            streamed.extend(store.plan.streamed)
         kernels = report_kernels(self._units, streamed, self._budget.main, self._pipeline.transformer.dtype, True)
         lines = [str(kernel) for kernel in kernels]
         if streamed and self._budget.host:
             lines.append(f"host cache: unless --max-memory has cpu=SIZE, {describe_host_cache_limit()}")
         return lines
 
+    def _stored_tensors(self) -> set[StoredTensor]:
+        stored: set[StoredTensor] = set()
+        for unit in self._units:
+            stored.update(weight.stored for weight in unit.weights)
+        return stored
+
     def _need_files(self) -> None:
         if not self._units:
             raise Skipped("the files are not in order")
 
-    def _loaded(self) -> Any:
+    def _loaded(self) -> DiffusionPipeline:
         if self._pipeline is None:
             raise Skipped("the model did not load")
         return self._pipeline
 
-    def _load(self, options: LoadOptions) -> Any:
+    def _load(self, options: LoadOptions) -> DiffusionPipeline:
         gc.collect()
         if torch.accelerator.is_available():
             torch.accelerator.empty_cache()
@@ -182,10 +205,10 @@ class Checkup:
         pipeline.set_progress_bar_config(delay=2, disable=None, leave=False)
         return pipeline
 
-    def _draw(self, pipeline: Any, steps: int, **options: Any) -> Any:
+    def _generate(self, pipeline: DiffusionPipeline, steps: int, **options: object) -> Image.Image:
         options |= self.size._asdict() if self.size else {}
         generator = torch.Generator().manual_seed(0)
-        return pipeline(PROMPT, num_inference_steps=steps, think=False, generator=generator, **options)
+        return pipeline(PROMPT, num_inference_steps=steps, think=False, generator=generator, **options).images[0]
 
     def _first_layers_output(self, resident: Sequence[Unit]) -> tuple[Tensor, torch.dtype]:
         """Over the prompt and one step, in a model whose other layers are cut off so that they are never read."""
@@ -194,16 +217,18 @@ class Checkup:
         pipeline = self._load(replace(self.options, device=device, automatic=False, module_devices=places))
         outputs: list[Tensor] = []
 
-        def keep(_: nn.Module, __: Any, output: Any) -> None:
-            for part in output if isinstance(output, tuple) else [output]:
+        def keep(_: nn.Module, __: object, output: Tensor | tuple[Tensor, ...]) -> None:
+            parts = output if isinstance(output, tuple) else (output,)
+            for part in parts:
                 outputs.append(part.cpu().double().flatten())
 
-        def stop(*_: Any) -> None:
-            raise _Enough
+        def stop(*_: object) -> None:
+            raise _FirstStepDone
 
         for name in plan_of(pipeline.transformer).blocks:
             del pipeline.transformer.get_submodule(name)[1:]
-        pipeline.transformer.get_submodule(self._first_layer[:-1].partition(".")[2]).register_forward_hook(keep)
-        with suppress(_Enough):
-            self._draw(pipeline, 1, callback_on_step_end=stop)
+        layer_name = self._first_layer.removeprefix("transformer.").removesuffix(".")
+        pipeline.transformer.get_submodule(layer_name).register_forward_hook(keep)
+        with suppress(_FirstStepDone):
+            self._generate(pipeline, 1, callback_on_step_end=stop)
         return torch.cat(outputs), pipeline.transformer.dtype

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -16,7 +16,11 @@ from ..quantization.formats import Int4, Int8
 from ..quantization.kernels import ROW_RANGES
 
 # A format is known by the name of its scales, which a model that has not been loaded has too.
-_INT8_SCALES, _INT4_SCALES, _NF4_SCALES = {"row_scales", "SCB"}, {"group_scales"}, {"absmax"}
+_INT8_SCALES = {"row_scales", "SCB"}
+_INT4_SCALES = {"group_scales"}
+_NF4_SCALES = {"absmax"}
+
+Kernel = TypeVar("Kernel")
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,9 @@ def report_kernels(
 ) -> list[KernelReport]:
     """A language model's experts are left out, as transformers chooses how the resident ones run."""
     report = partial(_report, device, dtype)
-    parts = {weight.name.rpartition(".")[2] for unit in units for weight in unit.weights}
+    parts: set[str] = set()
+    for unit in units:
+        parts.update(weight.name.rpartition(".")[2] for weight in unit.weights)
     reports = []
     for name, scales, format in (("int8", _INT8_SCALES, Int8), ("int4", _INT4_SCALES, Int4)):
         if parts & scales:
@@ -58,7 +64,10 @@ def report_kernels(
 
 
 def _report(
-    device: torch.device, dtype: torch.dtype, operation: str, choose: Callable[[torch.device, torch.dtype], Choice[Any]]
+    device: torch.device,
+    dtype: torch.dtype,
+    operation: str,
+    choose: Callable[[torch.device, torch.dtype], Choice[Kernel]],
 ) -> KernelReport:
     try:
         check_usable(device)

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
+from diffusers import DiffusionPipeline
 from torch import nn
 
 from ..memory.budget import format_bytes
@@ -11,16 +11,19 @@ from ..memory.plan import total_bytes
 from ..memory.streaming import stores_of
 
 
-def describe_placement(pipeline: Any) -> dict[str, str]:
+def describe_placement(pipeline: DiffusionPipeline) -> dict[str, str]:
     """Lines for people, by their labels."""
     models = [part for part in pipeline.components.values() if isinstance(part, nn.Module)]
     resident: Counter[str] = Counter()
-    for weight in (weight for model in models for weight in model.parameters() if not weight.is_meta):
-        resident[str(weight.device)] += weight.nbytes
+    for model in models:
+        for weight in model.parameters():
+            if not weight.is_meta:
+                resident[str(weight.device)] += weight.nbytes
     dtype = str(pipeline.transformer.dtype).removeprefix("torch.")
     lines = {"Computed": f"in {dtype} on {pipeline._execution_device}", "Resident": _on_devices(resident)}
     lines["Streamed"] = "nothing"
-    for plan in (store.plan for store in stores_of(pipeline)):
+    for store in stores_of(pipeline):
+        plan = store.plan
         source = "disk" if plan.buffers.layout.direct else "disk, through the page cache"
         lines["Computed"] = f"in {dtype} on {plan.device}"
         lines["Streamed"] = f"{format_bytes(total_bytes(plan.streamed))} from {source}"

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
+from diffusers import DiffusionPipeline
 from huggingface_hub import ModelCard, ModelCardData
 
 from ..pipelines.registry import family_of
@@ -11,7 +11,7 @@ from .folders import Record
 from .samples import Sample
 from .settings import TrainingSettings
 
-THIS = "THIS_FOLDER_OR_REPOSITORY"
+LOCATION_PLACEHOLDER = "THIS_FOLDER_OR_REPOSITORY"
 _TEMPLATE = """---
 {metadata}
 ---
@@ -43,7 +43,7 @@ def sample_file(index: int) -> str:
 
 
 def adapter_card(
-    pipeline: Any,
+    pipeline: DiffusionPipeline,
     settings: TrainingSettings,
     records: Sequence[Record],
     samples: Sequence[Sample],
@@ -51,30 +51,29 @@ def adapter_card(
     repository: str | None,
 ) -> ModelCard:
     """It names the base by its Hub id, and never by a local path."""
-    family, base, is_toy = family_of(pipeline), pipeline.config.base_model, bool(pipeline.config.get("vocabulary"))
+    family = family_of(pipeline)
+    base = pipeline.config.base_model
+    is_toy = bool(pipeline.config.get("vocabulary"))
     record = samples[0].record if samples else records[0]
-    writes = record.answer is not None
-    inputs = len(record.sources) + (writes and record.picture is not None)
-    pictures = [(sample.record.prompt, sample_file(index)) for index, sample in enumerate(samples) if sample.picture]
+    images = [(sample.record.prompt, sample_file(index)) for index, sample in enumerate(samples) if sample.image]
     metadata = ModelCardData(
         library_name="diffusers",
-        pipeline_tag=("image-text-to-text" if writes else "image-to-image" if inputs else "text-to-image"),
+        pipeline_tag=_pipeline_tag(record),
         base_model=base,
         base_model_relation="adapter" if base else None,
         instance_prompt=trigger,
         tags=["lora", "diffusers-unified"],
-        widget=[{"text": prompt, "output": {"url": file}} for prompt, file in pictures] or None,
+        widget=[{"text": prompt, "output": {"url": file}} for prompt, file in images] or None,
         **family.card.licence_metadata,
     )
-    arguments = [_literal(record.prompt), "think=False"]
-    arguments += [f"image={_literal([f'input-{number + 1}.png' for number in range(inputs)])}"] if inputs else []
-    arguments += [] if settings.system_prompt is None else [f"system_prompt={_literal(settings.system_prompt)}"]
-    if samples and samples[0].picture:
-        arguments += [f"{name}={value}" for name, value in samples[0].options.items() if value]
-    arguments.append("generator=torch.Generator().manual_seed(0)")
-    placement = f'dtype="{str(pipeline.transformer.dtype).removeprefix("torch.")}", device_map="auto"'
-    shown = [f"![Sample]({file})" for _, file in pictures]
-    shown += [f"    {_literal(own.record.prompt)} -> {_literal(own.text)}" for own in samples if own.text is not None]
+    loading = ""
+    if base or not is_toy:
+        dtype = str(pipeline.transformer.dtype).removeprefix("torch.")
+        loading = f'{_literal(base or "BASE_MODEL_FOLDER")}, dtype="{dtype}", device_map="auto"'
+    shown = [f"![Sample]({file})" for _, file in images]
+    for sample in samples:
+        if sample.text is not None:
+            shown.append(f"    {_literal(sample.record.prompt)} -> {_literal(sample.text)}")
     return ModelCard(
         _TEMPLATE.format(
             metadata=metadata.to_yaml(),
@@ -83,14 +82,36 @@ def adapter_card(
             count=len(records),
             trigger=f"Start a prompt with the trigger {_literal(trigger)}." if trigger else "It needs no trigger word.",
             samples="\n\n".join(shown),
-            loading="" if is_toy and not base else f"{_literal(base or 'BASE_MODEL_FOLDER')}, {placement}",
-            location=_literal(repository or THIS),
-            call=f"pipe{'.generate_text' * writes}({', '.join(arguments)}).{'texts' if writes else 'images'}[0]",
+            loading=loading,
+            location=_literal(repository or LOCATION_PLACEHOLDER),
+            call=_example_call(record, samples, settings.system_prompt),
             licence="Apache-2.0." if is_toy else family.card.licence_notice,
         )
     )
 
 
-def _literal(value: Any) -> str:
+def _pipeline_tag(record: Record) -> str:
+    if record.answer is not None:
+        return "image-text-to-text"
+    return "image-to-image" if record.input_count else "text-to-image"
+
+
+def _example_call(record: Record, samples: Sequence[Sample], system_prompt: str | None) -> str:
+    """Python source for the call that gives the first sample."""
+    arguments = [_literal(record.prompt), "think=False"]
+    if record.input_count:
+        files = [f"input-{number + 1}.png" for number in range(record.input_count)]
+        arguments.append(f"image={_literal(files)}")
+    if system_prompt is not None:
+        arguments.append(f"system_prompt={_literal(system_prompt)}")
+    if samples and samples[0].image:
+        arguments += [f"{name}={value}" for name, value in samples[0].options.items() if value]
+    arguments.append("generator=torch.Generator().manual_seed(0)")
+    if record.answer is not None:
+        return f"pipe.generate_text({', '.join(arguments)}).texts[0]"
+    return f"pipe({', '.join(arguments)}).images[0]"
+
+
+def _literal(value: str | list[str]) -> str:
     """Python source that cannot end a Markdown code block."""
     return json.dumps(value, ensure_ascii=False).replace("`", "\\x60")

@@ -1,6 +1,7 @@
 """The memory that a training step needs besides the base model's weights."""
 
-from typing import Any
+from diffusers import DiffusionPipeline
+from transformers import PreTrainedModel
 
 from ..engine.sizes import Size
 from ..layers.forward_batch import Stage
@@ -13,40 +14,48 @@ _PROMPT_TOKENS = 2048  # HunyuanImage-3.0's system prompt is the longest
 
 
 def step_bytes(
-    pipeline: Any, settings: TrainingSettings, stages: set[Stage], pictures: int = 1, size: Size | None = None
+    pipeline: DiffusionPipeline,
+    settings: TrainingSettings,
+    stages: set[Stage],
+    images: int = 1,
+    size: Size | None = None,
 ) -> tuple[int, int]:
-    """The memory of a step with this many pictures in an example, and the number of values in the adapter."""
+    """The memory of a step with this many images in an example, and the number of values in the adapter."""
     targets = choose_targets(pipeline.transformer, settings.modules, stages).values()
     values = settings.rank * sum(layer.in_features + layer.out_features for layer in targets)
     side = settings.resolution or pipeline.config.image_size
     workload = family_of(pipeline).workload(size or Size(side, side))
-    tokens = settings.batch_size * pictures * workload.image_tokens
+    tokens = settings.batch_size * images * workload.image_tokens
     step = _training_bytes(pipeline.transformer, tokens, values, settings.gradient_checkpointing)
     return step + workload.decoding_bytes, values
 
 
-def _training_bytes(model: Any, image_tokens: int, adapter_values: int, checkpointing: bool) -> int:
-    """`image_tokens` counts every picture of a batch. With checkpointing, only one layer's tensors are kept."""
-    config, itemsize = model.config, model.dtype.itemsize
-    width, layers = config.hidden_size, config.num_hidden_layers
+def _training_bytes(model: PreTrainedModel, image_tokens: int, adapter_values: int, checkpointing: bool) -> int:
+    """`image_tokens` counts every image of a batch. With checkpointing, only one layer's tensors are kept."""
+    config = model.config
+    itemsize = model.dtype.itemsize
+    width = config.hidden_size
+    layers = config.num_hidden_layers
     heads = (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
     passes, inner = _feed_forward(model)
     # Norms, rotation and adapters keep float32 copies.
     attention = (3 * width + 3 * heads) * itemsize + 4 * (4 * width + 3 * heads)
     layer = attention + (4 * inner + 2 * passes * width) * itemsize
     kept = layers * (width + 2 * config.num_key_value_heads * config.head_dim) * itemsize + 2 * layer
-    for_a_token = kept if checkpointing else layers * layer
-    return (image_tokens + _PROMPT_TOKENS) * for_a_token + _ADAPTER_BYTES * adapter_values
+    token_bytes = kept if checkpointing else layers * layer
+    return (image_tokens + _PROMPT_TOKENS) * token_bytes + _ADAPTER_BYTES * adapter_values
 
 
-def _feed_forward(model: Any) -> tuple[int, int]:
+def _feed_forward(model: PreTrainedModel) -> tuple[int, int]:
     """The feed-forward networks that a token passes through in a layer, and their inner widths together."""
     widest = (1, 0)
     for name, module in model.named_modules():
         if name.rpartition(".")[2].startswith("mlp") and ".layers." in name:
-            inner = {own: part.in_features for own, part in module.named_modules() if own.endswith("down_proj")}
+            inner = {path: part.in_features for path, part in module.named_modules() if path.endswith("down_proj")}
             top_k = getattr(module, "top_k", 0)
-            shared = [width for own, width in inner.items() if not own.startswith("experts.")]
+            shared = [width for path, width in inner.items() if not path.startswith("experts.")]
             routed = top_k * inner.get("experts.0.down_proj", 0)
-            widest = max(widest, (top_k + len(shared), routed + sum(shared)), key=lambda pair: pair[1])
+            total_width = routed + sum(shared)
+            if total_width > widest[1]:
+                widest = (top_k + len(shared), total_width)
     return widest

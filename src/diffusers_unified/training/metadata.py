@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,40 +15,44 @@ from ..checkpoints.text import read_text
 
 NAMES = ("metadata.jsonl", "metadata.csv")
 _COLUMNS = {
-    "picture": ("file_name", "filename", "image", "target_file_name", "output_file_name", "edited_image_file_name"),
+    "image": ("file_name", "filename", "image", "target_file_name", "output_file_name", "edited_image_file_name"),
     "sources": ("source_file_name", "source_file_names", "input_file_name", "input_image_file_name"),
     "prompt": ("text", "caption", "prompt", "instruction", "edit_prompt", "question"),
     "answer": ("answer",),
 }
 _SEPARATORS = ",;\t|"
-_UNSEEN = re.compile(r"\x1b\[[\d;]*m|[\0\x1a\ufeff]")  # a terminal's colours, padding, and marks of a file's ends
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\x1a\ufeff]")  # a terminal's colours, padding, and marks of a file's ends
+_JSON_GAP = re.compile(r"(?:[\s,\ufeff]+|(?:#|//).*)*+")  # spaces, commas and comments between objects
 
 
 @dataclass(frozen=True)
 class Row:
     origin: str
-    picture: str | None
+    image: str | None
     sources: tuple[str, ...]
     prompt: str | None
     answer: str | None
 
 
 def tidy(text: str) -> str:
-    """Without what the writer cannot see but a tokenizer can."""
-    return "\n".join(line.rstrip() for line in _UNSEEN.sub("", text).replace("\xa0", " ").split("\n")).strip()
+    """Remove the characters that a person cannot see but a tokenizer can."""
+    visible = _INVISIBLE.sub("", text).replace("\xa0", " ")
+    return "\n".join(line.rstrip() for line in visible.split("\n")).strip()
 
 
 def read_rows(file: Path) -> Iterator[Row]:
     text = read_text(file).rstrip("\x1a")
     if text.lstrip().startswith("```"):  # pasted from a chat
         text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
-    for line, values in _csv_records(file, text) if file.suffix.lower() == ".csv" else _json_records(file, text):
+    read_records = _csv_records if file.suffix.lower() == ".csv" else _json_records
+    for line, values in read_records(file, text):
         origin = f"{file}, line {line}"
         found = {role: _column(values, role, origin) for role in _COLUMNS}
-        if found["picture"] is None and found["answer"] is None:
+        if found["image"] is None and found["answer"] is None:
             raise ValueError(f"{origin} has neither a 'file_name' nor an 'answer'. Add one, or remove the line.")
         sources = found.pop("sources") or []
-        sources = sources if isinstance(sources, list) else [sources]
+        if not isinstance(sources, list):
+            sources = [sources]
         for value in (*found.values(), *sources):
             if not isinstance(value, str | None):
                 raise ValueError(f"{origin} has {shown(value)} where a text belongs. Put it in quotes.")
@@ -59,7 +63,7 @@ def _key(name: str) -> str:
     return re.sub(r"[\s-]+", "_", tidy(name).lower())
 
 
-def _column(values: dict[str, Any], role: str, origin: str) -> Any:
+def _column(values: Mapping[str, object], role: str, origin: str) -> Any:
     given = {key: tidy(value) if isinstance(value, str) else value for key, value in values.items()}
     filled = {key: given[key] for key in _COLUMNS[role] if given.get(key) not in (None, "")}
     if len(set(map(repr, filled.values()))) > 1:
@@ -67,24 +71,32 @@ def _column(values: dict[str, Any], role: str, origin: str) -> Any:
     return next(iter(filled.values()), None)
 
 
-def _json_records(file: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def _json_records(file: Path, text: str) -> Iterator[tuple[int, Mapping[str, object]]]:
     """One object a line. Indented objects, one list of them, and comments between them are read too."""
     text = re.sub(r"(?m),(?= *+\}[ ,]*+$)", "", text)  # a last comma: no JSON string can reach the end of a line
-    decoder, gap, position, line = json.JSONDecoder(), re.compile(r"(?:[\s,\ufeff]+|(?:#|//).*)*+"), 0, 1
-    while (start := gap.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+    decoder = json.JSONDecoder()
+    position = 0
+    line = 1
+    while True:
+        gap = _JSON_GAP.match(text, position)
+        assert gap is not None  # the pattern matches an empty text too
+        start = gap.end()
+        if start == len(text):
+            return
         line += text.count("\n", position, start)
         try:
             value, position = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{file}, line {line} is not valid JSON ({error}). Correct it.") from None
-        for record in value if isinstance(value, list) else [value]:
+        records = value if isinstance(value, list) else [value]
+        for record in records:
             if not isinstance(record, dict):
                 raise ValueError(f"{file}, line {line} holds {shown(record)}. Give a JSON object on each line.")
-            yield line, {_key(key): own for key, own in record.items()}
+            yield line, {_key(key): cell for key, cell in record.items()}
         line += text.count("\n", start, position)
 
 
-def _csv_records(file: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def _csv_records(file: Path, text: str) -> Iterator[tuple[int, Mapping[str, object]]]:
     """The header is the first line that names a known column, so a title or a `sep=` line may come before it."""
     lines = text.split("\n")
     start, separator, header = _find_header(file, lines)
@@ -96,7 +108,9 @@ def _csv_records(file: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
                 raise ValueError(
                     f"{file}, line {line} has more cells than the header. Put a text with {separator!r} in quotes."
                 )
-            if any(cell.strip() for cell in cells) and list(map(_key, cells[: len(header)])) != header:
+            is_blank = not any(cell.strip() for cell in cells)
+            repeats_header = [_key(cell) for cell in cells[: len(header)]] == header
+            if not is_blank and not repeats_header:
                 yield line, dict(zip(header, cells, strict=False))
     except csv.Error as error:
         raise ValueError(f"{file}, line {start + 1 + reader.line_num} cannot be read ({error}). Correct it.") from None
@@ -108,7 +122,7 @@ def _find_header(file: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     for index, line in enumerate(lines[:20]):
         for separator in _SEPARATORS:
             header = [_key(cell.strip().strip("\"'")) for cell in line.split(separator)]
-            if set(header) & {*_COLUMNS["picture"], *_COLUMNS["answer"]}:
+            if set(header) & {*_COLUMNS["image"], *_COLUMNS["answer"]}:
                 while not header[-1]:
                     header.pop()
                 if repeated := [name for name, count in Counter(header).items() if name and count > 1]:

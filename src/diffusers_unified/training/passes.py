@@ -14,20 +14,20 @@ from ..layers.model_plan import plan_of
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """One example as the transformer sees it. The loss is on the last `taught` tokens."""
+class TrainingSequence:
+    """One example as the transformer sees it. The loss is on the last `target_length` tokens."""
 
     items: Sequence[Item]
-    noisy: Sequence[ImageTokens]  # the picture being denoised, if there is one
-    taught: int
+    noisy: Sequence[ImageTokens]  # the image being denoised, if there is one
+    target_length: int
 
 
 class _GraphCache(KVCache):
     """Joins instead of writing in place. Gradient checkpointing runs a layer twice, and only the first run is kept."""
 
     def write(self, layer: int, start: int, keys: Tensor, values: Tensor, source: KVCache | None = None) -> Tensor:
-        own = torch.stack([keys, values]).transpose(1, 2)
-        return torch.cat([self.layers[layer], own], dim=2) if start else own
+        new = torch.stack([keys, values]).transpose(1, 2)
+        return torch.cat([self.layers[layer], new], dim=2) if start else new
 
 
 class _KeptCache(_GraphCache):
@@ -39,23 +39,34 @@ class _KeptCache(_GraphCache):
         return stored
 
 
-def taught_states(runner: ModelRunner, lessons: Sequence[Lesson]) -> list[Tensor]:
-    """For each lesson, the last layer's output at its taught tokens. Each weight is used once."""
-    separate = _has_denoising_pathway(runner.model)
-    first, second = BatchBuilder(runner.model, runner.device), BatchBuilder(runner.model, runner.device)
-    taught: tuple[list[int], list[int]] = [], []
-    for lesson in lessons:
-        later = separate and bool(lesson.noisy)
-        prefix = Prefix(cache=_KeptCache() if later else _GraphCache())
-        runner.check_length(count_tokens(lesson.items))
-        first.append(prefix, lesson.items if later else [*lesson.items, *lesson.noisy])
-        taught[0].append(0 if later else lesson.taught)
-        if later:
-            second.append(prefix, lesson.noisy)
-            taught[1].append(lesson.taught)
-    states = _run(first, taught[0], Stage.TEXT)
-    denoised = iter(_run(second, taught[1], Stage.DENOISING) if taught[1] else ())
-    return [own if count else next(denoised) for own, count in zip(states, taught[0], strict=True)]
+def target_states(runner: ModelRunner, sequences: Sequence[TrainingSequence]) -> list[Tensor]:
+    """For each sequence, the last layer's output at its target tokens. Each weight is used once.
+
+    Where a model has separate weights for denoising, the noisy images go through those in a second pass.
+    """
+    has_pathway = _has_denoising_pathway(runner.model)
+    first_pass = BatchBuilder(runner.model, runner.device)
+    second_pass = BatchBuilder(runner.model, runner.device)
+    first_lengths = []
+    second_lengths = []
+    for sequence in sequences:
+        runner.check_length(count_tokens(sequence.items))
+        if has_pathway and sequence.noisy:
+            prefix = Prefix(cache=_KeptCache())
+            first_pass.append(prefix, sequence.items)
+            first_lengths.append(0)
+            second_pass.append(prefix, sequence.noisy)
+            second_lengths.append(sequence.target_length)
+        else:
+            first_pass.append(Prefix(cache=_GraphCache()), [*sequence.items, *sequence.noisy])
+            first_lengths.append(sequence.target_length)
+
+    states = list(_run(first_pass, first_lengths, Stage.TEXT))
+    if second_lengths:
+        waiting = [index for index, length in enumerate(first_lengths) if length == 0]
+        for index, denoised in zip(waiting, _run(second_pass, second_lengths, Stage.DENOISING), strict=True):
+            states[index] = denoised
+    return states
 
 
 def _has_denoising_pathway(model: torch.nn.Module) -> bool:
@@ -65,13 +76,15 @@ def _has_denoising_pathway(model: torch.nn.Module) -> bool:
     return any(plan.stage_of(name) is Stage.DENOISING for name, _ in inside)
 
 
-def _run(work: BatchBuilder, taught: list[int], stage: Stage) -> Sequence[Tensor]:
-    hidden, positions = work.inputs()
-    rows, end = list[int](), 0
-    for segment, count in zip(work.segments, taught, strict=True):
+def _run(builder: BatchBuilder, target_lengths: list[int], stage: Stage) -> Sequence[Tensor]:
+    hidden, positions = builder.inputs()
+    rows: list[int] = []
+    end = 0
+    for segment, count in zip(builder.segments, target_lengths, strict=True):
         end += sum(run.length for run in segment.runs)
         rows += range(end - count, end)
-    attention = PackedAttention(work.segments)
-    chosen = torch.tensor(rows, dtype=torch.long, device=work.device)
+    attention = PackedAttention(builder.segments)
+    chosen = torch.tensor(rows, dtype=torch.long, device=builder.device)
     # Not the object itself, which sparse attention would take over.
-    return work.model(batch=ForwardBatch(hidden, positions, attention.__call__, stage, chosen)).split(taught)
+    batch = ForwardBatch(hidden, positions, attention.__call__, stage, chosen)
+    return builder.model(batch=batch).split(target_lengths)

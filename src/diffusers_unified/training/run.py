@@ -3,15 +3,16 @@
 import hashlib
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import cycle
 from pathlib import Path
-from typing import Any
 
+import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
-from accelerate.tracking import get_available_trackers
+from accelerate.tracking import GeneralTracker, get_available_trackers
+from diffusers import DiffusionPipeline
 from huggingface_hub import create_repo, upload_folder
 
 from ..checkpoints.hub import Repository
@@ -21,21 +22,21 @@ from ..layers.forward_batch import Stage
 from ..loading.options import LoadOptions
 from ..lora.writing import PEFT_WEIGHTS
 from ..memory.available import shares_host_memory
-from ..memory.budget import CPU, Budget, format_bytes, parse_bytes, parse_device
+from ..memory.budget import CPU, Budget, DeviceName, format_bytes, parse_bytes, parse_device
 from ..pipelines import loading
-from .batches import Stream, check_records
+from .batches import ExampleStream, check_records
 from .cache import ImageCache
 from .card import adapter_card, sample_file
 from .folders import FolderReader, Record
 from .footprint import step_bytes
 from .loop import Trainer
 from .loss import objective_of
-from .samples import make_samples, save_grid, save_png
+from .samples import Sample, make_samples, save_grid, save_png
 from .settings import TrainingSettings
 from .state import STATE_FILE, Progress, read_progress
 from .targets import add_trainable_adapter, choose_targets
 
-_LONGEST_WAIT = timedelta(hours=6)  # for the main process, which may be drawing samples from a streamed model
+_LONGEST_WAIT = timedelta(hours=6)  # for the main process, which may be generating samples from a streamed model
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -46,10 +47,10 @@ class Base:
     name: str | None = None
     dtype: str | None = None
     device: str = "auto"
-    max_memory: dict[Any, Any] | None = None
+    max_memory: Mapping[torch.device, int] | Mapping[DeviceName, int | str] | None = None
     quantize: str | None = None
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         """By the last part of its name, so that the model may move between a run and its resumption."""
         return {"the base model": Path(self.name or loading.BUILTIN_MODEL).resolve().name, "quantize": self.quantize}
 
@@ -60,7 +61,7 @@ class Reporting:
     sample_prompts: Sequence[str] = ()
     sample_every: int | None = None
     sample_steps: int | None = None
-    trackers: Sequence[Any] = ()
+    trackers: Sequence[str | GeneralTracker] = ()
     repository: str | None = None
     private: bool = False
 
@@ -70,25 +71,29 @@ def train(
 ) -> None:
     # 1. Check everything before the weights are loaded.
     accelerator = _accelerator(base, reporting, output)
-    main, survey = accelerator.is_main_process, reader.read()
-    _say(accelerator, str(survey))
-    records, digest = survey.records, _digest(survey.records)
+    main = accelerator.is_main_process
+    survey = reader.read()
+    _print_once(accelerator, str(survey))
+    records = survey.records
+    digest = _digest(records)
     identity = settings.identity(accelerator.num_processes) | base.identity()
     progress = _earlier_progress(output, identity, digest, resume)
     base = replace(base, dtype=base.dtype or _DTYPES.get(accelerator.mixed_precision))
     stages = {Stage.DENOISING if record.answer is None else Stage.TEXT for record in records}
-    shown = _sample_records(records, reporting)
-    needed = _check_model(base, [*records, *shown], settings, stages, output)
+    sample_records = _sample_records(records, reporting)
+    needed = _check_model(base, [*records, *sample_records], settings, stages, output)
     repository = _create_repository(reporting) if main and reporting.repository else None
     accelerator.wait_for_everyone()  # every process has looked at the output folder
 
     # 2. Load the base, with room for the step.
-    _say(accelerator, f"A step needs about {format_bytes(needed)} besides the base model's weights.")
+    _print_once(accelerator, f"A step needs about {format_bytes(needed)} besides the base model's weights.")
     pipeline = _load(base, accelerator, needed)
     model = pipeline.transformer
     cache = ImageCache(output / ".cache", f"{pipeline.name_or_path} {model.dtype}")
-    repeated = [record for record in records for _ in range(record.repeats)]
-    stream = Stream(repeated, objective_of(pipeline, cache), settings)
+    repeated = []
+    for record in records:
+        repeated += [record] * record.repeats
+    stream = ExampleStream(repeated, objective_of(pipeline, cache), settings)
     targets = choose_targets(model, settings.modules, stages)
     weights = add_trainable_adapter(model, targets, settings, stream.objective.runner.device)
     if settings.gradient_checkpointing:
@@ -108,7 +113,9 @@ def train(
             trainer.save(output)
             pipeline.save_lora_weights(output)
         if main and reporting.sample_every and trainer.step % reporting.sample_every == 0:
-            _show(make_samples(stream, shown, reporting.sample_steps), output, f"step-{trainer.step}")
+            _report_samples(
+                make_samples(stream, sample_records, reporting.sample_steps), output, f"step-{trainer.step}"
+            )
 
     accelerator.init_trackers("diffusers-unified", {name: str(value) for name, value in vars(settings).items()})
     trainer.run(after_step)
@@ -119,11 +126,11 @@ def train(
         pipeline.save_lora_weights(output)
         pipeline.unload_lora_weights()
         pipeline.load_lora_weights(output)
-        samples = make_samples(stream, shown, reporting.sample_steps)
-        _show(samples, output, "final")
+        samples = make_samples(stream, sample_records, reporting.sample_steps)
+        _report_samples(samples, output, "final")
         for index, sample in enumerate(samples):
-            if sample.picture:
-                save_png(sample.picture, output / sample_file(index))
+            if sample.image:
+                save_png(sample.image, output / sample_file(index))
         adapter_card(pipeline, settings, records, samples, reader.trigger, repository).save(output / "README.md")
         if repository:
             files = [PEFT_WEIGHTS, "adapter_config.json", "README.md", *map(sample_file, range(len(samples)))]
@@ -133,7 +140,7 @@ def train(
         print(output)
 
 
-def _say(accelerator: Accelerator, text: str) -> None:
+def _print_once(accelerator: Accelerator, text: str) -> None:
     if accelerator.is_main_process:
         print(text, file=sys.stderr)
 
@@ -151,14 +158,14 @@ def _accelerator(base: Base, reporting: Reporting, output: Path) -> Accelerator:
 
 
 def _digest(records: Sequence[Record]) -> str:
-    described = [
-        (own.prompt, own.answer, own.repeats, [(f.name, f.stat().st_size) for f in (own.picture, *own.sources) if f])
-        for own in records
-    ]
+    described = []
+    for record in records:
+        files = [(file.name, file.stat().st_size) for file in (record.image, *record.sources) if file]
+        described.append((record.prompt, record.answer, record.repeats, files))
     return hashlib.sha256(ascii(described).encode()).hexdigest()
 
 
-def _earlier_progress(output: Path, identity: dict[str, Any], digest: str, resume: bool) -> Progress | None:
+def _earlier_progress(output: Path, identity: dict[str, object], digest: str, resume: bool) -> Progress | None:
     if output.exists() and not output.is_dir():
         raise NotADirectoryError(f"{output} is a file. Give a folder with -o.")
     progress = read_progress(output)
@@ -193,34 +200,47 @@ def _check_model(
         raise ValueError(f"{output} is inside the model's folder. Choose another with -o.")
     if Stage.DENOISING in stages and objective.is_distilled:
         warn("This checkpoint is distilled, and training undoes that. Train on Instruct, and try the adapter here.")
-    pictures = max(len(record.sources) + (record.picture is not None) for record in records)
-    needed, values = step_bytes(pipeline, settings, stages, pictures)
+    images = max(len(record.sources) + (record.image is not None) for record in records)
+    needed, values = step_bytes(pipeline, settings, stages, images)
     check_disk_space(output, 28 * values, "Saving the run")  # the state twice while it is replaced, and the adapter
     check_records(pipeline, records, settings.system_prompt)
     return needed
 
 
-def _load(base: Base, accelerator: Accelerator, needed: int) -> Any:
+def _load(base: Base, accelerator: Accelerator, needed: int) -> DiffusionPipeline:
     """Each process has the whole base on its own device, streamed if need be."""
-    several = accelerator.num_processes > 1
-    device = (
-        parse_device(accelerator.device) if several else None if base.device == "auto" else parse_device(base.device)
-    )
-    free = Budget.free(needed, device)
-    neighbours = accelerator.num_processes if several else 1  # at most; they share the host's memory
-    budget: dict[Any, int] = {
-        own: size // (neighbours if shares_host_memory(own) else 1) for own, size in free.devices.items()
-    }
-    budget |= {"cpu": free.host // neighbours} if free.host else {}
-    if base.max_memory is not None:
-        given = {parse_device(own): parse_bytes(size) for own, size in base.max_memory.items()}
-        budget = {free.main if several and own != CPU else own: size for own, size in given.items()}
-        if several and free.host and CPU in budget:
-            budget[CPU] = min(budget[CPU], free.host // neighbours)
+    if accelerator.num_processes > 1:
+        device = parse_device(accelerator.device)
+    elif base.device == "auto":
+        device = None
+    else:
+        device = parse_device(base.device)
+    budget = _weight_budget(base, Budget.free(needed, device), accelerator.num_processes)
     options = LoadOptions.parse(base.dtype, device or "auto", budget, base.quantize)
     pipeline = loading.load_pipeline(Repository(base.name or loading.BUILTIN_MODEL), options)
     pipeline.set_progress_bar_config(desc="Sampling", leave=False, delay=2)
     return pipeline
+
+
+def _weight_budget(base: Base, free: Budget, processes: int) -> dict[torch.device, int]:
+    """This process's memory for weights. All the processes may be on one host, so each takes a share of its memory."""
+    host_share = (free.host or 0) // processes
+    budget = {}
+    if base.max_memory is None:
+        for device, size in free.devices.items():
+            budget[device] = size // processes if shares_host_memory(device) else size
+        if free.host:
+            budget[CPU] = host_share
+        return budget
+
+    for name, amount in base.max_memory.items():
+        device = parse_device(name)
+        if processes > 1 and device != CPU:
+            device = free.main
+        budget[device] = parse_bytes(amount)
+    if processes > 1 and free.host and CPU in budget:
+        budget[CPU] = min(budget[CPU], host_share)
+    return budget
 
 
 def _create_repository(reporting: Reporting) -> str:
@@ -233,18 +253,17 @@ def _create_repository(reporting: Reporting) -> str:
 
 
 def _sample_records(records: Sequence[Record], reporting: Reporting) -> list[Record]:
-    """A prompt of the user's goes with an example's input pictures and shape."""
+    """A prompt of the user's goes with an example's input images and shape."""
     if reporting.sample_prompts:
-        return [
-            replace(record, origin="--sample-prompt", prompt=own)
-            for record, own in zip(cycle(records), reporting.sample_prompts)
-        ]
-    return list(records[:: max(1, len(records) // max(1, reporting.samples))][: reporting.samples])
+        pairs = zip(cycle(records), reporting.sample_prompts)
+        return [replace(record, origin="--sample-prompt", prompt=prompt) for record, prompt in pairs]
+    stride = max(1, len(records) // max(1, reporting.samples))
+    return list(records[::stride][: reporting.samples])
 
 
-def _show(samples: Sequence[Any], output: Path, name: str) -> None:
-    if pictures := [sample.picture for sample in samples if sample.picture]:
-        save_grid(pictures, output / "samples" / f"{name}.png")
+def _report_samples(samples: Sequence[Sample], output: Path, name: str) -> None:
+    if images := [sample.image for sample in samples if sample.image]:
+        save_grid(images, output / "samples" / f"{name}.png")
     for sample in samples:
         if sample.text is not None:
             print(f"{sample.record.prompt} -> {sample.text}", file=sys.stderr)

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from ..checkpoints.writing import staged_file
-from .batches import Stream
+from .batches import ExampleStream
 from .folders import Record
 
 _CELL_SIDE = 512
@@ -20,39 +20,42 @@ _CELL_SIDE = 512
 class Sample:
     record: Record
     text: str | None = None
-    picture: Image.Image | None = None
+    image: Image.Image | None = None
     options: Mapping[str, int | None] = field(default_factory=dict)
 
 
-def make_samples(stream: Stream, records: Sequence[Record], steps: int | None) -> list[Sample]:
+def make_samples(stream: ExampleStream, records: Sequence[Record], steps: int | None) -> list[Sample]:
     """Each has the seed of its position, so that it changes only as the adapter does."""
-    pipeline, settings, samples = stream.objective.pipeline, stream.settings, []
+    pipeline = stream.objective.pipeline
+    samples = []
     for index, record in enumerate(records):
         example = stream.example(record)
-        options: dict[str, Any] = {"think": False, "system_prompt": settings.system_prompt}
+        options: dict[str, Any] = {"think": False, "system_prompt": stream.settings.system_prompt}
         options["generator"] = torch.Generator().manual_seed(index)
         if example.target_image is None:
             text = pipeline.generate_text(example.prompt, example.image, max_new_tokens=128, **options).texts[0]
             samples.append(Sample(record, text=text))
         else:
             width, height = example.target_image.size
-            own = {"width": width, "height": height, "num_inference_steps": steps}
-            samples.append(
-                Sample(record, None, pipeline(example.prompt, example.image, **own, **options).images[0], own)
-            )
+            image_options = {"width": width, "height": height, "num_inference_steps": steps}
+            image = pipeline(example.prompt, example.image, **image_options, **options).images[0]
+            samples.append(Sample(record, image=image, options=image_options))
     return samples
 
 
-def save_grid(pictures: Sequence[Image.Image], file: Path) -> None:
-    side = min(_CELL_SIDE, max(max(picture.size) for picture in pictures))
-    columns = math.ceil(math.sqrt(len(pictures)))
-    grid = Image.new("RGB", (columns * side, math.ceil(len(pictures) / columns) * side), "white")
-    for index, picture in enumerate(pictures):
-        (small := picture.copy()).thumbnail((side, side))
-        grid.paste(small, (index % columns * side, index // columns * side))
+def save_grid(images: Sequence[Image.Image], file: Path) -> None:
+    side = min(_CELL_SIDE, max(max(image.size) for image in images))
+    columns = math.ceil(math.sqrt(len(images)))
+    rows = math.ceil(len(images) / columns)
+    grid = Image.new("RGB", (columns * side, rows * side), "white")
+    for index, image in enumerate(images):
+        thumbnail = image.copy()
+        thumbnail.thumbnail((side, side))
+        row, column = divmod(index, columns)
+        grid.paste(thumbnail, (column * side, row * side))
     save_png(grid, file)
 
 
-def save_png(picture: Image.Image, file: Path) -> None:
+def save_png(image: Image.Image, file: Path) -> None:
     with staged_file(file) as staging:
-        picture.save(staging)
+        image.save(staging)

@@ -2,7 +2,16 @@
 
 import math
 from dataclasses import asdict, dataclass
-from typing import Any
+
+_BOUNDS: dict[str, tuple[float, float]] = {
+    "learning_rate": (1e-12, 1),
+    "weight_decay": (0, 1),
+    "caption_dropout": (0, 1),
+    "alpha": (1e-6, 1e6),
+    "timestep_shift": (1e-6, 1e6),
+    "resolution": (1, 8192),
+    "rank": (1, 4096),
+}
 
 
 @dataclass(frozen=True)
@@ -27,23 +36,24 @@ class TrainingSettings:
     save_every: int = 100
 
     def __post_init__(self) -> None:
-        bounds: dict[str, tuple[float, float]]
-        bounds = {"learning_rate": (1e-12, 1), "weight_decay": (0, 1), "caption_dropout": (0, 1)}
-        bounds |= {"alpha": (1e-6, 1e6), "timestep_shift": (1e-6, 1e6), "resolution": (1, 8192), "rank": (1, 4096)}
-        for name, (least, most) in bounds.items():
-            if (value := getattr(self, name)) is not None and not least <= value <= most:
+        for name, (least, most) in _BOUNDS.items():
+            value = getattr(self, name)
+            if value is not None and not least <= value <= most:
                 raise ValueError(f"--{name.replace('_', '-')} is {value}. Give a number from {least:g} to {most:g}.")
 
     def rate_at(self, step: int) -> float:
         if step < self.warmup:
             return self.learning_rate * (step + 1) / self.warmup
+        if self.schedule != "cosine":
+            return self.learning_rate
         done = (step - self.warmup) / max(1, self.steps - self.warmup)
-        return self.learning_rate * ((1 + math.cos(math.pi * done)) / 2 if self.schedule == "cosine" else 1)
+        decay = (1 + math.cos(math.pi * done)) / 2
+        return self.learning_rate * decay
 
-    def identity(self, processes: int) -> dict[str, Any]:
+    def identity(self, processes: int) -> dict[str, object]:
         """What a resumed run must share with the one that it continues."""
-        free = ("steps", "batch_size", "accumulate", "gradient_checkpointing", "save_every")
-        fixed = {name: value for name, value in asdict(self).items() if name not in free}
+        changeable = ("steps", "batch_size", "accumulate", "gradient_checkpointing", "save_every")
+        fixed = {name: value for name, value in asdict(self).items() if name not in changeable}
         return {
             **fixed,
             "modules": list(self.modules),

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 from torch import nn
@@ -17,9 +16,10 @@ from .settings import TrainingSettings
 ADAPTER = "trained"
 
 
-def choose_targets(model: Any, wanted: Sequence[str], stages: Collection[Stage]) -> dict[str, nn.Linear]:
-    """A group has only the layers that the `stages` use, so a picture adapter leaves a separate text pathway alone."""
-    layers = {name: own for name, own in adapters.adaptable_layers(model).items() if isinstance(own, nn.Linear)}
+def choose_targets(model: nn.Module, wanted: Sequence[str], stages: Collection[Stage]) -> dict[str, nn.Linear]:
+    """A group has only the layers that the `stages` use, so an image adapter leaves a separate text pathway alone."""
+    adaptable = adapters.adaptable_layers(model)
+    layers = {name: layer for name, layer in adaptable.items() if isinstance(layer, nn.Linear)}
     plan = plan_of(model)
     used = [name for name in layers if plan.stage_of(name) in (None, *stages) and not IN_A_ROUTER.search(name)]
     groups = {
@@ -29,7 +29,10 @@ def choose_targets(model: Any, wanted: Sequence[str], stages: Collection[Stage])
     }
     chosen: set[str] = set()
     for pattern in wanted:
-        found = groups[pattern] if pattern in groups else [n for n in layers if fnmatchcase(f".{n}.", f"*.{pattern}.*")]
+        if pattern in groups:
+            found = groups[pattern]
+        else:
+            found = [name for name in layers if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
         if not found and (pattern not in groups or len(wanted) == 1):
             raise ValueError(
                 f"--modules has {pattern!r}, which leaves nothing to train in this model. Use attention, mlp, "
@@ -42,22 +45,24 @@ def choose_targets(model: Any, wanted: Sequence[str], stages: Collection[Stage])
 
 
 def add_trainable_adapter(
-    model: Any, targets: dict[str, nn.Linear], settings: TrainingSettings, device: torch.device
+    model: nn.Module, targets: dict[str, nn.Linear], settings: TrainingSettings, device: torch.device
 ) -> dict[str, nn.Parameter]:
     """In float32 whatever the base is. It starts as peft's does, but from the seed alone, the same in each process."""
-    generator, updates = torch.Generator().manual_seed(settings.seed), {}
+    generator = torch.Generator().manual_seed(settings.seed)
+    updates = {}
     for name, layer in targets.items():
         down = torch.empty(settings.rank, layer.in_features, device="cpu")
-        down.uniform_(-(layer.in_features**-0.5), layer.in_features**-0.5, generator=generator)
-        updates[name] = LowRankUpdate(
-            down, down.new_zeros(layer.out_features, settings.rank), settings.alpha or len(down)
-        )
+        bound = layer.in_features**-0.5
+        down.uniform_(-bound, bound, generator=generator)
+        up = down.new_zeros(layer.out_features, settings.rank)
+        updates[name] = LowRankUpdate(down, up, settings.alpha or settings.rank)
     model.requires_grad_(False)
     adapters.add_adapter(model, ADAPTER, updates, device)
     weights = {}
     for name, update in updates.items():
-        layer = model.get_submodule(name)
+        adapted = model.get_submodule(name)
         for side, start in (("lora_A", update.down), ("lora_B", update.up)):
-            factor = getattr(layer, side)[ADAPTER]
-            factor.weight = weights[f"{name}.{side}"] = nn.Parameter(start.to(factor.weight.device))
+            factor = getattr(adapted, side)[ADAPTER]
+            factor.weight = nn.Parameter(start.to(factor.weight.device))
+            weights[f"{name}.{side}"] = factor.weight
     return weights

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from typing import Any
 
+from PIL import Image
 from torch import nn
 
 from ...layers.model_plan import repeated_blocks
@@ -28,15 +29,18 @@ class Progress:
     status: str = "Starting"
     notes: tuple[str, ...] = ()
     text: str = ""
-    picture: Any = None  # a preview, or the file of the result
+    image: Image.Image | str | None = None  # a preview, or the file of the result
     finished: bool = False
 
 
-class Job:
+class QueuedJob:
+    """One visitor's request, from when it is queued until it ends."""
+
     future: Future[None]
 
     def __init__(self, visitor: str) -> None:
-        self.visitor, self.progress = visitor, Progress()
+        self.visitor = visitor
+        self.progress = Progress()
         self._stopping = False
 
     def report(self, **changes: Any) -> None:
@@ -46,7 +50,7 @@ class Job:
         self._stopping = True
         self.future.cancel()
 
-    def raise_if_stopped(self, *_: Any) -> None:
+    def raise_if_stopped(self, *_: object) -> None:
         if self._stopping:
             raise Stopped
 
@@ -55,15 +59,16 @@ class JobQueue:
     def __init__(self, model: nn.Module) -> None:
         self._layers = repeated_blocks(model)
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="model")
-        self._jobs: list[Job] = []
+        self._jobs: list[QueuedJob] = []
         self._lock = threading.Lock()
 
-    def run(self, visitor: str, work: Callable[[Job], None]) -> Iterator[Progress]:
+    def run(self, visitor: str, work: Callable[[QueuedJob], None]) -> Iterator[Progress]:
         """Yields at each change, and once at the end. A caller that goes away stops its job."""
-        job = Job(visitor)
+        job = QueuedJob(visitor)
         with self._lock:
-            self._jobs = [own for own in self._jobs if not own.future.done()]
-            if has_room := len(self._jobs) < MAX_JOBS:
+            self._jobs = [queued for queued in self._jobs if not queued.future.done()]
+            has_room = len(self._jobs) < MAX_JOBS
+            if has_room:
                 job.future = self._worker.submit(self._work, job, work)
                 self._jobs.append(job)
         if not has_room:
@@ -75,7 +80,8 @@ class JobQueue:
                 ahead = self._ahead_of(job)
                 now = Progress(f"Waiting for {ahead} earlier request(s)") if ahead else job.progress
                 if now != shown:
-                    yield (shown := now)
+                    shown = now
+                    yield now
                 wait([job.future], _REFRESH_SECONDS)
             yield Progress("Stopped") if job.future.cancelled() else job.progress
         finally:
@@ -91,14 +97,16 @@ class JobQueue:
             job.stop()
         self._worker.shutdown()
 
-    def _ahead_of(self, job: Job) -> int:
+    def _ahead_of(self, job: QueuedJob) -> int:
         jobs = self._jobs
-        return sum(not own.future.done() for own in jobs[: jobs.index(job)]) if job in jobs else 0
+        if job not in jobs:
+            return 0
+        return sum(not earlier.future.done() for earlier in jobs[: jobs.index(job)])
 
-    def _work(self, job: Job, work: Callable[[Job], None]) -> None:
+    def _work(self, job: QueuedJob, work: Callable[[QueuedJob], None]) -> None:
         worker = threading.current_thread()
 
-        def note(message: Warning | str, *_: Any, **__: Any) -> None:
+        def note(message: Warning | str, *_: object, **__: object) -> None:
             if threading.current_thread() is worker and str(message) not in job.progress.notes:
                 job.report(notes=(*job.progress.notes, str(message)))
 
@@ -112,7 +120,8 @@ class JobQueue:
         except Stopped:
             job.report(status="Stopped")
         except Exception as error:
-            if (mistake := describe_mistake(error)) is None:
+            mistake = describe_mistake(error)
+            if mistake is None:
                 traceback.print_exc()
             job.report(status=f"Error: {mistake or 'an internal fault. The terminal of the app has the details.'}")
         finally:

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gradio as gr
+from gradio.components import Component
 
 from .jobs import Progress
-from .studio import KEPT_SECONDS, Exchange, Form, Studio, without_tags
+from .studio import KEPT_SECONDS, Backend, Exchange, Form, without_tags
 
 CSS = """
 .gradio-container .app { max-width: 90rem; margin: 0 auto; }
@@ -21,41 +22,41 @@ CSS = """
 #transcript .question { margin-left: auto; background: var(--color-accent-soft); }
 #transcript .thought { font-style: italic; opacity: 0.7; }
 """
-# `Studio` has its own queue, in which a waiting request can be stopped, so Gradio's lets every request through.
+# `Backend` has its own queue, in which a waiting request can be stopped, so Gradio's lets every request through.
 _EVENT: dict[str, Any] = {"concurrency_limit": None, "show_progress": "hidden", "api_visibility": "private"}
 
 
-def build_page(studio: Studio) -> gr.Blocks:
+def build_page(backend: Backend) -> gr.Blocks:
     page = gr.Blocks(
         title="diffusers-unified", analytics_enabled=False, fill_width=True, delete_cache=(3600, KEPT_SECONDS)
     )
     with page:
-        name = studio.family.name if studio.setup["model"] else "the built-in toy, which knows simple shapes"
+        name = backend.family.name if backend.setup["model"] else "the built-in toy, which knows simple shapes"
         gr.HTML(f"<b style='font-size: 1.4em'>diffusers-unified</b> &ensp; Running {html.escape(name)}.")
         with gr.Row():
             with gr.Column(scale=1, min_width=340):
-                fields = _shared_fields(studio)
+                fields = _shared_fields(backend)
             with gr.Column(scale=2):
-                with gr.Tab("Draw and edit" if studio.writes else "Draw"):
-                    _drawing_tab(studio, fields)
-                if studio.writes:
+                with gr.Tab("Draw and edit" if backend.supports_text else "Draw"):
+                    _image_tab(backend, fields)
+                if backend.supports_text:
                     with gr.Tab("Chat"):
-                        _chat_tab(studio, fields)
+                        _chat_tab(backend, fields)
                 with gr.Tab("Memory plan") as tab:
                     plan = gr.Textbox(label="Where the weights are", lines=6, interactive=False, elem_id="plan")
-                    tab.select(studio.memory_plan, None, plan, **_EVENT)
+                    tab.select(backend.memory_plan, None, plan, **_EVENT)
 
         def leave(request: gr.Request) -> None:
-            studio.jobs.stop(str(request.session_hash))
+            backend.jobs.stop(str(request.session_hash))
 
         page.unload(leave)
     return page
 
 
-def _shared_fields(studio: Studio) -> dict[str, Any]:
+def _shared_fields(backend: Backend) -> dict[str, Component]:
     """By their names in `Form`."""
-    fields: dict[str, Any] = {}
-    fields["pictures"] = gr.Gallery(
+    fields: dict[str, Component] = {}
+    fields["images"] = gr.Gallery(
         label="Pictures to edit or ask about",
         type="filepath",
         file_types=["image"],
@@ -66,13 +67,15 @@ def _shared_fields(studio: Studio) -> dict[str, Any]:
         height=215,
         fit_columns=False,
         buttons=[],
-        visible=studio.writes,
+        visible=backend.supports_text,
         elem_id="inputs",
     )
-    fields["think"] = gr.Checkbox(bool(studio.defaults.get("think")), label="Think first", visible=studio.writes)
-    with gr.Group(visible=bool(studio.choices)):
-        on = [label for label, choice in studio.choices.items() if choice.preloaded]
-        fields["adapters"] = gr.CheckboxGroup(list(studio.choices), value=on, label="LoRA")
+    fields["think"] = gr.Checkbox(
+        bool(backend.defaults.get("think")), label="Think first", visible=backend.supports_text
+    )
+    with gr.Group(visible=bool(backend.choices)):
+        on = [label for label, choice in backend.choices.items() if choice.preloaded]
+        fields["adapters"] = gr.CheckboxGroup(list(backend.choices), value=on, label="LoRA")
         fields["strength"] = gr.Slider(0, 2, 1, step=0.05, label="Strength")
     with gr.Row():
         for name, hint in {"size": "WxH", "steps": "auto", "guidance": "auto", "seed": "new"}.items():
@@ -80,9 +83,9 @@ def _shared_fields(studio: Studio) -> dict[str, Any]:
     return fields
 
 
-def _read_form(text: str | None, fields: dict[str, Any], values: dict[Any, Any]) -> Form:
+def _read_form(text: str | None, fields: dict[str, Component], values: dict[Component, Any]) -> Form:
     given = {name: values[field] for name, field in fields.items() if values[field] is not None}
-    given["pictures"] = [file for file, _ in given.get("pictures", ())]
+    given["images"] = [file for file, _ in given.get("images", ())]
     return Form(text or "", **given)
 
 
@@ -90,59 +93,66 @@ def _status(progress: Progress) -> str:
     return "\n".join([progress.status, *(f"Warning: {note}" for note in progress.notes)])
 
 
-def _stop_button(studio: Studio) -> None:
+def _stop_button(backend: Backend) -> None:
     def stop(request: gr.Request) -> None:
-        studio.jobs.stop(str(request.session_hash))
+        backend.jobs.stop(str(request.session_hash))
 
     gr.Button("Stop", min_width=80).click(stop, **_EVENT)
 
 
-def _drawing_tab(studio: Studio, fields: dict[str, Any]) -> None:
+def _image_tab(backend: Backend, fields: dict[str, Component]) -> None:
     prompt = gr.Textbox(label="Prompt", placeholder="What to draw, or how to change the pictures")
     with gr.Row():
         start = gr.Button("Draw", variant="primary", min_width=80)
-        _stop_button(studio)
-        reuse = gr.Button("Use as input", min_width=80, visible=studio.writes)
+        _stop_button(backend)
+        reuse = gr.Button("Use as input", min_width=80, visible=backend.supports_text)
     with gr.Row():
         buttons: Any = ["download", "fullscreen"]
         result = gr.Image(label="Result", interactive=False, height=354, buttons=buttons, scale=3, elem_id="result")
         with gr.Column(scale=2, min_width=200):
-            thought = gr.Textbox(label="Thought", interactive=False, lines=8, max_lines=8, visible=studio.writes)
+            thought = gr.Textbox(
+                label="Thought", interactive=False, lines=8, max_lines=8, visible=backend.supports_text
+            )
             status = gr.Textbox(label="Status", interactive=False, lines=3, elem_id="draw-status")
     last_file = gr.State()
 
-    def draw(values: dict[Any, Any], request: gr.Request) -> Iterator[tuple[Any, ...]]:
-        shown: Any = object()
-        for progress in studio.draw(str(request.session_hash), _read_form(values[prompt], fields, values)):
-            picture, shown = gr.skip() if progress.picture is shown else progress.picture, progress.picture
-            file = progress.picture if progress.finished else None
-            yield picture, without_tags(progress.text), _status(progress), file
+    def generate(values: dict[Component, Any], request: gr.Request) -> Iterator[tuple[object, ...]]:
+        form = _read_form(values[prompt], fields, values)
+        shown = object()
+        for progress in backend.generate(str(request.session_hash), form):
+            image = gr.skip() if progress.image is shown else progress.image
+            shown = progress.image
+            file = progress.image if progress.finished else None
+            yield image, without_tags(progress.text), _status(progress), file
 
-    def as_input(file: str | None) -> Any:
+    def as_input(file: str | None) -> object:
         return [file] if file else gr.skip()
 
     outputs = [result, thought, status, last_file]
-    gr.on([start.click, prompt.submit], draw, {prompt, *fields.values()}, outputs, **_EVENT)
-    reuse.click(as_input, last_file, fields["pictures"], **_EVENT)
+    gr.on([start.click, prompt.submit], generate, {prompt, *fields.values()}, outputs, **_EVENT)
+    reuse.click(as_input, last_file, fields["images"], **_EVENT)
 
 
-def _chat_tab(studio: Studio, fields: dict[str, Any]) -> None:
+def _chat_tab(backend: Backend, fields: dict[str, Component]) -> None:
     transcript = gr.HTML(max_height=420, autoscroll=True, elem_id="transcript")
     question = gr.Textbox(label="Question", placeholder="Ask about the pictures, or anything else")
     with gr.Row():
         send = gr.Button("Send", variant="primary", min_width=80)
-        _stop_button(studio)
+        _stop_button(backend)
         forget = gr.Button("New conversation", min_width=80)
     status = gr.Textbox(label="Status", interactive=False, elem_id="chat-status")
     exchanges = gr.State([])
 
-    def chat(values: dict[Any, Any], request: gr.Request) -> Iterator[tuple[Any, ...]]:
-        past, form = values[exchanges], _read_form(values[question], fields, values)
-        for progress, exchange in studio.chat(str(request.session_hash), form, past):
+    def chat(values: dict[Component, Any], request: gr.Request) -> Iterator[tuple[object, ...]]:
+        past = values[exchanges]
+        form = _read_form(values[question], fields, values)
+        for progress, exchange in backend.chat(str(request.session_hash), form, past):
             # A question that failed stays in its box and out of the conversation.
-            whole = [*past, exchange]
-            done = (whole, "") if progress.finished else (gr.skip(), gr.skip())
-            yield _transcript(whole), _status(progress), *done
+            conversation = [*past, exchange]
+            if progress.finished:
+                yield _transcript(conversation), _status(progress), conversation, ""
+            else:
+                yield _transcript(conversation), _status(progress), gr.skip(), gr.skip()
 
     inputs = {question, exchanges, *fields.values()}
     gr.on([send.click, question.submit], chat, inputs, [transcript, status, exchanges, question], **_EVENT)
@@ -153,7 +163,7 @@ def _transcript(exchanges: Sequence[Exchange]) -> str:
     paragraphs = []
     for exchange in exchanges:
         thought, answer = exchange.thought_and_answer
-        attached = f"[{len(exchange.pictures)} picture(s)] " if exchange.pictures else ""
+        attached = f"[{len(exchange.images)} picture(s)] " if exchange.images else ""
         texts = {"question": attached + exchange.question, "thought": thought, "answer": answer}
         paragraphs += [f'<p class="{kind}">{html.escape(text)}</p>' for kind, text in texts.items() if text]
     return "".join(paragraphs)

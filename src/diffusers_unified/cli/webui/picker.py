@@ -3,9 +3,9 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
-from typing import Any
+
+from diffusers import DiffusionPipeline
 
 from ..options import adapter_name
 
@@ -22,29 +22,42 @@ class Choice:
 
 def list_choices(named: Sequence[tuple[str, float]], folder: str | None) -> dict[str, Choice]:
     """By label: those of --lora, and then the files in `folder` and the adapters in its subfolders."""
-    found: list[Path] = []
-    if folder is not None:
-        root = Path(os.path.expanduser(folder))
-        patterns = ["[!.]*.safetensors", *(f"[!.]*/{stem}.safetensors" for stem in _USUAL_STEMS)]
-        if not (found := sorted(file for pattern in patterns for file in root.glob(pattern))):
-            raise ValueError(f"--lora-folder {folder} is not a folder with .safetensors files. Check the path.")
+    found = [] if folder is None else _adapter_files(folder)
     taken = {Path(os.path.expanduser(source)).resolve() for source, _ in named}
     offered = [(str(file), 1.0) for file in found if not {file.resolve(), file.resolve().parent} & taken]
     choices: dict[str, Choice] = {}
     for number, (source, scale) in enumerate([*named, *offered]):
         path = Path(os.path.abspath(source))
         stem = path.parent.name if path.stem in _USUAL_STEMS else path.name.removesuffix(".safetensors")
-        label = next(own for n in count(1) if (own := f"{stem} ({n})" if n > 1 else stem) not in choices)
+        label = stem
+        duplicate = 1
+        while label in choices:
+            duplicate += 1
+            label = f"{stem} ({duplicate})"
         choices[label] = Choice(source, scale, adapter_name(number), preloaded=number < len(named))
     return choices
 
 
-def use_adapters(pipeline: Any, choices: Mapping[str, Choice], picked: Sequence[str], strength: float) -> None:
+def _adapter_files(folder: str) -> list[Path]:
+    root = Path(os.path.expanduser(folder))
+    files = list(root.glob("[!.]*.safetensors"))
+    for stem in _USUAL_STEMS:
+        files.extend(root.glob(f"[!.]*/{stem}.safetensors"))
+    if not files:
+        raise ValueError(f"--lora-folder {folder} is not a folder with .safetensors files. Check the path.")
+    return sorted(files)
+
+
+def use_adapters(
+    pipeline: DiffusionPipeline, choices: Mapping[str, Choice], picked: Sequence[str], strength: float
+) -> None:
     """Those not picked are deleted, as adapters are held outside the memory budget."""
     if unknown := [label for label in picked if label not in choices]:
         raise ValueError(f"The adapter {unknown[0]!r:.80} is not on offer. Name it with --lora when the app starts.")
     wanted = {choices[label].name: choices[label] for label in picked}
-    loaded = {name for names in pipeline.get_list_adapters().values() for name in names}
+    loaded = set()
+    for names in pipeline.get_list_adapters().values():
+        loaded.update(names)
     if surplus := sorted(loaded - wanted.keys()):
         pipeline.delete_adapters(surplus)
     for name, choice in wanted.items():

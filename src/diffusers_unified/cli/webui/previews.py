@@ -1,4 +1,4 @@
-"""A cheap look at a picture that is still being denoised."""
+"""A cheap look at an image that is still being denoised."""
 
 from collections.abc import Sequence
 
@@ -12,24 +12,24 @@ from ...engine.image_input import to_tensor
 _MAX_SIDE = 512
 
 
-class Palette:
-    """Colours for latents. A VAE would cost as much as a step, so a linear map is fitted to the last picture."""
+class LatentPreviewer:
+    """Colours for latents. A VAE would cost as much as a step, so a linear map is fitted to the last image."""
 
     def __init__(self) -> None:
-        self._map: Tensor | None = None
+        self._projection: Tensor | None = None
 
-    def learn(self, latents: Tensor, picture: Image.Image) -> None:
+    def fit(self, latents: Tensor, image: Image.Image) -> None:
         if len(latents) != 3 and latents[0].numel() > 4 * len(latents):
-            colours = adaptive_avg_pool2d(to_tensor(picture), (latents.shape[1], latents.shape[2]))
-            self._map = torch.linalg.pinv(_with_ones(latents)) @ colours.flatten(1).T
+            colours = adaptive_avg_pool2d(to_tensor(image), (latents.shape[1], latents.shape[2]))
+            self._projection = torch.linalg.pinv(_with_ones(latents)) @ colours.flatten(1).T
 
-    def paint(self, latents: Tensor) -> Image.Image:
+    def render(self, latents: Tensor) -> Image.Image:
         """`latents` is (channels, rows, columns). Three channels are pixels already."""
         if len(latents) == 3:
             colours = latents.flatten(1).T / 2 + 0.5
-        elif self._map is not None:
-            colours = _with_ones(latents) @ self._map
-        else:  # no picture yet: grey, along the direction in which the latents vary most
+        elif self._projection is not None:
+            colours = _with_ones(latents) @ self._projection
+        else:  # no image yet: grey, along the direction in which the latents vary most
             centred = latents.flatten(1) - latents.mean((1, 2))[:, None]
             axis = torch.linalg.eigh(centred @ centred.T).eigenvectors[:, -1]
             grey = axis * axis.sum().sign() @ centred
@@ -40,7 +40,7 @@ class Palette:
         return preview
 
 
-def forecast(earlier: Tensor, later: Tensor, sigmas: Sequence[float]) -> Tensor:
+def extrapolate_clean(earlier: Tensor, later: Tensor, sigmas: Sequence[float]) -> Tensor:
     """Where the line through two steps ends. The latents themselves are mostly noise until the last few steps."""
     before, now = sigmas
     return later + (later - earlier) * (now / (before - now)) if before > now else later

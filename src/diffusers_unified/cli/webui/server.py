@@ -6,15 +6,15 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import gradio as gr
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .layout import CSS, build_page
-from .studio import Studio
+from .studio import Backend
 
 MAX_UPLOAD_BYTES = 100_000_000
 MAX_REQUEST_BYTES = 10_000_000
@@ -23,11 +23,12 @@ _POSTED_TO = re.compile(r"/gradio_api/(upload|queue/join|cancel)")
 
 
 @contextmanager
-def serve(studio: Studio, host: str, port: int) -> Iterator[str]:
+def serve(backend: Backend, host: str, port: int) -> Iterator[str]:
     """Yields the page's address. The caller clears Gradio's environment variables, as not all can be overridden."""
-    if not (private := _is_loopback(host)):
+    private = _is_loopback(host)
+    if not private:
         warnings.warn(f"There is no login: whoever can reach {host} can use the model.", stacklevel=1)
-    page = build_page(studio).queue(api_open=False)
+    page = build_page(backend).queue(api_open=False)
     try:
         _, url, _ = page.launch(
             server_name=f"[{host}]" if ":" in host else host,
@@ -41,26 +42,28 @@ def serve(studio: Studio, host: str, port: int) -> Iterator[str]:
             max_file_size=MAX_UPLOAD_BYTES,
             theme=gr.themes.Default(primary_hue="indigo", font=[gr.themes.LocalFont("IBM Plex Sans"), "sans-serif"]),
             css=CSS,
-            app_kwargs={"middleware": [Middleware(OwnHostOnly, private=private)]},
+            app_kwargs={"middleware": [Middleware(RequestGuard, private=private)]},
             quiet=True,
             prevent_thread_lock=True,
         )
         yield url
     finally:
-        studio.jobs.close()
+        backend.jobs.close()
         page.close(verbose=False)
 
 
-class OwnHostOnly:
+class RequestGuard:
     """Gradio downloads any URL that a request gives in place of a file, and has no switch for that."""
 
-    def __init__(self, app: Any, private: bool) -> None:
-        self.app, self.private = app, private
+    def __init__(self, app: ASGIApp, private: bool) -> None:
+        self.app = app
+        self.private = private
 
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        request, unread = Request(scope, receive), []
+        request = Request(scope, receive)
+        unread: list[Message] = []
         refusal = self._check_address(request)
         if not refusal and request.method == "POST" and not scope["path"].endswith("/upload"):
             body = bytearray()
@@ -71,10 +74,10 @@ class OwnHostOnly:
         if refusal:
             return await PlainTextResponse(refusal, 403)(scope, receive, send)
 
-        async def replay() -> Any:
+        async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
-        async def send_with_policy(message: Any) -> None:
+        async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), (b"content-security-policy", _POLICY)]
             await send(message)
@@ -96,12 +99,14 @@ class OwnHostOnly:
 def _check_body(body: bytes) -> str | None:
     if len(body) > MAX_REQUEST_BYTES:
         return f"A request may have at most {MAX_REQUEST_BYTES:,} bytes."
-    files: list[Any] = []
+    files: list[object] = []
     try:
         json.loads(body, object_hook=lambda entry: files.append(entry.get("path")))
     except (ValueError, RecursionError):
         return "The request is not JSON."
-    return "URLs are not fetched. Upload the picture." if any("://" in str(file) for file in files) else None
+    if any("://" in str(file) for file in files):
+        return "URLs are not fetched. Upload the picture."
+    return None
 
 
 def _is_loopback(host: str) -> bool:

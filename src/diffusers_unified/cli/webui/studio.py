@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import DiffusionPipeline
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ... import __version__
 from ...engine.arguments import real_number, warn
-from ...engine.params import Task
+from ...engine.params import Task, Think
 from ...engine.schedule import Schedule
 from ...memory.budget import format_bytes
 from ...memory.streaming import streaming_stats
@@ -22,9 +24,9 @@ from ...pipelines.registry import family_of
 from ...tools.placement import describe_placement
 from .. import options
 from ..image_files import recorded_seed, save_image
-from .jobs import Job, JobQueue, Progress
+from .jobs import JobQueue, Progress, QueuedJob
 from .picker import Choice, use_adapters
-from .previews import Palette, forecast
+from .previews import LatentPreviewer, extrapolate_clean
 
 MAX_STEPS = 1000
 KEPT_SECONDS = 24 * 3600
@@ -37,7 +39,7 @@ class Form:
     """What a visitor has filled in. An empty field means the model's default."""
 
     text: str
-    pictures: Sequence[str] = ()
+    images: Sequence[str] = ()
     think: bool = False
     adapters: Sequence[str] = ()
     strength: float = 1.0
@@ -50,14 +52,15 @@ class Form:
 @dataclass(frozen=True)
 class Exchange:
     question: str
-    pictures: tuple[str, ...]
-    written: str = ""
+    images: tuple[str, ...]
+    reply: str = ""
 
     @property
     def thought_and_answer(self) -> tuple[str, str]:
-        *thoughts, answer = _THOUGHT_END.split(self.written)
+        *thoughts, answer = _THOUGHT_END.split(self.reply)
         if "<think>" in answer:  # it has not ended yet
-            thoughts, answer = [*thoughts, answer], ""
+            thoughts.append(answer)
+            answer = ""
         return without_tags("\n".join(thoughts)), without_tags(answer)
 
 
@@ -65,17 +68,28 @@ def without_tags(text: str) -> str:
     return _TAGS.sub("", text).strip()
 
 
-class Studio:
+class Backend:
+    """Runs the page's requests on one pipeline, one at a time."""
+
     def __init__(
-        self, pipeline: Any, choices: Mapping[str, Choice], model: str | None, quantize: str | None, folder: Path
+        self,
+        pipeline: DiffusionPipeline,
+        choices: Mapping[str, Choice],
+        model: str | None,
+        quantize: str | None,
+        folder: Path,
     ) -> None:
-        self.pipeline, self.choices, self.folder = pipeline, choices, folder
+        self.pipeline = pipeline
+        self.choices = choices
+        self.folder = folder
         self.family = family_of(pipeline)
-        self.writes = Task.TEXT in self.family.tasks
-        self.jobs, self.palette = JobQueue(pipeline.transformer), Palette()
+        self.supports_text = Task.TEXT in self.family.tasks
+        self.jobs = JobQueue(pipeline.transformer)
+        self.previewer = LatentPreviewer()
         dtype = str(pipeline.transformer.dtype).removeprefix("torch.")
         self.setup = {"version": __version__, "model": model, "dtype": dtype}
-        self.setup |= {"quantize": quantize} if quantize else {}
+        if quantize:
+            self.setup["quantize"] = quantize
         self._placement = describe_placement(pipeline)
         pipeline.set_progress_bar_config(disable=True)
 
@@ -84,20 +98,23 @@ class Studio:
         return self.family.defaults
 
     def memory_plan(self) -> str:
-        lines, stats = dict(self._placement), streaming_stats(self.pipeline)
+        lines = dict(self._placement)
+        stats = streaming_stats(self.pipeline)
         if stats.peak_bytes:
             lines["Read so far"] = f"{format_bytes(stats.bytes_read)}, with {stats.seconds_waiting:.1f} s of waiting"
         return "\n".join(f"{label:<13}{text}" for label, text in lines.items())
 
-    def draw(self, visitor: str, form: Form) -> Iterator[Progress]:
-        return self.jobs.run(visitor, lambda job: self._draw(job, form))
+    def generate(self, visitor: str, form: Form) -> Iterator[Progress]:
+        return self.jobs.run(visitor, lambda job: self._generate(job, form))
 
     def chat(self, visitor: str, form: Form, past: Sequence[Exchange]) -> Iterator[tuple[Progress, Exchange]]:
-        """A picture joins the conversation with the first question that it is there for."""
-        seen = {picture for exchange in past for picture in exchange.pictures}
-        asked = Exchange(form.text, tuple(picture for picture in form.pictures if picture not in seen))
+        """An image joins the conversation with the first question that it is there for."""
+        seen: set[str] = set()
+        for exchange in past:
+            seen.update(exchange.images)
+        asked = Exchange(form.text, tuple(image for image in form.images if image not in seen))
         for progress in self.jobs.run(visitor, lambda job: self._answer(job, form, [*past, asked])):
-            yield progress, Exchange(asked.question, asked.pictures, progress.text)
+            yield progress, Exchange(asked.question, asked.images, progress.text)
 
     def _prepare(self, form: Form) -> int:
         """Returns the seed."""
@@ -107,16 +124,19 @@ class Studio:
         use_adapters(self.pipeline, self.choices, form.adapters, real_number(form.strength, "Strength"))
         return secrets.randbelow(2**32) if seed is None else seed
 
-    def _draw(self, job: Job, form: Form) -> None:
-        start, seed = time.monotonic(), self._prepare(form)
+    def _generate(self, job: QueuedJob, form: Form) -> None:
+        start = time.monotonic()
+        seed = self._prepare(form)
         width, height = options.read_field(options.size, form.size, "Size") or (None, None)
         steps = options.read_field(options.positive, form.steps, "Steps") or self.defaults["num_inference_steps"]
         if steps > MAX_STEPS:
             raise ValueError(f"The page draws with at most {MAX_STEPS} steps. Ask for fewer.")
         guidance = options.read_field(options.number, form.guidance, "Guidance")
-        if seed in map(recorded_seed, form.pictures):
+        if seed in map(recorded_seed, form.images):
             warn("An input picture was made with this seed, which tends to ruin an edit. Use another.")
-        think = form.think and (self.defaults.get("think") or True)
+        think: Think = False
+        if form.think:
+            think = self.defaults.get("think") or True  # the default may name a mode of thinking
         call: dict[str, Any] = {
             "prompt": form.text,
             "width": width,
@@ -126,32 +146,35 @@ class Studio:
             "think": think,
         }
         job.report(status="Thinking" if form.think else "Reading the prompt")
-        watcher = _Watcher(job, self, steps, width)
-        picture = self.pipeline(
+        callback = _PreviewCallback(job, self, steps, width)
+        image = self.pipeline(
             **call,
-            image=list(map(Path, form.pictures)),  # a Path is never taken for a URL
+            image=list(map(Path, form.images)),  # a Path is never taken for a URL
             generator=torch.Generator().manual_seed(seed),
-            callback_on_step_end=watcher.end_step,
-            streamer=_Writer(job, self.pipeline.tokenizer) if self.writes else None,
+            callback_on_step_end=callback.end_step,
+            streamer=_ProgressStreamer(job, self.pipeline.tokenizer) if self.supports_text else None,
         ).images[0]
-        self.palette.learn(watcher.latents, picture)
+        self.previewer.fit(callback.latents, image)
         lora = [(label, self.choices[label].scale * form.strength) for label in form.adapters]
-        record = {**self.setup, "lora": lora, "seed": seed, "image": [Path(own).name for own in form.pictures], **call}
+        input_names = [Path(file).name for file in form.images]
+        record = {**self.setup, "lora": lora, "seed": seed, "image": input_names, **call}
         file = self._new_file(seed)
-        save_image(picture, file, record, self.family.used_system_prompt(think))
-        status = f"Done in {time.monotonic() - start:.1f} s: {picture.width} x {picture.height}, seed {seed}"
-        job.report(status=status, picture=str(file), finished=True)
+        save_image(image, file, record, self.family.used_system_prompt(think))
+        status = f"Done in {time.monotonic() - start:.1f} s: {image.width} x {image.height}, seed {seed}"
+        job.report(status=status, image=str(file), finished=True)
 
-    def _answer(self, job: Job, form: Form, exchanges: Sequence[Exchange]) -> None:
-        start, seed = time.monotonic(), self._prepare(form)
+    def _answer(self, job: QueuedJob, form: Form, exchanges: Sequence[Exchange]) -> None:
+        start = time.monotonic()
+        seed = self._prepare(form)
         messages: list[dict[str, Any]] = []
         for exchange in exchanges:
-            pictures = [{"type": "image", "image": Path(picture)} for picture in exchange.pictures]
-            messages.append({"role": "user", "content": [*pictures, {"type": "text", "text": exchange.question}]})
+            images = [{"type": "image", "image": Path(image)} for image in exchange.images]
+            messages.append({"role": "user", "content": [*images, {"type": "text", "text": exchange.question}]})
             messages.append({"role": "assistant", "content": exchange.thought_and_answer[1]})
         job.report(status="Answering")
-        writer, generator = _Writer(job, self.pipeline.tokenizer), torch.Generator().manual_seed(seed)
-        self.pipeline.generate_text(messages[:-1], think=form.think, generator=generator, streamer=writer)
+        streamer = _ProgressStreamer(job, self.pipeline.tokenizer)
+        generator = torch.Generator().manual_seed(seed)
+        self.pipeline.generate_text(messages[:-1], think=form.think, generator=generator, streamer=streamer)
         job.report(status=f"Done in {time.monotonic() - start:.1f} s", finished=True)
 
     def _new_file(self, seed: int) -> Path:
@@ -162,11 +185,12 @@ class Studio:
         return self.folder / "drawn" / f"seed-{seed}-{uuid.uuid4().hex}.png"
 
 
-class _Writer:
+class _ProgressStreamer:
     """A streamer. It decodes the whole text each time, as a token can change the characters before it."""
 
-    def __init__(self, job: Job, tokenizer: Any) -> None:
-        self.job, self.tokenizer = job, tokenizer
+    def __init__(self, job: QueuedJob, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.job = job
+        self.tokenizer = tokenizer
         self._tokens: list[int] = []
 
     def put(self, tokens: Tensor) -> None:
@@ -183,23 +207,27 @@ class _Writer:
         pass
 
 
-class _Watcher:
-    """The step callback."""
+class _PreviewCallback:
+    """Reports each denoising step with a preview."""
 
     latents: Tensor
 
-    def __init__(self, job: Job, studio: Studio, steps: int, width: int | None) -> None:
-        self.job, self.studio, self.width = job, studio, width
-        self._sigmas = Schedule(studio.pipeline.scheduler, steps, None).sigmas if studio.writes else None
+    def __init__(self, job: QueuedJob, backend: Backend, steps: int, width: int | None) -> None:
+        self.job = job
+        self.backend = backend
+        self.width = width
+        self._sigmas = Schedule(backend.pipeline.scheduler, steps, None).sigmas if backend.supports_text else None
 
-    def end_step(self, pipeline: Any, step: int, _: Tensor, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def end_step(
+        self, pipeline: DiffusionPipeline, step: int, _: Tensor, tensors: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
         self.job.raise_if_stopped()
         sigmas = self._sigmas or pipeline.scheduler.sigmas.tolist()
         latents = tensors["latents"][0].to("cpu", torch.float32, copy=True)
         if latents.ndim == 2:  # FLUX.1 packs its latents into a row of tokens
             side = self.width or pipeline.default_sample_size * pipeline.vae_scale_factor
             latents = latents.T.unflatten(1, (-1, side // (2 * pipeline.vae_scale_factor)))
-        clean = forecast(self.latents, latents, sigmas[step : step + 2]) if step else latents
+        clean = extrapolate_clean(self.latents, latents, sigmas[step : step + 2]) if step else latents
         self.latents = latents
-        self.job.report(status=f"Step {step + 1} of {len(sigmas) - 1}", picture=self.studio.palette.paint(clean))
+        self.job.report(status=f"Step {step + 1} of {len(sigmas) - 1}", image=self.backend.previewer.render(clean))
         return tensors
