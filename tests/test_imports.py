@@ -117,6 +117,7 @@ def test_no_private_name_is_used_from_another_module():
     # These are the libraries' names, which our subclasses set too. docs/architecture.md lists what we rely on.
     of_libraries = {"_no_split_modules", "_keep_in_fp32_modules_strict", "_supports_sdpa", "_execution_device"}
     of_libraries.add("_interrupt")  # on FLUX.1 it is diffusers' own
+    of_libraries.add("_apply_gate")  # of transformers' stacked experts, which our protocol describes
     assert find_private_uses(MODULES, of_libraries) == []
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 LIBRARY = "diffusers_unified"
 
@@ -27,24 +26,36 @@ def _once_imported(module: str, action: Callable[[], object]) -> None:
 
 
 def _add_names(pipeline_names: Sequence[str]) -> None:
-    diffusers, package = sys.modules["diffusers"], sys.modules[LIBRARY]
+    diffusers = sys.modules["diffusers"]
+    package = sys.modules[LIBRARY]
     setattr(import_module("diffusers.pipelines"), LIBRARY, package)
     # Properties, because the import of diffusers may have been started by the very modules that define the classes.
-    lookups = {name: property(lambda _, name=name: getattr(package, name)) for name in pipeline_names}  # type: ignore[misc]
-    diffusers.__class__ = type(type(diffusers).__name__, (type(diffusers),), lookups)
+    properties = {name: _forwarding_property(package, name) for name in pipeline_names}
+    module_class = type(diffusers)
+    diffusers.__class__ = type(module_class.__name__, (module_class,), properties)
+
+
+def _forwarding_property(package: ModuleType, name: str) -> property:
+    return property(lambda _: getattr(package, name))
 
 
 class _AfterImport:
     """An import finder that leaves the finding to the others, and acts once the module has run."""
 
     def __init__(self, module: str, action: Callable[[], object]) -> None:
-        self.module, self.action = module, action
+        self.module = module
+        self.action = action
 
-    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name != self.module:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        spec = None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target)
+            if spec is not None:
+                break
         if spec is None or spec.loader is None:
             return spec
         execute = spec.loader.exec_module

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from .header import CheckpointError, StoredTensor
 
-Stretch = tuple[int, int]  # of bytes: where they start, and how many
+ByteRange = tuple[int, int]  # an offset and a size
 
 
 @dataclass(frozen=True, slots=True)
 class Excerpt(StoredTensor):
-    """Its bytes are the `stretches` of each `period` of the file from `offset` on, less the first `skipped`."""
+    """Its bytes are the `byte_ranges` of each `period` of the file from `offset` on, less the first `skipped`."""
 
     period: int
-    stretches: tuple[Stretch, ...]
+    byte_ranges: tuple[ByteRange, ...]
     skipped: int = 0
 
     def rows(self, start: int, stop: int) -> "Excerpt":
@@ -37,20 +37,22 @@ class Excerpt(StoredTensor):
     def read_into(self, stream: FileIO, start: int, target: memoryview) -> None:
         """Fill `target` with the bytes from `start` on."""
         done = 0
-        for offset, size in self._places(start):
+        for offset, size in self._file_ranges(start):
             stream.seek(offset)
             end = min(done + size, len(target))
             while done < end:
-                if not (count := stream.readinto(target[done:end])):
+                count = stream.readinto(target[done:end])
+                if not count:
                     raise EOFError("it has been truncated")
                 done += count
             if done == len(target):
                 return
 
-    def _places(self, start: int) -> Iterator[Stretch]:
-        periods, skip = divmod(self.skipped + start, sum(size for _, size in self.stretches))
+    def _file_ranges(self, start: int) -> Iterator[ByteRange]:
+        bytes_per_period = sum(size for _, size in self.byte_ranges)
+        periods, skip = divmod(self.skipped + start, bytes_per_period)
         while True:
-            for offset, size in self.stretches:
+            for offset, size in self.byte_ranges:
                 if skip < size:
                     yield self.offset + periods * self.period + offset + skip, size - skip
                 skip = max(0, skip - size)
@@ -61,11 +63,15 @@ def excerpt(stored: StoredTensor, axis: int, spans: Sequence[range]) -> StoredTe
     """Those indexes of one axis, one span after another."""
     joined: list[range] = []
     for span in spans:
-        follows = joined and joined[-1].stop == span.start
-        joined.append(range(joined.pop().start, span.stop) if follows else span)
+        if joined and joined[-1].stop == span.start:
+            joined[-1] = range(joined[-1].start, span.stop)
+        else:
+            joined.append(span)
     if axis == 0 and len(joined) == 1:
         return stored.rows(joined[0].start, joined[0].stop)
     step = math.prod(stored.shape[axis + 1 :]) * stored.dtype.itemsize
-    shape = (*stored.shape[:axis], sum(map(len, joined)), *stored.shape[axis + 1 :])
-    stretches = tuple((span.start * step, len(span) * step) for span in joined)
-    return Excerpt(stored.file, stored.offset, stored.dtype, shape, stored.shape[axis] * step, stretches)
+    length = sum(len(span) for span in joined)
+    shape = (*stored.shape[:axis], length, *stored.shape[axis + 1 :])
+    period = stored.shape[axis] * step
+    byte_ranges = tuple((span.start * step, len(span) * step) for span in joined)
+    return Excerpt(stored.file, stored.offset, stored.dtype, shape, period, byte_ranges)

@@ -12,11 +12,17 @@ Tensors = dict[str, StoredTensor]
 HeaderReader = Callable[[Path], Tensors]
 
 _MOST_LISTED = 100
-_STEMS = ("model", "diffusion_pytorch_model")  # transformers' and diffusers'
+_TRANSFORMERS_STEM = "model"
+_DIFFUSERS_STEM = "diffusion_pytorch_model"
+_STEMS = (_TRANSFORMERS_STEM, _DIFFUSERS_STEM)
 _HOW_TO_FETCH = "Fetch the files again with `hf download REPOSITORY --local-dir FOLDER`, or `git lfs pull` in a clone."
+_PICKLE = "pickle, which can run code when it is opened"
 _OTHER_FORMATS = {
     ".gguf": "GGUF",
-    **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt"), "pickle, which can run code when it is opened"),
+    ".bin": _PICKLE,
+    ".pt": _PICKLE,
+    ".pth": _PICKLE,
+    ".ckpt": _PICKLE,
 }
 
 
@@ -31,7 +37,8 @@ def list_tensors(folder: Path, read: HeaderReader = read_header) -> Tensors:
         except CheckpointError as error:
             faults.append(f"{file} {error}")
             continue
-        if absent := [name for name in names if name not in header]:
+        absent = [name for name in names if name not in header]
+        if absent:
             faults.append(f"{file} lacks {len(absent)} tensor(s) that the index puts in it, such as {shown(absent[0])}")
         else:
             tensors.update({name: header[name] for name in names or header})
@@ -45,8 +52,11 @@ def indexed_shards(folder: Path) -> dict[str, list[str]]:
     """The names of the tensors in each file, by the folder's index. Empty if there is none."""
     indexes = (folder / f"{stem}.safetensors.index.json" for stem in _STEMS)
     index = next((path for path in indexes if path.exists()), None)
+    if index is None:
+        return {}
+    weight_map = Settings.read(index).get("weight_map", dict)
     shards: dict[str, list[str]] = {}
-    for name, file in Settings.read(index).get("weight_map", dict).items() if index else ():
+    for name, file in weight_map.items():
         if not isinstance(file, str) or (file not in shards and not _stays_inside(folder, file)):
             raise CheckpointError(
                 f"{index} names {shown(file)}, which is not a file inside its folder, ending in .safetensors. "
@@ -58,8 +68,9 @@ def indexed_shards(folder: Path) -> dict[str, list[str]]:
 
 def usual_file(folder: Path) -> str:
     """The name of the weights in a folder that has no index."""
-    from_diffusers = "_diffusers_version" in Settings.read(folder / "config.json", optional=True)
-    return f"{_STEMS[from_diffusers]}.safetensors"
+    config = Settings.read(folder / "config.json", optional=True)
+    stem = _DIFFUSERS_STEM if "_diffusers_version" in config else _TRANSFORMERS_STEM
+    return f"{stem}.safetensors"
 
 
 def choose_single_file(folder: Path, files: list[str]) -> str:
@@ -91,14 +102,17 @@ def refuse_other_format(files: list[Path]) -> None:
 
 
 def _stays_inside(folder: Path, file: str) -> bool:
-    """The file itself may be a link, as in the Hub's cache. A link to a folder would open all of that to the index."""
+    """The file itself may be a symlink, as in the Hub's cache. A symlinked folder would expose all that is in it."""
     path = PurePosixPath(file)
+    if not file.endswith(".safetensors") or not file.isprintable() or len(file) >= 256:
+        return False
     # The Hub takes the names as patterns, and Windows reads drives and streams from a colon.
-    if not (file.endswith(".safetensors") and file.isprintable() and len(file) < 256) or re.search(r"[\\:*?[]", file):
+    if re.search(r"[\\:*?[]", file):
         return False
     if path.is_absolute() or ".." in path.parts:
         return False
-    return Path(os.path.realpath(folder / path.parent)).is_relative_to(os.path.realpath(folder))
+    real_parent = Path(os.path.realpath(folder / path.parent))
+    return real_parent.is_relative_to(os.path.realpath(folder))
 
 
 def _single_file(folder: Path) -> str:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -71,7 +71,8 @@ def read_header(file: Path) -> dict[str, StoredTensor]:
 
 def read_metadata(file: Path) -> dict[str, str]:
     with _opened(file) as stream:
-        metadata = _read_entries(stream, file.stat().st_size)[0].get("__metadata__") or {}
+        entries, _ = _read_entries(stream, file.stat().st_size)
+    metadata = entries.get("__metadata__") or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise _damaged("its metadata are not texts")
     return metadata
@@ -79,14 +80,14 @@ def read_metadata(file: Path) -> dict[str, str]:
 
 def parse_header(stream: BinaryIO, file: Path, file_bytes: int) -> dict[str, StoredTensor]:
     entries, data_start = _read_entries(stream, file_bytes)
-    tensors = {
-        name: _tensor(name, entry, file, data_start) for name, entry in entries.items() if name != "__metadata__"
-    }
-    spans = sorted((tensor.offset, tensor.offset + size) for tensor in tensors.values() if (size := tensor.nbytes))
-    # Or a small file could name the same bytes again and again, until they fill the memory.
-    if any(start < end for (_, end), (start, _) in pairwise(spans)):
+    entries.pop("__metadata__", None)
+    tensors = {name: _parse_entry(name, entry, file, data_start) for name, entry in entries.items()}
+    spans = [(tensor.offset, tensor.offset + tensor.nbytes) for tensor in tensors.values()]
+    occupied = sorted((start, end) for start, end in spans if start < end)
+    # Without this check, a small file could name the same bytes again and again, until they fill the memory.
+    if any(start < end for (_, end), (start, _) in pairwise(occupied)):
         raise _damaged("two tensors overlap")
-    expected = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=data_start)
+    expected = max((end for _, end in spans), default=data_start)
     if file_bytes < expected:
         raise CheckpointError(f"is truncated: it has {file_bytes:,} of {expected:,} bytes")
     return tensors
@@ -113,7 +114,7 @@ def _opened(file: Path) -> Iterator[BinaryIO]:
         raise CheckpointError(f"cannot be read ({error.strerror})") from None
 
 
-def _read_entries(stream: BinaryIO, file_bytes: int) -> tuple[dict[str, Any], int]:
+def _read_entries(stream: BinaryIO, file_bytes: int) -> tuple[dict[str, object], int]:
     """The header, and where the data start."""
     opening = stream.read(8)
     if opening == b"version ":
@@ -132,7 +133,7 @@ def _read_entries(stream: BinaryIO, file_bytes: int) -> tuple[dict[str, Any], in
     return entries, 8 + header_bytes
 
 
-def _tensor(name: str, entry: Any, file: Path, data_start: int) -> StoredTensor:
+def _parse_entry(name: str, entry: object, file: Path, data_start: int) -> StoredTensor:
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, end]} if len(shape) <= MAX_AXES:
             known_dtype = parse_dtype(dtype, name)

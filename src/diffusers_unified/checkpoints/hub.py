@@ -1,11 +1,12 @@
 """Turn a path or a Hub id into a local folder."""
 
 import glob
+import logging
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import get_cached_repo_tree, hf_hub_download, parse_safetensors_file_metadata, snapshot_download
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, HFValidationError, IncompleteSnapshotError
@@ -14,9 +15,13 @@ from huggingface_hub.utils import validate_repo_id
 from .folder import HeaderReader, Tensors, choose_single_file, indexed_shards, refuse_other_format, usual_file
 from .header import StoredTensor, parse_dtype, read_header
 
+logger = logging.getLogger(__name__)
+
 LICENCE_FILES = ("LICENSE*", "NOTICE*", "Notice*")
 # Two of the publishers' Python files hold their system prompts. They are parsed, never run.
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", *LICENCE_FILES, "utils.py", "system_prompt.py")
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,11 @@ class Repository:
     @classmethod
     def take_from(cls, name: str | os.PathLike[str], options: dict[str, Any]) -> "Repository":
         """Removes the Hub's arguments from `options`."""
-        return cls(name, **{field.name: options.pop(field.name) for field in fields(cls)[1:] if field.name in options})
+        hub_options = {}
+        for field in fields(cls):
+            if field.name != "name" and field.name in options:
+                hub_options[field.name] = options.pop(field.name)
+        return cls(name, **hub_options)
 
     @property
     def is_local(self) -> bool:
@@ -78,7 +87,11 @@ class Repository:
         return sorted(file.name for file in files if file.parent == folder and file.match("[!.]*.safetensors"))
 
     def _weight_files(self, folders: Iterable[Path]) -> list[Path]:
-        return [folder / name for folder in folders for name in indexed_shards(folder) or [self._single_file(folder)]]
+        files = []
+        for folder in folders:
+            names = list(indexed_shards(folder)) or [self._single_file(folder)]
+            files += [folder / name for name in names]
+        return files
 
     def _single_file(self, folder: Path) -> str:
         return choose_single_file(folder, self.safetensors_files(folder))
@@ -86,8 +99,10 @@ class Repository:
     def fetch_file(self, root: Path, file: Path, folder: Path) -> Path:
         """Download a file that belongs under `root` into `folder`, and not into the cache."""
         name = (Path(self.subfolder or "") / file.relative_to(root)).as_posix()
-        options = {"revision": self._commit(root), "local_dir": folder, "local_files_only": self.local_files_only}
-        return Path(self.ask_hub(hf_hub_download, name, **options))
+        downloaded = self.ask_hub(
+            hf_hub_download, name, revision=self._commit(root), local_dir=folder, local_files_only=self.local_files_only
+        )
+        return Path(downloaded)
 
     def header_reader(self, root: Path) -> HeaderReader:
         """For the files under `root`, the result of `open`. From the Hub, it fetches nothing but their headers.
@@ -103,34 +118,37 @@ class Repository:
                 return read_header(file)
             if file.name == usual_file(file.parent):  # a guess, as nothing in the folder says what the Hub has
                 file = file.with_name(self._single_file(file.parent))
-            name, commit = (subfolder / file.relative_to(root)).as_posix(), self._commit(root)
-            tensors = self.ask_hub(parse_safetensors_file_metadata, name, revision=commit).tensors
-            return {
-                key: StoredTensor(file, t.data_offsets[0], parse_dtype(t.dtype, key), tuple(t.shape))
-                for key, t in tensors.items()
-            }
+            name = (subfolder / file.relative_to(root)).as_posix()
+            header = self.ask_hub(parse_safetensors_file_metadata, name, revision=self._commit(root))
+            tensors = {}
+            for key, entry in header.tensors.items():
+                dtype = parse_dtype(entry.dtype, key)
+                tensors[key] = StoredTensor(file, entry.data_offsets[0], dtype, tuple(entry.shape))
+            return tensors
 
         return read
 
     def _commit(self, root: Path) -> str:
-        return root.parts[-1 - len(Path(self.subfolder or "").parts)]
+        """In the cache, a snapshot's folder is named after its commit."""
+        subfolder_depth = len(Path(self.subfolder or "").parts)
+        return root.parts[-1 - subfolder_depth]
 
     def download(self, patterns: Iterable[str], opened: Path | None = None) -> Path:
         """With `opened`, the result of `open`, the files come from that same commit."""
         subfolder = Path(self.subfolder or "")
         revision = self.revision if opened is None else self._commit(opened)
-        options: dict[str, Any] = {"cache_dir": self.cache_dir, "local_files_only": self.local_files_only}
-        return Path(
-            self.ask_hub(
-                _download_or_find_snapshot,
-                revision=revision,
-                force_download=self.force_download,
-                allow_patterns=[(subfolder / pattern).as_posix() for pattern in patterns],
-                **options,
-            )
+        snapshot = self.ask_hub(
+            _download_or_find_snapshot,
+            revision=revision,
+            force_download=self.force_download,
+            allow_patterns=[(subfolder / pattern).as_posix() for pattern in patterns],
+            cache_dir=self.cache_dir,
+            local_files_only=self.local_files_only,
         )
+        return Path(snapshot)
 
-    def ask_hub(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def ask_hub(self, function: Callable[..., _Result], *arguments: Any, **options: Any) -> _Result:
+        """Call a function of huggingface_hub on this repository. Any failure becomes an error that names the fix."""
         name = os.fspath(self.name)
         try:
             validate_repo_id(name)
@@ -139,8 +157,9 @@ class Repository:
         try:
             return function(name, *arguments, token=self.token, **options)
         except Exception as error:  # its HTTP library changes between versions, and has errors of its own
+            reason = " ".join(str(error).split())[:300]
             raise OSError(
-                f"{name} is not a local folder, and the Hub did not serve it: {' '.join(str(error).split())[:300]} "
+                f"{name} is not a local folder, and the Hub did not serve it: {reason} "
                 "Check the name, the connection and the disk space. For a gated repository, accept its terms on its "
                 "page on the Hub, and then run `hf auth login`."
             ) from error
@@ -151,4 +170,5 @@ def _download_or_find_snapshot(name: str, **options: Any) -> str:
     try:
         return snapshot_download(name, **options)
     except IncompleteSnapshotError as error:
+        logger.info("Using the cached snapshot of %s, though it lacks some files.", name)
         return error.snapshot_path

@@ -20,20 +20,18 @@ def check_match(wanted: Mapping[str, Tensor], stored: Tensors, origin: object) -
     missing = [name for name in wanted if name not in stored]
     if missing and all("lm_head" in name for name in missing):
         raise ValueError(f"{origin} is a repack with the text head removed ({missing[0]}). {USE_THE_ORIGINAL}")
-    faults = {
-        "missing": missing,
-        "unexpected": [name for name in stored if name not in wanted],
-        "misshapen": [
-            f"{name} is {stored[name].shape}, not {tuple(own.shape)}"
-            for name, own in wanted.items()
-            if name in stored and stored[name].shape != tuple(own.shape)
-        ],
-        "not packed": [
-            name
-            for name, own in wanted.items()
-            if name in stored and own.dtype in (torch.uint8, torch.int8) and stored[name].dtype != own.dtype
-        ],
-    }
+    unexpected = [name for name in stored if name not in wanted]
+    misshapen = []
+    not_packed = []
+    for name, expected in wanted.items():
+        found = stored.get(name)
+        if found is None:
+            continue
+        if found.shape != tuple(expected.shape):
+            misshapen.append(f"{name} is {found.shape}, not {tuple(expected.shape)}")
+        if expected.dtype in (torch.uint8, torch.int8) and found.dtype != expected.dtype:
+            not_packed.append(name)
+    faults = {"missing": missing, "unexpected": unexpected, "misshapen": misshapen, "not packed": not_packed}
     if any(faults.values()):
         summary = "; ".join(describe(kind, names) for kind, names in faults.items() if names)
         raise ValueError(
@@ -44,20 +42,27 @@ def check_match(wanted: Mapping[str, Tensor], stored: Tensors, origin: object) -
 
 def describe(kind: str, names: Sequence[str]) -> str:
     examples = ", ".join(map(_printable, names[:3]))
-    return f"{len(names)} {kind} ({examples}{', ...' if len(names) > 3 else ''})"
+    if len(names) > 3:
+        examples += ", ..."
+    return f"{len(names)} {kind} ({examples})"
 
 
 def _printable(name: str) -> str:
     """A name from a file may be of any length, and may hold a terminal's control codes."""
-    name = name if len(name) <= 300 else f"{name[:150]}...{name[-150:]}"
+    if len(name) > 300:
+        name = f"{name[:150]}...{name[-150:]}"
     return name if name.isprintable() else repr(name)
 
 
 def _packed_format(wanted: Mapping[str, Tensor], stored: Tensors) -> str | None:
-    for name in (name for name in stored if name not in wanted):
+    """A description of the quantised weights that the model was not fitted to, if there are any."""
+    for name in stored:
+        if name in wanted:
+            continue
         if "bitsandbytes__" in name or name.endswith(".SCB"):
             kind = "INT8" if name.endswith(".SCB") else name.rpartition("__")[2].upper()
-            return _printable(f"bitsandbytes {kind} weights in {name.partition('.weight')[0].removesuffix('.SCB')}")
+            module = name.partition(".weight")[0].removesuffix(".SCB")
+            return _printable(f"bitsandbytes {kind} weights in {module}")
     for name, tensor in stored.items():
         if name in wanted and tensor.dtype == wanted[name].dtype:
             continue

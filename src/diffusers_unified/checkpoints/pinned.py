@@ -25,7 +25,7 @@ _failures: dict[str, str] = {}  # the reason for each address or host that is no
 
 
 class DownloadError(OSError):
-    """A pinned text is neither cached nor to be had. The message says why."""
+    """A pinned text is not cached and cannot be downloaded. The message says why."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +85,8 @@ def _read_cached(pin: PinnedText, cache_dir: str | os.PathLike[str] | None) -> s
 
 
 def _download_once(pin: PinnedText) -> str:
-    if reason := _failures.get(pin.url) or _failures.get(pin.host):
+    reason = _failures.get(pin.url) or _failures.get(pin.host)
+    if reason:
         raise DownloadError(reason)
     try:
         text = parse_text_constant(_get_within_deadline(pin.url), pin.variable)

@@ -14,16 +14,20 @@ _LARGEST_NUMBER = 1e30  # it must fit in float32
 _DTYPES = ("float32", "bfloat16", "float16")
 _REQUIRED: Any = object()
 _SHORT = reprlib.Repr()
-_SHORT.maxlevel, _SHORT.maxstring = 2, 100
+_SHORT.maxlevel = 2
+_SHORT.maxstring = 100
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """A value from a file, short enough for a message."""
     return f"{_SHORT.repr(value):.200}"
 
 
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) <= _LARGEST_NUMBER
+def is_number(value: object) -> bool:
+    """Whether it is an int or a float that fits in float32. A bool is neither."""
+    if type(value) is int or type(value) is float:
+        return abs(value) <= _LARGEST_NUMBER
+    return False
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -42,19 +46,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Settings:
-    """A null counts as absent."""
+    """The values of a JSON object, and where it came from. A null counts as absent."""
 
     values: dict[str, Any]
     origin: str
 
     @classmethod
     def read(cls, path: Path, optional: bool = False) -> "Settings":
-        return cls({} if optional and not path.exists() else read_json(path), str(path))
+        if optional and not path.exists():
+            return cls({}, str(path))
+        return cls(read_json(path), str(path))
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
+    def get(self, key: str, kind: type, default: object = _REQUIRED) -> Any:
         if key not in self:
             if default is _REQUIRED:
                 raise ValueError(f"{self.origin} has no {key!r}. Use the publisher's file as it is.")
@@ -84,7 +90,7 @@ class Settings:
             raise self.refusal(key, "a positive number")
         return value
 
-    def check_type(self, key: str, annotation: Any) -> None:
+    def check_type(self, key: str, annotation: object) -> None:
         if key in self.values and not _fits(self.values[key], annotation):
             raise self.refusal(key, f"a value of type {getattr(annotation, '__name__', annotation)}")
 
@@ -102,7 +108,7 @@ class Settings:
         self.require(key, *_DTYPES)
         return str(self.get(key, str, "bfloat16"))
 
-    def require(self, key: str, *supported: Any) -> None:
+    def require(self, key: str, *supported: object) -> None:
         """Refuse a value that would change the arithmetic in a way that is not implemented."""
         if key in self and self.values[key] not in supported:
             raise ValueError(
@@ -111,15 +117,20 @@ class Settings:
             )
 
 
-def _fits(value: Any, annotation: Any) -> bool:
+def _fits(value: object, annotation: object) -> bool:
     """True for an annotation that says nothing about JSON."""
-    origin, parts = get_origin(annotation) or annotation, get_args(annotation)
+    origin = get_origin(annotation) or annotation
+    parts = get_args(annotation)
     if origin in (Union, UnionType):
         return any(_fits(value, part) for part in parts)
     if origin is Literal:
         return value in parts
     if origin in (list, tuple, Sequence):
-        return isinstance(value, list | tuple) and all(_fits(entry, parts[0]) for entry in value if parts)
+        if not isinstance(value, list | tuple):
+            return False
+        return not parts or all(_fits(entry, parts[0]) for entry in value)
     if origin is float:
         return is_number(value)
-    return type(value) is origin if origin in (int, bool, str, dict, type(None)) else True
+    if origin in (int, bool, str, dict, type(None)):
+        return type(value) is origin
+    return True

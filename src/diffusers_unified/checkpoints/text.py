@@ -5,7 +5,7 @@ from pathlib import Path
 
 MAX_TEXT_BYTES = 2**30
 # UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -19,10 +19,17 @@ def read_text(file: Path, limit: int = MAX_TEXT_BYTES) -> str:
         raise ValueError(f"{file} is larger than the limit of {limit:,} bytes for such a file. Shorten it.")
     data = file.read_bytes()
     try:
-        text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig"))
+        text = data.decode(_encoding_of(data))
     except UnicodeDecodeError:
         text = None
     # Some exports pad a text with a NUL. Many of them mean UTF-16 without its mark, or no text at all.
     if text is None or 10 * text.rstrip("\0").count("\0") > len(text):
         raise ValueError(f"{file} is neither UTF-8 nor marked as UTF-16. Save it as UTF-8.")
     return text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding_of(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    return "utf-8-sig"

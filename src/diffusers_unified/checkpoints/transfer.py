@@ -32,7 +32,8 @@ class Journal:
     """How many jobs are done, for as long as the `task` stays the same."""
 
     def __init__(self, folder: Path, task: object) -> None:
-        self.file, self.task = folder / "progress.json", json.loads(json.dumps(task))
+        self.file = folder / "progress.json"
+        self.task = json.loads(json.dumps(task))  # as it will read back, with lists for tuples
         try:
             recorded = json.loads(self.file.read_text(encoding="utf-8"))
             self.done: int | None = int(recorded["done"]) if recorded["task"] == self.task else None
@@ -45,9 +46,9 @@ class Journal:
             with file.open("r+b") as stream:
                 os.fsync(stream.fileno())
         written.clear()
-        draft = self.file.with_suffix(".partial")
-        draft.write_text(json.dumps({"task": self.task, "done": done}), encoding="utf-8")
-        draft.replace(self.file)
+        staging = self.file.with_suffix(".partial")
+        staging.write_text(json.dumps({"task": self.task, "done": done}), encoding="utf-8")
+        staging.replace(self.file)
         self.done = done
 
 
@@ -55,7 +56,10 @@ class Shards:
     """The old checkpoint's files. Those that are not on this machine are fetched when needed and dropped after."""
 
     def __init__(self, source: Repository, root: Path, downloads: Path, remote: set[Path]) -> None:
-        self.source, self.root, self.downloads, self.remote = source, root, downloads, remote
+        self.source = source
+        self.root = root
+        self.downloads = downloads
+        self.remote = remote
         self._fetched: dict[Path, tuple[Path, int]] = {}  # where each is, and where its data starts
 
     def read(self, stored: StoredTensor) -> Tensor:
@@ -64,41 +68,54 @@ class Shards:
         if stored.file not in self._fetched:
             file = self.source.fetch_file(self.root, stored.file, self.downloads)
             try:
-                self._fetched[stored.file] = file, min(tensor.offset for tensor in read_header(file).values())
+                header = read_header(file)
             except CheckpointError as error:
                 shutil.rmtree(self.downloads)
                 raise CheckpointError(f"The download of {file.name} {error}. Run the command again.") from None
-        file, start = self._fetched[stored.file]
-        return replace(stored, file=file, offset=start + stored.offset).read()
+            data_start = min(tensor.offset for tensor in header.values())
+            self._fetched[stored.file] = file, data_start
+        file, data_start = self._fetched[stored.file]
+        return replace(stored, file=file, offset=data_start + stored.offset).read()
 
     def drop(self, file: Path) -> None:
         if file in self._fetched:
-            self._fetched.pop(file)[0].unlink()
+            download, _ = self._fetched.pop(file)
+            download.unlink()
 
 
 def in_reading_order(jobs: Sequence[Transfer]) -> list[Transfer]:
-    return sorted(jobs, key=lambda job: max((source.file, source.offset) for source in job.sources))
+    def last_source(job: Transfer) -> tuple[Path, int]:
+        return max((source.file, source.offset) for source in job.sources)
+
+    return sorted(jobs, key=last_source)
 
 
 def run_transfers(jobs: Sequence[Transfer], shards: Shards, journal: Journal) -> None:
     """`jobs` are in reading order."""
-    last_use = {source.file: index for index, job in enumerate(jobs) for source in job.sources}
-    done, written, unrecorded = journal.done or 0, set[Path](), 0
-    total, initial = (sum(job.nbytes for job in some) for some in (jobs, jobs[:done]))
+    last_use = {}
+    for index, job in enumerate(jobs):
+        for source in job.sources:
+            last_use[source.file] = index
+    done = journal.done or 0
+    written: set[Path] = set()
+    unrecorded_bytes = 0
+    total = sum(job.nbytes for job in jobs)
+    initial = sum(job.nbytes for job in jobs[:done])
     with tqdm(total=total, initial=initial, desc="Converting", unit="B", unit_scale=True, delay=1) as progress:
         for index, job in enumerate(jobs[done:], start=done):
             _run(job, shards)
             written.update(place.file for place in job.places)
-            unrecorded += job.nbytes
+            unrecorded_bytes += job.nbytes
             finished = {source.file for source in job.sources if last_use[source.file] == index}
-            if finished or unrecorded >= _BYTES_BETWEEN_RECORDS:
+            if finished or unrecorded_bytes >= _BYTES_BETWEEN_RECORDS:
                 journal.record(index + 1, written)
-                unrecorded = 0
+                unrecorded_bytes = 0
             for file in finished:
                 shards.drop(file)
             progress.update(job.nbytes)
 
 
 def _run(job: Transfer, shards: Shards) -> None:
-    for place, tensor in zip(job.places, job.make([shards.read(source) for source in job.sources]), strict=True):
+    tensors = job.make([shards.read(source) for source in job.sources])
+    for place, tensor in zip(job.places, tensors, strict=True):
         write_tensor(place, tensor)

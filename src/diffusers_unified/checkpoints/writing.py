@@ -44,7 +44,8 @@ def staged_folder(target: Path, marker: str) -> Iterator[Path]:
     """
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"{target} is a file. Give a folder.")
-    staging = (target if target.exists() else target.parent) / f".partial-{uuid.uuid4().hex[:8]}"
+    parent = target if target.exists() else target.parent
+    staging = parent / f".partial-{uuid.uuid4().hex[:8]}"
     new = staging / "new"
     new.mkdir(parents=True)
     try:
@@ -60,7 +61,8 @@ def publish(new: Path, target: Path, marker: str) -> None:
     """Move the entries of `new` into `target`. Those that they replace go to a folder beside `new`."""
     if target.exists():
         old = Path(tempfile.mkdtemp(dir=new.parent))
-        names = sorted((entry.name for entry in new.iterdir()), key=lambda name: name == marker)
+        names = [entry.name for entry in new.iterdir()]
+        names.sort(key=lambda name: name == marker)  # the marker comes last
         for name in reversed(names):
             if (target / name).exists():
                 (target / name).rename(old / name)
@@ -96,14 +98,17 @@ def lay_out_shards(
 
 
 def write_tensor(place: StoredTensor, tensor: Tensor) -> None:
+    values = tensor.detach().to("cpu", place.dtype)
+    raw = values.reshape(-1).contiguous().view(torch.uint8)
     with place.file.open("r+b") as stream:
         stream.seek(place.offset)
-        stream.write(tensor.detach().to("cpu", place.dtype).reshape(-1).contiguous().view(torch.uint8).numpy().data)
+        stream.write(raw.numpy().data)
 
 
 def check_disk_space(folder: Path, needed: int, purpose: str) -> None:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if (free := shutil.disk_usage(existing).free) < needed:
+    free = shutil.disk_usage(existing).free
+    if free < needed:
         raise OSError(
             f"{purpose} needs {needed / 1e9:.1f} GB, but only {free / 1e9:.1f} GB are free at {existing}. "
             "Free some space, or choose another disk."
@@ -115,7 +120,8 @@ def encode_header(tensors: Mapping[str, Tensor]) -> bytes:
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
-        start, end = end, end + tensor.nbytes
+        start = end
+        end = start + tensor.nbytes
         entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-(8 + len(header)) % _ALIGNMENT)

@@ -4,7 +4,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from diffusers.utils.torch_utils import unwrap_module
@@ -16,8 +16,12 @@ from torch import nn
 from ..parallel.adapters import join_adapter, local_updates, whole_modules
 from .dialects import LowRankUpdate
 
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
+    from transformers import PreTrainedModel
 
-def adapted_layers(model: nn.Module) -> dict[str, Any]:
+
+def adapted_layers(model: nn.Module) -> dict[str, LoraLayer]:
     return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
 
 
@@ -28,22 +32,38 @@ def base_model(model: nn.Module) -> nn.Module:
 
 
 def adaptable_layers(model: nn.Module) -> dict[str, nn.Module]:
-    plain = {name: module for name, module in whole_modules(model).items() if isinstance(module, nn.Linear | nn.Conv2d)}
-    return {name.removesuffix(".base_layer"): module for name, module in plain.items() if ".lora_" not in name}
+    """The layers that can take an adapter, under the names that they have without one."""
+    layers: dict[str, nn.Module] = {}
+    for name, module in whole_modules(model).items():
+        if isinstance(module, nn.Linear | nn.Conv2d) and ".lora_" not in name:
+            layers[name.removesuffix(".base_layer")] = module
+    return layers
 
 
 def peft_settings(updates: Mapping[str, LowRankUpdate]) -> dict[str, Any]:
-    (rank, alpha), _ = Counter((update.rank, update.alpha) for update in updates.values()).most_common(1)[0]
+    """The arguments of peft's LoraConfig: the most common rank and alpha, and a pattern for each exception."""
+    counts = Counter((update.rank, update.alpha) for update in updates.values())
+    rank, alpha = max(counts, key=lambda pair: counts[pair])
+    rank_pattern = {}
+    alpha_pattern = {}
+    for name, update in updates.items():
+        pattern = f"^{re.escape(name)}"
+        if update.rank != rank:
+            rank_pattern[pattern] = update.rank
+        if update.alpha != alpha:
+            alpha_pattern[pattern] = update.alpha
     return {
         "r": rank,
         "lora_alpha": alpha,
         "target_modules": list(updates),
-        "rank_pattern": {f"^{re.escape(name)}": own.rank for name, own in updates.items() if own.rank != rank},
-        "alpha_pattern": {f"^{re.escape(name)}": own.alpha for name, own in updates.items() if own.alpha != alpha},
+        "rank_pattern": rank_pattern,
+        "alpha_pattern": alpha_pattern,
     }
 
 
-def add_adapter(model: Any, name: str, updates: Mapping[str, LowRankUpdate], device: torch.device) -> None:
+def add_adapter(
+    model: "PreTrainedModel | ModelMixin", name: str, updates: Mapping[str, LowRankUpdate], device: torch.device
+) -> None:
     """`device` is where the adapter goes for a layer whose own weights are offloaded."""
     updates = local_updates(model, updates)
     config = LoraConfig(**peft_settings(updates), inference_mode=True)
@@ -51,11 +71,12 @@ def add_adapter(model: Any, name: str, updates: Mapping[str, LowRankUpdate], dev
         warnings.filterwarnings("ignore", "Already found a `peft_config`")
         inject_adapter_in_model(config, model, name, low_cpu_mem_usage=True)
     for module, update in updates.items():
-        layer: Any = model.get_submodule(module)
+        layer: LoraLayer = model.get_submodule(module)
         base = layer.get_base_layer().weight
+        dtype = base.dtype if base.is_floating_point() else model.dtype  # the base may be packed
+        layer_device = device if base.is_meta else base.device
         for matrices, weight in ((layer.lora_A, update.down), (layer.lora_B, update.up)):
-            dtype = base.dtype if base.is_floating_point() else model.dtype  # the base may be packed
-            weight = weight.to(device if base.is_meta else base.device, dtype, copy=True)
+            weight = weight.to(layer_device, dtype, copy=True)
             matrices[name].weight = nn.Parameter(weight, requires_grad=False)
     join_adapter(model, name)
 
@@ -67,7 +88,7 @@ def activate(model: nn.Module, scales: Mapping[str, float]) -> None:
             layer.set_scale(name, scale)
 
 
-def remove_adapter(model: Any, name: str) -> None:
+def remove_adapter(model: "PreTrainedModel | ModelMixin", name: str) -> None:
     """A layer that is left with no adapter gets its plain form back."""
     delete_adapter(model, name, prefix="lora_")
     del model.peft_config[name]

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -45,50 +45,69 @@ class LowRankUpdate:
 
 def read_fitting_adapter(source: Repository, weight_name: str | None, targets: Mapping[str, nn.Module]) -> AdapterFile:
     """An adapter that does not fit `targets` is refused, and one on the Hub before it is downloaded."""
-    adapter = read_adapter(source, weight_name, lambda outline: parse_adapter(outline, targets))
+    adapter = read_adapter(source, weight_name, lambda header_only: parse_adapter(header_only, targets))
     parse_adapter(adapter, targets)
     return adapter
 
 
 def parse_adapter(adapter: AdapterFile, targets: Mapping[str, nn.Module]) -> dict[str, LowRankUpdate]:
     """The update of each module. `targets` are the model's layers that can take one. No tensor is left unused."""
-    flattened = {prefix + name.replace(".", "_"): name for name in targets for prefix in _FLATTENED_PREFIXES}
-    parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    flattened = _flattened_names(targets)
+    by_module: dict[str, dict[str, Tensor]] = defaultdict(dict)
     faults: dict[str, list[str]] = defaultdict(list)
     for key, tensor in adapter.tensors.items():
-        if not (match := _KEY.fullmatch(key)):
+        match = _KEY.fullmatch(key)
+        if match is None:
             faults["tensor(s) that are not LoRA matrices, which cannot be applied"].append(key)
             continue
         module = _PREFIXES.sub("", match["module"])
-        module = module if module in targets else flattened.get(module) or _from_internevo(module)
-        side = "alpha" if not match["side"] else "down" if match["side"].endswith(("A", "down")) else "up"
+        if module not in targets:
+            module = flattened.get(module) or _from_internevo(module)
+        role = _role(match["side"])
         if module not in targets:
             faults["key(s) that match no layer"].append(key)
-        elif side in parts[module]:
+        elif role in by_module[module]:
             faults["key(s) that repeat another"].append(key)
         else:
-            parts[module][side] = tensor
+            by_module[module][role] = tensor
 
-    for module, own in parts.items():
-        if "down" not in own or "up" not in own:
+    for module, tensors in by_module.items():
+        if "down" not in tensors or "up" not in tensors:
             faults["layer(s) with only part of a pair"].append(module)
-        elif not _fits(own, targets[module]):
+        elif not _fits(tensors, targets[module]):
             faults["layer(s) of another shape"].append(module)
-        elif "alpha" in own and not is_number(float(own["alpha"])):
+        elif "alpha" in tensors and not is_number(float(tensors["alpha"])):
             faults["layer(s) whose alpha is not finite"].append(module)
-    if faults or not parts:
+    if faults or not by_module:
         summary = "; ".join(describe(kind, names) for kind, names in faults.items()) or "nothing in it"
         raise ValueError(
             f"The adapter {adapter.name} ({len(adapter.tensors)} tensors) does not fit this model: it has {summary}. "
             "Use a plain LoRA that was trained on this base model."
         )
+
     alpha_of = _configured_alpha(Settings(adapter.peft_config, f"The config of the adapter {adapter.name}"))
-    return {
-        module: LowRankUpdate(
-            own["down"], own["up"], float(own["alpha"]) if "alpha" in own else alpha_of(module, len(own["down"]))
-        )
-        for module, own in parts.items()
-    }
+    updates = {}
+    for module, tensors in by_module.items():
+        rank = len(tensors["down"])
+        alpha = float(tensors["alpha"]) if "alpha" in tensors else alpha_of(module, rank)
+        updates[module] = LowRankUpdate(tensors["down"], tensors["up"], alpha)
+    return updates
+
+
+def _flattened_names(targets: Mapping[str, nn.Module]) -> dict[str, str]:
+    """The module that each name with underscores for dots stands for."""
+    flattened = {}
+    for name in targets:
+        for prefix in _FLATTENED_PREFIXES:
+            flattened[prefix + name.replace(".", "_")] = name
+    return flattened
+
+
+def _role(side: str | None) -> str:
+    """What a key holds, from the `side` group of `_KEY`."""
+    if side is None:
+        return "alpha"
+    return "down" if side.endswith(("A", "down")) else "up"
 
 
 def _from_internevo(module: str) -> str:
@@ -97,28 +116,40 @@ def _from_internevo(module: str) -> str:
     return module
 
 
-def _fits(own: Mapping[str, Tensor], layer: Any) -> bool:
-    outputs, *inputs = (layer.out_features, layer.in_features) if isinstance(layer, nn.Linear) else layer.weight.shape
-    down, up = own["down"], own["up"]
-    return (
-        list(down.shape[1:]) == inputs
-        and len(down) > 0
-        and up.shape == (outputs, len(down), *[1] * (len(inputs) - 1))
-        and down.is_floating_point()
-        and up.is_floating_point()
-        and ("alpha" not in own or own["alpha"].numel() == 1)
-    )
+def _fits(tensors: Mapping[str, Tensor], layer: nn.Module) -> bool:
+    if isinstance(layer, nn.Linear):  # its weight may be packed, and then has another shape
+        outputs = layer.out_features
+        inputs = [layer.in_features]
+    else:
+        outputs, *inputs = cast(nn.Conv2d, layer).weight.shape
+    down = tensors["down"]
+    up = tensors["up"]
+    if list(down.shape[1:]) != inputs or len(down) == 0:
+        return False
+    pointwise_kernel = (1,) * (len(inputs) - 1)
+    if up.shape != (outputs, len(down), *pointwise_kernel):
+        return False
+    if not down.is_floating_point() or not up.is_floating_point():
+        return False
+    return "alpha" not in tensors or tensors["alpha"].numel() == 1
 
 
 def _configured_alpha(config: Settings) -> Callable[[str, int], float]:
-    """A function of a module's name and rank."""
-    usual, is_stabilised = config.get("lora_alpha", float, None), config.get("use_rslora", bool, False)
+    """A function that gives a module's alpha from its name and rank."""
+    default_alpha = config.get("lora_alpha", float, None)
+    uses_rslora = config.get("use_rslora", bool, False)
     by_pattern = Settings(config.get("alpha_pattern", dict, {}), f"{config.origin} (alpha_pattern)")
-    patterns = [(_compile(text, by_pattern.origin), by_pattern.get(text, float, usual)) for text in by_pattern.values]
+    patterns = []
+    for text in by_pattern.values:
+        pattern = _compile(text, by_pattern.origin)
+        patterns.append((pattern, by_pattern.get(text, float, default_alpha)))
 
     def alpha_of(module: str, rank: int) -> float:
-        alpha = next((alpha for pattern, alpha in patterns if pattern.fullmatch(module)), usual)
-        return (float(rank) if alpha is None else alpha) * (math.sqrt(rank) if is_stabilised else 1)
+        matching = (alpha for pattern, alpha in patterns if pattern.fullmatch(module))
+        alpha = next(matching, default_alpha)
+        if alpha is None:
+            alpha = float(rank)
+        return alpha * math.sqrt(rank) if uses_rslora else alpha
 
     return alpha_of
 

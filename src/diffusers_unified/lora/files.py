@@ -2,6 +2,7 @@
 
 import glob
 import json
+import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -16,10 +17,14 @@ from ..checkpoints.header import CheckpointError, StoredTensor, read_header, rea
 from ..checkpoints.hub import Repository
 from ..checkpoints.settings import read_json, shown
 
+logger = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 VERSION_KEY = "diffusers_unified_format_version"
 _CONFIG_NAME = "adapter_config.json"
-_USUAL_NAMES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")  # peft's and diffusers'
+_PEFT_NAME = "adapter_model.safetensors"
+_DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
+_USUAL_NAMES = (_PEFT_NAME, _DIFFUSERS_NAME)
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,8 @@ def read_adapter(
         source, weight_name = _split_hub_path(source, weight_name)
         file, siblings = _download(source, weight_name, check)
     try:
-        _check_version(file, metadata := read_metadata(file))
+        metadata = read_metadata(file)
+        _check_version(file, metadata)
         tensors = {name: stored.read() for name, stored in read_header(file).items()}
     except CheckpointError as error:
         raise CheckpointError(f"{file} {error}. Download the adapter again.") from None
@@ -57,7 +63,10 @@ def _find_local_file(source: Repository, weight_name: str | None) -> Path:
     path = Path(os.path.expanduser(source.name)).absolute()
     if path.is_dir():
         path /= source.subfolder or ""
-        path /= weight_name or _choose_file(source, sorted(file.name for file in path.glob("[!.]*.safetensors")))
+        if not weight_name:
+            names = sorted(file.name for file in path.glob("[!.]*.safetensors"))
+            weight_name = _choose_file(source, names)
+        path /= weight_name
     refuse_other_format([path])
     return path
 
@@ -92,23 +101,28 @@ def _download(
     config_name = Path(weight_name or _CONFIG_NAME).with_name(_CONFIG_NAME).as_posix()
     root = source.download([glob.escape(config_name)]) / (source.subfolder or "")
     name = weight_name or _choose_file(source, source.safetensors_files(root))
-    file, siblings = root / name, source.safetensors_files((root / name).parent)
+    file = root / name
+    siblings = source.safetensors_files(file.parent)
     if file.name not in siblings:
         raise FileNotFoundError(f"{source.name} has no {shown(name)}. Choose one of {shown(siblings)}.")
-    if check and not file.exists() and (outline := _read_outline(source, root, file)):
-        check(outline)
+    if check and not file.exists():
+        header_only = _read_header_only(source, root, file)
+        if header_only is not None:
+            check(header_only)
     source.download([glob.escape(name)], root)
     return file, siblings
 
 
-def _read_outline(source: Repository, root: Path, file: Path) -> AdapterFile | None:
+def _read_header_only(source: Repository, root: Path, file: Path) -> AdapterFile | None:
     try:
         header = source.header_reader(root)(file)
     except CheckpointError as error:
         raise CheckpointError(f"{file.name} in {source.name} {error}.") from None
-    except OSError:
-        return None  # a mirror that serves no ranges; the download will say if anything else is wrong
-    return AdapterFile({key: _placeholder(stored) for key, stored in header.items()}, {}, _adapter_name(source, file))
+    except OSError:  # a mirror may serve no ranges; the download will say if anything else is wrong
+        logger.info("The header of %s cannot be read alone, so it is checked after the download.", file.name)
+        return None
+    placeholders = {key: _placeholder(stored) for key, stored in header.items()}
+    return AdapterFile(placeholders, {}, _adapter_name(source, file))
 
 
 def _placeholder(stored: StoredTensor) -> Tensor:
@@ -119,7 +133,8 @@ def _placeholder(stored: StoredTensor) -> Tensor:
 def _check_version(file: Path, metadata: Mapping[str, str]) -> None:
     """Only the adapters that we save have one."""
     version = metadata.get(VERSION_KEY, "1")
-    if version not in map(str, range(1, FORMAT_VERSION + 1)):
+    readable = [str(number) for number in range(1, FORMAT_VERSION + 1)]
+    if version not in readable:
         raise ValueError(
             f"{file} was saved in format {shown(version)}, but this diffusers-unified reads up to {FORMAT_VERSION}. "
             "Upgrade diffusers-unified."
@@ -128,7 +143,7 @@ def _check_version(file: Path, metadata: Mapping[str, str]) -> None:
 
 def _peft_config(file: Path, metadata: Mapping[str, str], siblings: list[str]) -> dict[str, Any]:
     beside = file.with_name(_CONFIG_NAME)
-    if beside.exists() and (file.name == _USUAL_NAMES[0] or len(siblings) == 1):
+    if beside.exists() and (file.name == _PEFT_NAME or len(siblings) == 1):
         return read_json(beside)
     try:
         embedded = json.loads(metadata.get("lora_adapter_metadata", "{}"))  # diffusers' way

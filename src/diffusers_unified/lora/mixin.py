@@ -5,8 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
-from itertools import count
+from functools import partial, wraps
 from numbers import Real
 from pathlib import Path
 from types import MethodType
@@ -24,14 +23,17 @@ from .files import AdapterFile, read_adapter
 from .fusing import Fusion
 
 Adapter = str | os.PathLike[str] | Mapping[str, Tensor]
+AdapterWeight = float | Mapping[str, float] | None  # a mapping is diffusers' `{"transformer": weight}`
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class _OnClassOrInstance:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    """A method that gets the class in place of `self` when it is called on the class."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
 
-    def __get__(self, instance: Any, owner: type) -> Any:
+    def __get__(self, instance: object, owner: type) -> Callable[..., None]:
         return MethodType(self.function, owner if instance is None else instance)
 
 
@@ -39,7 +41,7 @@ def _between_calls(method: _Method) -> _Method:
     """No call may be running, and no streamed weight that one has left behind may pass for a resident one."""
 
     @wraps(method)
-    def locked(self: Any, *arguments: Any, **options: Any) -> Any:
+    def locked(self: "LoraMixin", *arguments: Any, **options: Any) -> Any:
         with exclusive(self):
             return method(self, *arguments, **options)
 
@@ -49,11 +51,11 @@ def _between_calls(method: _Method) -> _Method:
 class LoraMixin:
     transformer: Any
     config: Any
-    register_to_config: Any
-    _execution_device: Any
+    register_to_config: Callable[..., None]
+    _execution_device: torch.device
     _fusion: Fusion | None = None
     _adapter_defaults: Mapping[str, Mapping[str, Any]] = {}  # the defaults that an adapter brings, by its name
-    _own_defaults: Mapping[str, Any] = {}  # those that they have displaced
+    _displaced_defaults: Mapping[str, Any] = {}  # the pipeline's values for those keys, to restore later
 
     @property
     def _adapted(self) -> nn.Module:
@@ -65,8 +67,19 @@ class LoraMixin:
 
     @classmethod
     def lora_state_dict(cls, pretrained_model_name_or_path_or_dict: Adapter, **options: Any) -> dict[str, Tensor]:
-        """The adapter's tensors under their stored names."""
-        return dict(_read(pretrained_model_name_or_path_or_dict, options).tensors)
+        """Read an adapter without loading it.
+
+        Args:
+            pretrained_model_name_or_path_or_dict: A file, a folder, a Hub id or a dict of tensors.
+            **options: As for `load_lora_weights`.
+
+        Returns:
+            The adapter's tensors under their stored names.
+
+        Example:
+            >>> tensors = pipe.lora_state_dict("my-style")
+        """
+        return dict(_read_adapter_argument(pretrained_model_name_or_path_or_dict, options).tensors)
 
     @_between_calls
     def load_lora_weights(
@@ -76,61 +89,96 @@ class LoraMixin:
         hotswap: bool = False,
         **options: Any,
     ) -> None:
-        """Load an adapter from a file, folder, Hub id or dict. It joins the active ones at full strength.
+        """Load an adapter. It joins the active ones at full strength.
 
-        With `hotswap`, it replaces the one of that name. `options` are `weight_name` and the Hub's.
+        Args:
+            pretrained_model_name_or_path_or_dict: A safetensors file, a folder, a Hub id,
+                "owner/repository/name.safetensors", or a dict of tensors.
+            adapter_name: The name by which the other methods know it. By default, it is made from the file's name.
+            hotswap: Replace the loaded adapter that is named `adapter_name`.
+            **options: `weight_name`, to choose among several files, and the Hub's arguments (`revision`, `token`,
+                `cache_dir`, `local_files_only`, `force_download`, `subfolder`).
+
+        Example:
+            >>> pipe.load_lora_weights("my-style", adapter_name="style")
         """
         if hotswap:
-            self._unfused(adapter_name or "")
+            self._require_unfused(adapter_name or "")
         elif adapter_name is not None:
             self._new_adapter_name(adapter_name, "")
         layers = adapters.adaptable_layers(self._adapted)
-        adapter = _read(pretrained_model_name_or_path_or_dict, options, lambda outline: parse_adapter(outline, layers))
+        check_fit = partial(parse_adapter, targets=layers)
+        adapter = _read_adapter_argument(pretrained_model_name_or_path_or_dict, options, check_fit)
         updates = parse_adapter(adapter, layers)
         if hotswap:
             self.delete_adapters(adapter_name or "")
         name = self._new_adapter_name(adapter_name, adapter.name)
         active = self.get_active_adapters()
         adapters.add_adapter(self._adapted, name, updates, self._execution_device)
-        if defaults := self._adapter_defaults_for(adapter.name):
+        defaults = self._adapter_defaults_for(adapter.name)
+        if defaults:
             self._adapter_defaults = {**self._adapter_defaults, name: defaults}
             listed = " and ".join(f"{key}={value}" for key, value in defaults.items())
             warnings.warn(f"{adapter.name} is a few-step adapter: while it is on, {listed} by default.", stacklevel=1)
-        self._use([*active, name])
+        self._set_active([*active, name])
 
     @_between_calls
-    def set_adapters(self, adapter_names: str | Sequence[str], adapter_weights: Any = None) -> None:
-        """Use just these adapters, each at its strength (1 by default)."""
-        names = self._unfused(adapter_names)
+    def set_adapters(
+        self, adapter_names: str | Sequence[str], adapter_weights: AdapterWeight | Sequence[AdapterWeight] = None
+    ) -> None:
+        """Use just these adapters.
+
+        Args:
+            adapter_names: Loaded adapters that are not fused.
+            adapter_weights: One strength for all of them, or one for each. By default, 1.
+
+        Example:
+            >>> pipe.set_adapters(["style", "subject"], [1.0, 0.7])
+        """
+        names = self._require_unfused(adapter_names)
         given = list(adapter_weights) if isinstance(adapter_weights, Sequence) else [adapter_weights] * len(names)
-        given = [w["transformer"] if isinstance(w, Mapping) and list(w) == ["transformer"] else w for w in given]
-        weights = [1.0 if weight is None else weight for weight in given]
-        if len(weights) != len(names) or not all(isinstance(w, Real) and math.isfinite(w) for w in weights):
+        weights = [_transformer_weight(weight) for weight in given]
+        if len(weights) != len(names) or not all(map(_is_finite_number, weights)):
             raise ValueError(f"`adapter_weights` is {adapter_weights!r}. Give one number, or one for each of {names}.")
-        adapters.activate(self._adapted, dict(zip(names, weights, strict=True)))
-        self._use(names)
+        adapters.activate(self._adapted, dict(zip(names, cast(list[float], weights), strict=True)))
+        self._set_active(names)
 
     def get_list_adapters(self) -> dict[str, list[str]]:
-        names = list(getattr(self._adapted, "peft_config", ()))
+        """The names of the loaded adapters, as `{"transformer": names}`. Empty if there are none."""
+        names = self._adapter_names()
         return {"transformer": names} if names else {}
 
     def get_active_adapters(self) -> list[str]:
-        """Apart from those that are fused."""
-        layers = adapters.adapted_layers(self._adapted).values()
-        return list(dict.fromkeys(name for layer in layers for name in layer.active_adapters))
+        """The names of the active adapters, apart from those that are fused."""
+        names = []
+        for layer in adapters.adapted_layers(self._adapted).values():
+            names += layer.active_adapters
+        return list(dict.fromkeys(names))
 
     def disable_lora(self) -> None:
-        self._switch(False)
+        """Run without the adapters until `enable_lora`. They stay loaded, and those that are fused still apply."""
+        self._set_enabled(False)
 
     def enable_lora(self) -> None:
-        self._switch(True)
+        """Apply the active adapters again, after `disable_lora`."""
+        self._set_enabled(True)
 
     def set_lora_device(self, adapter_names: str | Sequence[str], device: torch.device | str | int) -> None:
-        """Park adapters that are not in use. Move them back before they are."""
-        names = self._loaded(adapter_names)
+        """Move adapters that are not in use to another device. Move them back before they are used.
+
+        Args:
+            adapter_names: Loaded adapters.
+            device: Where their matrices go.
+
+        Example:
+            >>> pipe.set_lora_device(["style"], "cpu")
+        """
+        names = self._require_loaded(adapter_names)
         for layer in adapters.adapted_layers(self._adapted).values():
-            for factor in (side[name] for side in (layer.lora_A, layer.lora_B) for name in names if name in side):
-                factor.to(device)
+            for matrices in (layer.lora_A, layer.lora_B):
+                for name in names:
+                    if name in matrices:
+                        matrices[name].to(device)
 
     @_between_calls
     def fuse_lora(
@@ -140,51 +188,85 @@ class LoraMixin:
         safe_fusing: bool = False,
         adapter_names: str | Sequence[str] | None = None,
     ) -> None:
-        """Make the active adapters part of the base, at their strengths. They are always checked for NaN."""
+        """Make adapters part of the base model, at their strengths.
+
+        Beside a streamed or quantised weight, the update stays a small branch, so nothing gets faster there.
+
+        Args:
+            components: Only the transformer takes adapters.
+            lora_scale: A factor on every adapter's strength.
+            safe_fusing: Accepted as in diffusers. The adapters are always checked for NaN and infinity.
+            adapter_names: By default, the active adapters.
+
+        Example:
+            >>> pipe.fuse_lora(lora_scale=0.8)
+        """
         _check_components(components)
         refuse_if_sharded(self.transformer, "fuse an adapter")
         active = self.get_active_adapters()
-        names = active if adapter_names is None else list(dict.fromkeys(self._unfused(adapter_names)))
-        if not isinstance(lora_scale, Real) or not math.isfinite(lora_scale):
+        names = active
+        if adapter_names is not None:
+            names = list(dict.fromkeys(self._require_unfused(adapter_names)))
+        if not _is_finite_number(lora_scale):
             raise ValueError(f"`lora_scale` is {lora_scale!r}. Give a number.")
         if not names:
             raise ValueError("No adapter is active, so there is nothing to fuse. Load one first.")
         self._fusion = self._fusion or Fusion()
         self._fusion.fuse(self._adapted, names, lora_scale)
-        self._use([name for name in active if name not in names])
+        self._set_active([name for name in active if name not in names])
 
     @_between_calls
     def unfuse_lora(self, components: Sequence[str] = ("transformer",)) -> None:
-        """The base gets its exact weights back, and the adapters become active."""
+        """Undo `fuse_lora`. The base model gets its exact weights back, and the adapters become active.
+
+        Args:
+            components: Only the transformer takes adapters.
+
+        Example:
+            >>> pipe.unfuse_lora()
+        """
         _check_components(components)
-        if fusion := self._fusion:
+        fusion = self._fusion
+        if fusion is not None:
             fusion.undo()
             self._fusion = None
-            self._use([*self.get_active_adapters(), *fusion.adapters])
+            self._set_active([*self.get_active_adapters(), *fusion.adapters])
 
     @property
     def fused_loras(self) -> set[str]:
+        """The names of the adapters that `unfuse_lora` would take out again."""
         return set(self._fusion.adapters if self._fusion else ())
 
     @property
     def num_fused_loras(self) -> int:
+        """How many adapters are in `fused_loras`."""
         return len(self.fused_loras)
 
     @_between_calls
     def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
-        names = self._unfused(adapter_names)
+        """Remove adapters from the model.
+
+        Args:
+            adapter_names: Loaded adapters that are not fused.
+
+        Example:
+            >>> pipe.delete_adapters("style")
+        """
+        names = self._require_unfused(adapter_names)
         active = [name for name in self.get_active_adapters() if name not in names]
         for name in dict.fromkeys(names):
             adapters.remove_adapter(self._adapted, name)
-        self._adapter_defaults = {name: own for name, own in self._adapter_defaults.items() if name not in names}
-        self._use(active)
+        self._adapter_defaults = {
+            name: defaults for name, defaults in self._adapter_defaults.items() if name not in names
+        }
+        self._set_active(active)
 
     def unload_lora_weights(self) -> None:
-        """As in diffusers, what is fused stays, for good."""
+        """Remove every adapter. As in diffusers, what is fused stays, and can no longer be unfused."""
         for name in self.fused_loras & self._adapter_defaults.keys():
-            self._own_defaults = {**self._own_defaults, **self._adapter_defaults[name]}
+            self._displaced_defaults = {**self._displaced_defaults, **self._adapter_defaults[name]}
         self._fusion = None
-        self.delete_adapters(self.get_list_adapters().get("transformer", []))
+        self.delete_adapters(self._adapter_names())
         if getattr(self._adapted, "_hf_peft_config_loaded", False):  # set by transformers' `add_adapter`
             self._adapted._hf_peft_config_loaded = False  # type: ignore[assignment]
 
@@ -200,7 +282,21 @@ class LoraMixin:
         transformer_lora_adapter_metadata: Mapping[str, Any] | None = None,
         adapter_name: str | None = None,
     ) -> None:
-        """Save a loaded adapter as a peft folder. Given `transformer_lora_layers`, save those as diffusers does."""
+        """Save a loaded adapter as a peft folder, or the given tensors as diffusers does.
+
+        Args:
+            save_directory: The folder to save into.
+            transformer_lora_layers: Tensors to save in place of a loaded adapter. With them, this method may also be
+                called on the class.
+            is_main_process: If False, nothing is written.
+            weight_name: The file's name, ending in .safetensors. By default, peft's, or diffusers' for given tensors.
+            safe_serialization: Must be True, as adapters are only saved as safetensors.
+            transformer_lora_adapter_metadata: The arguments of peft's `LoraConfig`, for `transformer_lora_layers`.
+            adapter_name: Which adapter to save, if several are loaded.
+
+        Example:
+            >>> pipe.save_lora_weights("my-adapter")
+        """
         folder = Path(os.path.expanduser(save_directory))
         if not safe_serialization:
             raise ValueError("Adapters are only saved as safetensors. Remove safe_serialization=False.")
@@ -213,70 +309,100 @@ class LoraMixin:
             file = folder / (weight_name or "pytorch_lora_weights.safetensors")
             writing.write_tensors(file, tensors, transformer_lora_adapter_metadata)
             return
-        names = self._loaded(adapter_name or self.get_list_adapters().get("transformer", []))
+        names = self._require_loaded(adapter_name or self._adapter_names())
         if len(names) != 1:
             raise ValueError(f"The pipeline has the adapters {names}. Load one, or choose with `adapter_name`.")
         refuse_if_sharded(self.transformer, "save an adapter")
-        writing.write_adapter(
-            folder, writing.read_updates(self._adapted, names[0]), weight_name, self.config.base_model
-        )
+        updates = writing.read_updates(self._adapted, names[0])
+        writing.write_adapter(folder, updates, weight_name, self.config.base_model)
 
-    def _use(self, names: Sequence[str]) -> None:
+    def _adapter_names(self) -> list[str]:
+        return list(getattr(self._adapted, "peft_config", ()))
+
+    def _set_active(self, names: Sequence[str]) -> None:
         for layer in adapters.adapted_layers(self._adapted).values():
             layer.set_adapter(list(names), inference_mode=True)
         self._apply_defaults()
 
     @_between_calls
-    def _switch(self, enabled: bool) -> None:
+    def _set_enabled(self, enabled: bool) -> None:
         for layer in adapters.adapted_layers(self._adapted).values():
             layer.enable_adapters(enabled)
-        self._use(self.get_active_adapters())
+        self._set_active(self.get_active_adapters())
 
     def _apply_defaults(self) -> None:
-        layers = adapters.adapted_layers(self._adapted).values()
-        on = {name for layer in layers if not layer.disable_adapters for name in layer.active_adapters}
-        brought = [own for name, own in self._adapter_defaults.items() if name in on | self.fused_loras]
-        changes = {key: value for own in brought for key, value in own.items()}
-        if changes or self._own_defaults:
-            own = {**{key: self.config[key] for key in changes}, **self._own_defaults}
-            self.register_to_config(**{**own, **changes})
-            self._own_defaults = own if changes else {}
+        """Give the pipeline the defaults of the adapters in effect, and restore those of the others."""
+        in_effect = self.fused_loras
+        for layer in adapters.adapted_layers(self._adapted).values():
+            if not layer.disable_adapters:
+                in_effect.update(layer.active_adapters)
+        changes: dict[str, object] = {}
+        for name, defaults in self._adapter_defaults.items():
+            if name in in_effect:
+                changes.update(defaults)
+        if not changes and not self._displaced_defaults:
+            return
+        displaced = {key: self.config[key] for key in changes}
+        displaced.update(self._displaced_defaults)
+        self.register_to_config(**(displaced | changes))
+        self._displaced_defaults = displaced if changes else {}
 
-    def _loaded(self, adapter_names: str | Sequence[str]) -> list[str]:
+    def _require_loaded(self, adapter_names: str | Sequence[str]) -> list[str]:
         names = [adapter_names] if isinstance(adapter_names, str) else list(adapter_names)
-        loaded = self.get_list_adapters().get("transformer", [])
-        if unknown := [name for name in names if name not in loaded]:
-            raise ValueError(f"No adapter is named {unknown[0]!r}. Those loaded are {loaded}.")
+        loaded = self._adapter_names()
+        for name in names:
+            if name not in loaded:
+                raise ValueError(f"No adapter is named {name!r}. Those loaded are {loaded}.")
         return names
 
-    def _unfused(self, adapter_names: str | Sequence[str]) -> list[str]:
-        names = self._loaded(adapter_names)
-        if fused := [name for name in names if name in self.fused_loras]:
-            raise ValueError(f"The adapter {fused[0]!r} is fused. Call unfuse_lora() first.")
+    def _require_unfused(self, adapter_names: str | Sequence[str]) -> list[str]:
+        names = self._require_loaded(adapter_names)
+        for name in names:
+            if name in self.fused_loras:
+                raise ValueError(f"The adapter {name!r} is fused. Call unfuse_lora() first.")
         return names
 
     def _new_adapter_name(self, wanted: str | None, file_name: str) -> str:
         """The name becomes the key of a module, so it may hold no dot and may not be a module's attribute."""
-        loaded = self.get_list_adapters().get("transformer", [])
+        loaded = self._adapter_names()
 
         def usable(name: str) -> bool:
             return bool(name) and "." not in name and name not in loaded and not hasattr(nn.ModuleDict(), name)
 
         if wanted is None:
             stem = re.sub(r"[^\w-]", "_", file_name)
-            return next(filter(usable, (f"{stem}_{number}" if number else stem for number in count())))
+            name = stem
+            number = 0
+            while not usable(name):
+                number += 1
+                name = f"{stem}_{number}"
+            return name
         if not usable(wanted):
             raise ValueError(f"The adapter name {wanted!r} is taken, reserved by torch, or has a dot. Choose another.")
         return wanted
 
 
-def _read(given: Adapter, options: dict[str, Any], check: Callable[[AdapterFile], object] | None = None) -> AdapterFile:
+def _read_adapter_argument(
+    given: Adapter, options: dict[str, Any], check: Callable[[AdapterFile], object] | None = None
+) -> AdapterFile:
     source = Repository.take_from("" if isinstance(given, Mapping) else given, options)
-    if unknown := options.keys() - {"weight_name", "low_cpu_mem_usage", "use_safetensors"}:
+    unknown = options.keys() - {"weight_name", "low_cpu_mem_usage", "use_safetensors"}
+    if unknown:
         raise TypeError(f"load_lora_weights() does not support the argument {unknown.pop()!r}.")
     if isinstance(given, Mapping):
         return AdapterFile(given, {}, "default")
     return read_adapter(source, options.get("weight_name"), check)
+
+
+def _transformer_weight(weight: AdapterWeight) -> AdapterWeight:
+    """Whatever is not understood is returned as it is, for the caller to refuse."""
+    if isinstance(weight, Mapping) and list(weight) == ["transformer"]:
+        weight = weight["transformer"]
+    return 1.0 if weight is None else weight
+
+
+def _is_finite_number(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
 
 
 def _check_components(components: Sequence[str]) -> None:

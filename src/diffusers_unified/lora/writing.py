@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import LoraConfig
@@ -21,14 +20,17 @@ PEFT_WEIGHTS = "adapter_model.safetensors"
 
 
 def read_updates(model: nn.Module, adapter: str) -> dict[str, LowRankUpdate]:
-    """At the adapter's own strength, whatever `set_adapters` has made of that."""
+    """At the strength that the adapter was loaded with, whatever `set_adapters` has made of that."""
     updates = {}
     for name, layer in adapted_layers(model).items():
-        if adapter in layer.lora_A:
-            if layer.use_dora.get(adapter) or layer.lora_bias.get(adapter):
-                raise ValueError(f"{adapter!r} is more than a plain LoRA. Save it with peft's save_pretrained.")
-            alpha = layer.lora_alpha[adapter] * (math.sqrt(layer.r[adapter]) if layer.use_rslora.get(adapter) else 1)
-            updates[name] = LowRankUpdate(layer.lora_A[adapter].weight, layer.lora_B[adapter].weight, alpha)
+        if adapter not in layer.lora_A:
+            continue
+        if layer.use_dora.get(adapter) or layer.lora_bias.get(adapter):
+            raise ValueError(f"{adapter!r} is more than a plain LoRA. Save it with peft's save_pretrained.")
+        alpha = layer.lora_alpha[adapter]
+        if layer.use_rslora.get(adapter):
+            alpha *= math.sqrt(layer.r[adapter])
+        updates[name] = LowRankUpdate(layer.lora_A[adapter].weight, layer.lora_B[adapter].weight, alpha)
     return updates
 
 
@@ -52,7 +54,7 @@ def write_adapter(
     return file
 
 
-def write_tensors(file: Path, tensors: Mapping[str, Tensor], settings: Mapping[str, Any] | None) -> None:
+def write_tensors(file: Path, tensors: Mapping[str, Tensor], settings: Mapping[str, object] | None) -> None:
     """`settings` are those of peft's LoraConfig. They go where diffusers keeps them."""
     if file.suffix != ".safetensors":
         raise ValueError(f"Adapters are only saved as safetensors, so {file.name} must end in .safetensors.")
@@ -64,8 +66,9 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], settings: Mapping[s
 
 
 def save_atomically(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     try:
         with staged_file(file) as staging:
-            save_file({name: own.detach().cpu().contiguous() for name, own in tensors.items()}, staging, metadata)
+            save_file(on_host, staging, metadata)
     except SafetensorError as error:
         raise OSError(f"{file} cannot be written ({error}). Check the disk space; what was there is kept.") from None

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..memory.stacked_experts import matrices
 from ..memory.units import join
 from .config import QuantizationConfig
 from .selection import choose_layers
+from .unstacking import StackedExperts
 
 IMAGE_PROMPTS = (
     "A close portrait of an old fisherman in a yellow raincoat, soft window light",
@@ -31,7 +33,7 @@ TEXT_PROMPTS = (
 )
 
 
-class _Sums:
+class _InputStatistics:
     def __init__(self) -> None:
         self.squares: dict[str, Tensor] = {}
         self.rows: dict[str, int] = {}
@@ -42,7 +44,7 @@ class _Sums:
         self.rows[name] = self.rows.get(name, 0) + len(rows)
         return inputs
 
-    def before(self, name: str, _: nn.Module, arguments: Sequence[Tensor]) -> None:
+    def pre_hook(self, name: str, _: nn.Module, arguments: Sequence[Tensor]) -> None:
         self.add(name, arguments[0])
 
 
@@ -51,24 +53,28 @@ def record_activation_scales(
     model: nn.Module, config: QuantizationConfig, prefix: str = ""
 ) -> Iterator[dict[str, Tensor]]:
     """On exit, the dict has the root mean square of each input of the layers that ran inside the block."""
-    sums, activation_scales = _Sums(), dict[str, Tensor]()
+    statistics = _InputStatistics()
+    activation_scales: dict[str, Tensor] = {}
     with ExitStack() as hooks:
         for name in choose_layers(model, config):
-            layer, own = model.get_submodule(name), join(prefix, name)
+            layer = model.get_submodule(name)
+            key = join(prefix, name)
             if not isinstance(layer, nn.Linear):
-                hooks.enter_context(_watching_the_gate(layer, partial(sums.add, f"{own}.down_proj")))
-                own = f"{own}.{matrices(layer)[0]}"
-            hooks.enter_context(layer.register_forward_pre_hook(partial(sums.before, own)))
+                stacked = cast(StackedExperts, layer)
+                hooks.enter_context(_record_gate_output(stacked, partial(statistics.add, f"{key}.down_proj")))
+                key = f"{key}.{matrices(stacked)[0]}"
+            hooks.enter_context(layer.register_forward_pre_hook(partial(statistics.pre_hook, key)))
         yield activation_scales
-    for name, squares in sums.squares.items():
-        activation_scales[name] = (squares / max(1, sums.rows[name])).sqrt().cpu()
+    for name, squares in statistics.squares.items():
+        mean_square = squares / max(1, statistics.rows[name])
+        activation_scales[name] = mean_square.sqrt().cpu()
         if not activation_scales[name].isfinite().all():
             raise FloatingPointError(f"The inputs of {name} overflowed in calibration. Use bfloat16 or float32.")
 
 
 @contextmanager
-def _watching_the_gate(stacked: Any, record: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """The input of stacked experts' second matrix passes through no module."""
+def _record_gate_output(stacked: StackedExperts, record: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """The input of stacked experts' second matrix passes through no module, so a hook cannot see it."""
     gate = stacked._apply_gate
     stacked._apply_gate = lambda inner: record(gate(inner))
     try:
@@ -78,8 +84,11 @@ def _watching_the_gate(stacked: Any, record: Callable[[Tensor], Tensor]) -> Iter
 
 
 @torch.no_grad()
-def calibrate_language_model(model: Any, tokenizer: Any, config: QuantizationConfig) -> dict[str, Tensor]:
+def calibrate_language_model(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, config: QuantizationConfig
+) -> dict[str, Tensor]:
     with record_activation_scales(model, config) as activation_scales:
         for prompt in config.calibration_prompts or TEXT_PROMPTS:
-            model.base_model(tokenizer(prompt, return_tensors="pt").input_ids.to(model.device), use_cache=False)
+            input_ids = tokenizer(prompt, return_tensors="pt").input_ids
+            model.base_model(input_ids.to(model.device), use_cache=False)
     return activation_scales

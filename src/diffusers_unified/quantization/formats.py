@@ -17,8 +17,8 @@ from . import kernels
 from .rounding import round_groups
 
 Parts = Mapping[str, Tensor]  # a layer's stored tensors, by the name of their parameter
-TILE = 32  # outputs
-_BLOCK_VALUES = 2**20  # unpacked at a time on a CPU, where a large fresh tensor costs more than its product
+TILE = 32  # the outputs that are stored together
+_BLOCK_VALUES = 2**20  # unpacked at a time on a CPU, where a large fresh tensor costs more than its matmul
 _LOW_NIBBLES = 0x0F0F0F0F0F0F0F0F
 
 
@@ -28,7 +28,7 @@ def empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 @dataclass(frozen=True)
 class Format(ABC):
-    """Of one (outputs, inputs) matrix."""
+    """The storage of one (outputs, inputs) matrix, and the matmuls with it."""
 
     outputs: int
     inputs: int
@@ -56,20 +56,24 @@ class Format(ABC):
         return self.multiply_unpacked(inputs, parts)
 
     def multiply_unpacked(self, inputs: Tensor, parts: Parts) -> Tensor:
-        wide = inputs.to(matmul_dtype(inputs))
-        blocks = [linear(wide, self.unpack(parts, rows, wide.dtype)) for rows in self._blocks(inputs)]
-        return (blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)).to(inputs.dtype)
+        upcast = inputs.to(matmul_dtype(inputs))
+        blocks = [linear(upcast, self.unpack(parts, rows, upcast.dtype)) for rows in self._row_blocks(inputs)]
+        outputs = blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
+        return outputs.to(inputs.dtype)
 
     def multiply_back(self, gradient: Tensor, parts: Parts) -> Tensor:
         """The gradient of the inputs of `multiply`."""
-        wide = gradient.to(matmul_dtype(gradient))
-        total = wide.new_zeros(len(wide), self.inputs)
-        for rows in self._blocks(gradient):
-            total.addmm_(wide[:, rows], self.unpack(parts, rows, wide.dtype))
+        upcast = gradient.to(matmul_dtype(gradient))
+        total = upcast.new_zeros(len(upcast), self.inputs)
+        for rows in self._row_blocks(gradient):
+            total.addmm_(upcast[:, rows], self.unpack(parts, rows, upcast.dtype))
         return total.to(gradient.dtype)
 
-    def _blocks(self, beside: Tensor) -> Iterator[slice]:
-        step = TILE * max(1, _BLOCK_VALUES // (TILE * self.inputs)) if beside.is_cpu else self.outputs
+    def _row_blocks(self, operand: Tensor) -> Iterator[slice]:
+        """The rows to unpack at a time, for a matmul on the operand's device."""
+        step = self.outputs
+        if operand.is_cpu:
+            step = TILE * max(1, _BLOCK_VALUES // (TILE * self.inputs))
         return (slice(start, min(start + step, self.outputs)) for start in range(0, self.outputs, step))
 
 
@@ -91,7 +95,8 @@ class Int8(Format):
         return parts["row_scales"]
 
     def unpack(self, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
-        return parts["weight"][rows].to(_exact(dtype)).mul_(self.scales(parts)[rows, None]).to(dtype)
+        values = parts["weight"][rows].to(_scaling_dtype(dtype))
+        return values.mul_(self.scales(parts)[rows, None]).to(dtype)
 
     def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
         kernel = kernels.fused_kernel(8, inputs, _int8_sample)
@@ -137,15 +142,19 @@ class Int4(Format):
         return {"weight": (low | high << 4).mT.contiguous(), "group_scales": scales.transpose(0, 1).contiguous()}
 
     def unpack(self, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
-        tiles = parts["weight"][rows.start // TILE : -(-rows.stop // TILE)]
-        words, width = tiles.view(torch.int64), len(tiles) * TILE  # eight bytes at a time
-        moved = torch.complex128 if tiles.is_cpu else torch.int64  # the widest element moves fastest
-        codes = torch.cat([(half & _LOW_NIBBLES).view(moved).transpose(0, 1) for half in (words, words >> 4)], dim=2)
-        values = codes.contiguous().view(torch.uint8).view(-1, self.group, width).to(_exact(dtype)).sub_(8)
+        tiles = parts["weight"][rows.start // TILE : _padded(rows.stop) // TILE]
+        width = len(tiles) * TILE
+        words = tiles.view(torch.int64)  # eight bytes at a time
+        copy_dtype = torch.complex128 if tiles.is_cpu else torch.int64  # the widest element is copied fastest
+        halves = [(half & _LOW_NIBBLES).view(copy_dtype).transpose(0, 1) for half in (words, words >> 4)]
+        codes = torch.cat(halves, dim=2).contiguous().view(torch.uint8)
+        del halves  # frees them before the larger floats are made
+        values = codes.view(-1, self.group, width).to(_scaling_dtype(dtype)).sub_(8)
         scales = parts["group_scales"][:, None, rows.start : rows.start + width].movedim(-1, 0)
         scale, centre = scales.to(values.dtype, memory_format=torch.contiguous_format, copy=True)
         torch.addcmul(centre, values, scale, out=values)
-        return values.view(-1, width)[: self.inputs, : rows.stop - rows.start].to(dtype).T
+        unpadded = values.view(-1, width)[: self.inputs, : rows.stop - rows.start]
+        return unpadded.to(dtype).T
 
     def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
         kernel = kernels.fused_kernel(4, inputs, _int4_sample)
@@ -169,7 +178,8 @@ def _int8_sample(outputs: int, inputs: int, generator: torch.Generator) -> kerne
 
 
 def _int4_sample(outputs: int, inputs: int, generator: torch.Generator) -> kernels.Sample:
-    device, format = generator.device, Int4(outputs, inputs, 64)
+    device = generator.device
+    format = Int4(outputs, inputs, 64)
     layout = format.layout()
     codes = torch.randint(256, layout["weight"].shape, generator=generator, dtype=torch.uint8, device=device)
     scales = torch.rand(layout["group_scales"].shape, generator=generator, dtype=torch.bfloat16, device=device) / 8
@@ -181,6 +191,6 @@ def _padded(size: int) -> int:
     return size + -size % TILE
 
 
-def _exact(dtype: torch.dtype) -> torch.dtype:
+def _scaling_dtype(dtype: torch.dtype) -> torch.dtype:
     """A scale may be too small for float16."""
     return torch.float32 if dtype == torch.float16 else dtype

@@ -15,11 +15,14 @@ from ..layers.matmul import matmul_dtype
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # (inputs, codes, scales)
 
-_FEW_ROWS, _SOME_ROWS, _MANY_ROWS = 4, 48, 1024  # each stands for a range of row counts, and is timed for it
+# Each of these stands for a range of row counts, and is timed for it.
+_FEW_ROWS = 4
+_SOME_ROWS = 48
+_MANY_ROWS = 1024
 ROW_RANGES = {_FEW_ROWS: "up to 16 rows", _SOME_ROWS: "17 to 64 rows", _MANY_ROWS: "over 64 rows"}
 _MOST_ROWS_TIMED_ON_CPU = 128
 _VECTOR_BYTES = 32
-_LEAST_GROUP = 32  # that torch takes
+_LEAST_GROUP = 32  # the smallest group that torch's kernel takes
 _UNPACKING: Candidate[Kernel | None] = Candidate("unpacking", None)
 
 
@@ -40,7 +43,12 @@ def fused_kernel(bits: int, inputs: Tensor, make_sample: MakeSample) -> Kernel |
     rows = inputs.shape[0]
     if rows == 0:
         return None
-    timed_rows = _FEW_ROWS if rows <= 16 else _SOME_ROWS if rows <= 64 else _MANY_ROWS
+    if rows <= 16:
+        timed_rows = _FEW_ROWS
+    elif rows <= 64:
+        timed_rows = _SOME_ROWS
+    else:
+        timed_rows = _MANY_ROWS
     case = bits, timed_rows, inputs.device, inputs.dtype, make_sample
     if not torch.compiler.is_compiling():
         return choose_matmul(*case).kernel
@@ -99,7 +107,8 @@ def _prefers_unpacking(rows: int, device: torch.device, dtype: torch.dtype) -> b
 def _make_trial(
     make_sample: MakeSample, rows: int, device: torch.device, dtype: torch.dtype, large: bool
 ) -> Trial[Kernel | None]:
-    outputs, width = 96, 128
+    outputs = 96
+    width = 128
     if device.type == "cpu":
         rows = min(rows, _MOST_ROWS_TIMED_ON_CPU)
     if large:
@@ -138,8 +147,9 @@ def _cpu_int8(inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
 def _cpu_int4(inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     """With AVX2, torch's tiles are the same as ours."""
     groups, outputs, _ = scales.shape
+    group_size = inputs.shape[1] // groups
     return torch._weight_int4pack_mm_for_cpu(
-        _aligned(inputs), _aligned(codes).view(outputs, -1), inputs.shape[1] // groups, _aligned(_in_bfloat16(scales))
+        _aligned(inputs), _aligned(codes).view(outputs, -1), group_size, _aligned(_in_bfloat16(scales))
     )
 
 
@@ -148,24 +158,32 @@ def _cpu_int4_in_wide_tiles(inputs: Tensor, codes: Tensor, scales: Tensor) -> Te
 
     Half of those belong to the even inputs and half to the odd. Computing both for each costs less than moving codes.
     """
-    (rows, width), (groups, outputs, _) = inputs.shape, scales.shape
+    rows, width = inputs.shape
+    groups, outputs, _ = scales.shape
     if width // groups < 2 * _LEAST_GROUP:
         return _cpu_int4_in_pairs(inputs, codes, scales)
-    # In few calls of torch: for a small expert they take longer than the product.
+    # This makes few calls of torch, because for a small expert they take longer than the matmul.
     even_then_odd = inputs.reshape(-1, 2).T.contiguous().view(2 * rows, -1)
     by_sixteen = scales.reshape(-1, 32)
-    both = _cpu_int4(even_then_odd, codes, torch.cat([by_sixteen, by_sixteen], dim=1).view(groups, -1, 2))
-    shape, strides = (rows * outputs // 16, 16), (32, 1)
-    return (both.as_strided(shape, strides) + both.as_strided(shape, strides, 2 * rows * outputs + 16)).view(rows, -1)
+    doubled_scales = torch.cat([by_sixteen, by_sixteen], dim=1).view(groups, -1, 2)
+    both = _cpu_int4(even_then_odd, codes, doubled_scales)
+    shape = (rows * outputs // 16, 16)
+    strides = (32, 1)
+    from_even = both.as_strided(shape, strides)
+    from_odd = both.as_strided(shape, strides, 2 * rows * outputs + 16)
+    return (from_even + from_odd).view(rows, -1)
 
 
 def _cpu_int4_in_pairs(inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     """Make each wide tile of two of ours side by side: the low halves of both, and then the high halves."""
     outputs = scales.shape[1]
     if len(codes) % 2:
-        codes, scales = torch.cat([codes, codes[:1]]), torch.cat([scales, scales[:, :32]], dim=1)
-    paired = _aligned(codes).view(torch.int64).unflatten(0, (-1, 2)).transpose(1, 2).contiguous().view(torch.uint8)
-    return _swap_quarters(_cpu_int4(inputs, paired, _swap_quarters(scales)))[:, :outputs]
+        codes = torch.cat([codes, codes[:1]])
+        scales = torch.cat([scales, scales[:, :32]], dim=1)
+    tile_pairs = _aligned(codes).view(torch.int64).unflatten(0, (-1, 2))
+    wide_tiles = tile_pairs.transpose(1, 2).contiguous().view(torch.uint8)
+    swapped = _cpu_int4(inputs, wide_tiles, _swap_quarters(scales))
+    return _swap_quarters(swapped)[:, :outputs]
 
 
 def _swap_quarters(by_output: Tensor) -> Tensor:

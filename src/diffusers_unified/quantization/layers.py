@@ -1,6 +1,6 @@
 """The linear layer whose weight stays packed."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,12 @@ class QuantizedLinear(nn.Linear):
 
     def __init__(self, format: Format, bias: nn.Parameter | None = None) -> None:
         nn.Module.__init__(self)
-        self.format, self.in_features, self.out_features = format, format.inputs, format.outputs
+        self.format = format
+        self.in_features = format.inputs
+        self.out_features = format.outputs
         self.register_parameter("bias", bias)  # first: an embedder casts its input to its first parameter's dtype
-        self.part_names = tuple(layout := format.layout())
+        layout = format.layout()
+        self.part_names = tuple(layout)
         self.streamed_parts = [name for name in layout if name not in format.resident_parts]
         self.set_parts(layout)
         if format.stored_names:
@@ -36,7 +39,8 @@ class QuantizedLinear(nn.Linear):
             outputs = self.format.multiply(rows, self._parameters)  # type: ignore[arg-type]
         else:
             outputs = frozen_matmul(rows, self.parts, self.format.multiply, self.format.multiply_back)
-        outputs = outputs if inputs.ndim == 2 else outputs.reshape(*inputs.shape[:-1], self.out_features)
+        if inputs.ndim != 2:
+            outputs = outputs.reshape(*inputs.shape[:-1], self.out_features)
         bias = self._parameters["bias"]
         return outputs if bias is None else outputs + bias
 
@@ -47,15 +51,17 @@ class QuantizedLinear(nn.Linear):
         return repr(self.format)
 
 
-def _use_stored_names(layer: QuantizedLinear, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+def _use_stored_names(layer: QuantizedLinear, state: dict[str, Tensor], prefix: str, _metadata: object) -> None:
     for name in layer.part_names:
-        state[prefix + layer.format.stored_names.get(name, name)] = state.pop(prefix + name)
+        stored_name = layer.format.stored_names.get(name, name)
+        state[prefix + stored_name] = state.pop(prefix + name)
 
 
 def replace_linear(model: nn.Module, name: str, format: Format) -> QuantizedLinear:
     """The new layer's parts are on the meta device."""
-    old: Any = model.get_submodule(name)
-    model.set_submodule(name, layer := QuantizedLinear(format, old.bias).train(old.training))
+    old = cast(nn.Linear, model.get_submodule(name))
+    layer = QuantizedLinear(format, old.bias).train(old.training)
+    model.set_submodule(name, layer)
     return layer
 
 
@@ -64,10 +70,10 @@ def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
 
 
 def stored_names(model: nn.Module) -> dict[str, str]:
-    """For the parameters that a checkpoint has under another name."""
-    return {
-        f"{module}.{name}": f"{module}.{layer.format.stored_names[name]}"
-        for module, layer in quantized_layers(model).items()
-        for name in layer.part_names
-        if name in layer.format.stored_names
-    }
+    """The stored name of each parameter that a checkpoint has under another name."""
+    names = {}
+    for module, layer in quantized_layers(model).items():
+        for part in layer.part_names:
+            if part in layer.format.stored_names:
+                names[f"{module}.{part}"] = f"{module}.{layer.format.stored_names[part]}"
+    return names

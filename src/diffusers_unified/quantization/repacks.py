@@ -17,15 +17,17 @@ _NESTED_BLOCK = 256
 
 @dataclass(frozen=True)
 class BitsAndBytesInt8(Int8):
-    """Activations stay whole, where the library rounds them too."""
+    """Unlike bitsandbytes, this does not round the activations."""
 
     has_marker: bool
 
     resident_parts = ("SCB", "weight_format")
 
     def layout(self) -> dict[str, Tensor]:
-        marker = {"weight_format": empty(dtype=torch.uint8)} if self.has_marker else {}
-        return {"weight": super().layout()["weight"], "SCB": empty(self.outputs, dtype=torch.float32), **marker}
+        parts = {"weight": super().layout()["weight"], "SCB": empty(self.outputs, dtype=torch.float32)}
+        if self.has_marker:
+            parts["weight_format"] = empty(dtype=torch.uint8)
+        return parts
 
     def scales(self, parts: Parts) -> Tensor:
         return parts["SCB"].float() * (1 / 127)
@@ -41,7 +43,10 @@ class Nf4(Format):
 
     resident_parts = ("quant_map", "nested_absmax", "nested_quant_map", "quant_state")
     stored_names = {
-        **{name: f"weight.{name}" for name in ("absmax", "quant_map", "nested_absmax", "nested_quant_map")},
+        "absmax": "weight.absmax",
+        "quant_map": "weight.quant_map",
+        "nested_absmax": "weight.nested_absmax",
+        "nested_quant_map": "weight.nested_quant_map",
         "quant_state": _STATE,
     }
 
@@ -60,20 +65,26 @@ class Nf4(Format):
         return parts
 
     def unpack(self, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
-        start, stop = rows.start * self.inputs, rows.stop * self.inputs
-        first, last = start // self.block, math.ceil(stop / self.block)
+        start = rows.start * self.inputs
+        stop = rows.stop * self.inputs
+        first = start // self.block
+        last = math.ceil(stop / self.block)
         codes = parts["weight"].view(-1)[first * self.block // 2 : last * self.block // 2].int()
         codes = torch.nn.functional.pad(codes, (0, (last - first) * self.block // 2 - len(codes)))
         levels = parts["quant_map"].float()
-        values = torch.cartesian_prod(levels, levels).index_select(0, codes).view(-1, self.block)
+        pair_of_byte = torch.cartesian_prod(levels, levels)
+        values = pair_of_byte.index_select(0, codes).view(-1, self.block)
         values *= self._scales(parts, first, last)[:, None]
-        return values.view(-1)[start - first * self.block :][: stop - start].view(-1, self.inputs).to(dtype)
+        skipped = start - first * self.block
+        wanted = values.view(-1)[skipped : skipped + stop - start]
+        return wanted.view(-1, self.inputs).to(dtype)
 
     def _scales(self, parts: Parts, first: int, last: int) -> Tensor:
         scales = parts["absmax"][first:last]
         if self.offset is None:
             return scales
-        nested = parts["nested_absmax"][torch.arange(first, last, device=scales.device) // _NESTED_BLOCK]
+        blocks = torch.arange(first, last, device=scales.device)
+        nested = parts["nested_absmax"][blocks // _NESTED_BLOCK]
         return parts["nested_quant_map"].float()[scales.int()] * nested + self.offset
 
 
@@ -84,18 +95,21 @@ def find_repack(stored: Mapping[str, StoredTensor], module: str, outputs: int, i
         if marker and marker.file.exists() and marker.read().any():
             raise ValueError(f"{marker.file} holds bitsandbytes INT8 weights in a GPU's tile order. Save them again.")
         return BitsAndBytesInt8(outputs, inputs, marker is not None)
-    state, scales = stored.get(f"{module}.{_STATE}"), stored.get(f"{module}.weight.absmax")
+    state = stored.get(f"{module}.{_STATE}")
+    scales = stored.get(f"{module}.weight.absmax")
     if state is None or scales is None:
         return None
     nested = f"{module}.weight.nested_absmax" in stored
     if not state.file.exists():
-        block = 2 ** math.ceil(math.log2(outputs * inputs / max(1, math.prod(scales.shape))))
+        values_per_scale = outputs * inputs / max(1, math.prod(scales.shape))
+        block = 2 ** math.ceil(math.log2(values_per_scale))
         return Nf4(outputs, inputs, block, 0.0 if nested else None, state.nbytes)
     try:
         values = json.loads(state.read().numpy().tobytes())
-        block, offset = values["blocksize"], float(values["nested_offset"]) if nested else None
-        usual = type(block) is int and block > 0 and block % 2 == 0 and values["shape"] == [outputs, inputs]
-        if not usual or (nested and values["nested_blocksize"] != _NESTED_BLOCK):
+        block = values["blocksize"]
+        offset = float(values["nested_offset"]) if nested else None
+        fits = type(block) is int and block > 0 and block % 2 == 0 and values["shape"] == [outputs, inputs]
+        if not fits or (nested and values["nested_blocksize"] != _NESTED_BLOCK):
             raise ValueError(f"{values} does not fit a {outputs} x {inputs} matrix")
     except (ValueError, KeyError, TypeError) as error:
         raise CheckpointError(

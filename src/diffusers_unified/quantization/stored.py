@@ -1,7 +1,6 @@
 """Fit an empty model to a checkpoint that is already quantised. The tensors say which layers are, and how."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
 
@@ -18,7 +17,7 @@ from .repacks import find_repack
 from .svdquant import SvdQuant
 from .unstacking import unstacked
 
-_OUR_SCALES = ("row_scales", "group_scales")
+_NATIVE_SCALES = ("row_scales", "group_scales")
 
 
 def check_quantization(config: Settings) -> None:
@@ -38,32 +37,46 @@ def check_quantization(config: Settings) -> None:
         )
 
 
-def adopt_formats(model: Any, stored: Mapping[str, StoredTensor]) -> None:
+def adopt_formats(model: nn.Module, stored: Mapping[str, StoredTensor]) -> None:
     """Whatever is not recognised stays as it is, for `check_match` to name."""
     for name, layer in stacked_layers(model).items():
-        if any(f"{name}.0.down_proj.{scales}" in stored for scales in _OUR_SCALES):
+        if any(f"{name}.0.down_proj.{scales}" in stored for scales in _NATIVE_SCALES):
             model.set_submodule(name, unstacked(layer))
-    exact = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    kept_in_float32 = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     for name, layer in list(model.named_modules()):
-        if isinstance(layer, nn.Linear) and not exact.intersection(name.split(".")):
+        if isinstance(layer, nn.Linear) and not kept_in_float32.intersection(name.split(".")):
             shape = layer.out_features, layer.in_features
-            if format := _find_ours(model, stored, name, *shape) or find_repack(stored, name, *shape):
+            format = _find_native_format(model, stored, name, *shape) or find_repack(stored, name, *shape)
+            if format is not None:
                 replace_linear(model, name, format)
 
 
 def under_parameter_names(model: nn.Module, stored: Tensors) -> Tensors:
-    own = {stored_name: name for name, stored_name in stored_names(model).items()}
-    return {own.get(name, name): tensor for name, tensor in stored.items()}
+    parameter_names = {stored_name: name for name, stored_name in stored_names(model).items()}
+    return {parameter_names.get(name, name): tensor for name, tensor in stored.items()}
 
 
-def _find_ours(model: Any, stored: Mapping[str, StoredTensor], module: str, outputs: int, inputs: int) -> Format | None:
+def _find_native_format(
+    model: nn.Module, stored: Mapping[str, StoredTensor], module: str, outputs: int, inputs: int
+) -> Format | None:
     if f"{module}.row_scales" in stored:
         return Int8(outputs, inputs)
-    if (scales := stored.get(f"{module}.group_scales")) is None:
+    scales = stored.get(f"{module}.group_scales")
+    if scales is None:
         return None
-    fitting = (Int4(outputs, inputs, Int4.fitting_group(inputs, size)) for size in GROUP_SIZES)
-    int4 = next((own for own in fitting if own.layout()["group_scales"].shape == scales.shape), None)
-    if int4 is None or (down := stored.get(f"{module}.down")) is None or len(down.shape) != 2:
+    int4 = _int4_with_scales(scales.shape, outputs, inputs)
+    down = stored.get(f"{module}.down")
+    if int4 is None or down is None or len(down.shape) != 2:
         return int4
     recorded = dict(getattr(model.config, "quantization_config", None) or {})
-    return SvdQuant(outputs, inputs, int4.group, down.shape[0], bool(recorded.get("quantize_activations")))
+    rank = down.shape[0]
+    return SvdQuant(outputs, inputs, int4.group, rank, bool(recorded.get("quantize_activations")))
+
+
+def _int4_with_scales(shape: tuple[int, ...], outputs: int, inputs: int) -> Int4 | None:
+    """The format whose group size gives its scales this shape."""
+    for size in GROUP_SIZES:
+        format = Int4(outputs, inputs, Int4.fitting_group(inputs, size))
+        if format.layout()["group_scales"].shape == shape:
+            return format
+    return None

@@ -29,17 +29,19 @@ class SvdQuant(Int4):
 
     def pack(self, weight: Tensor, activation_scales: Tensor | None = None) -> dict[str, Tensor]:
         weight = weight.float()
-        activation_scales = (
-            torch.ones_like(weight[0]) if activation_scales is None else _relative(activation_scales.to(weight.device))
-        )
-        smoothing = (
-            activation_scales**_SMOOTHING / _relative(weight.square().mean(dim=0).sqrt()) ** (1 - _SMOOTHING)
-        ).bfloat16()
-        smoothed, importance = weight * smoothing, activation_scales / smoothing
+        if activation_scales is None:
+            activation_scales = torch.ones_like(weight[0])
+        else:
+            activation_scales = _relative(activation_scales.to(weight.device))
+        weight_scales = _relative(weight.square().mean(dim=0).sqrt())
+        smoothing = (activation_scales**_SMOOTHING / weight_scales ** (1 - _SMOOTHING)).bfloat16()
+        smoothed = weight * smoothing
+        importance = activation_scales / smoothing
         target = smoothed
         for refit in range(_REFITS):
             up, down = _best_low_rank(target * importance, self.rank)
-            up, down = up.bfloat16(), (down / importance).bfloat16()
+            up = up.bfloat16()
+            down = (down / importance).bfloat16()
             parts = super().pack(torch.addmm(smoothed, up.float(), down.float(), alpha=-1))
             if refit + 1 < _REFITS:
                 target = smoothed - super().matrix(parts)
@@ -51,21 +53,24 @@ class SvdQuant(Int4):
 
     def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
         smoothed = inputs / parts["smoothing"].to(inputs.dtype)
-        branch = linear(linear(smoothed, parts["down"].to(inputs.dtype)), parts["up"].to(inputs.dtype))
+        projected = linear(smoothed, parts["down"].to(inputs.dtype))
+        branch = linear(projected, parts["up"].to(inputs.dtype))
         rounded = round_activations(smoothed, self.group) if self.rounds_activations else smoothed
         return branch.add_(super().multiply(rounded, parts))
 
     def multiply_back(self, gradient: Tensor, parts: Parts) -> Tensor:
         """The gradient passes straight through the rounding of activations."""
         up, down, smoothing = (parts[name].to(gradient.dtype) for name in ("up", "down", "smoothing"))
-        return (super().multiply_back(gradient, parts) + linear(linear(gradient, up.T), down.T)) / smoothing
+        total = super().multiply_back(gradient, parts) + linear(linear(gradient, up.T), down.T)
+        return total / smoothing
 
 
 def round_activations(inputs: Tensor, group: int) -> Tensor:
     """To the levels -7 to 7, with a scale for each group of a row."""
     groups = pad(inputs, (0, -inputs.shape[1] % group)).float().unflatten(1, (-1, group))
     step = groups.abs().amax(dim=-1, keepdim=True).clamp_min(1e-30) / 7
-    return (groups / step).round_().mul_(step).flatten(1)[:, : inputs.shape[1]].to(inputs.dtype)
+    rounded = (groups / step).round_().mul_(step)
+    return rounded.flatten(1)[:, : inputs.shape[1]].to(inputs.dtype)
 
 
 def _relative(sizes: Tensor) -> Tensor:
@@ -74,12 +79,15 @@ def _relative(sizes: Tensor) -> Tensor:
 
 
 def _best_low_rank(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """By subspace iteration from a fixed start. `torch.svd_lowrank` would draw from the global generator."""
+    """By subspace iteration from a fixed start. `torch.svd_lowrank` would advance the global generator."""
     columns = min(rank + 8, *matrix.shape)
     start = torch.randn(len(matrix), columns, generator=torch.Generator().manual_seed(0), device="cpu")
     basis = start.to(matrix.device)
     for _ in range(_POWER_ITERATIONS):
-        basis = torch.linalg.qr(matrix @ torch.linalg.qr(matrix.T @ basis).Q).Q
-    left, sizes, right = torch.linalg.svd(basis.T @ matrix, full_matrices=False)
-    root = sizes[:rank].sqrt()
-    return basis @ left[:, :rank] * root, root[:, None] * right[:rank]
+        row_basis = torch.linalg.qr(matrix.T @ basis).Q
+        basis = torch.linalg.qr(matrix @ row_basis).Q
+    left, singular_values, right = torch.linalg.svd(basis.T @ matrix, full_matrices=False)
+    root = singular_values[:rank].sqrt()
+    up = basis @ left[:, :rank] * root
+    down = root[:, None] * right[:rank]
+    return up, down

@@ -31,7 +31,8 @@ def packed_matmul(  # type: ignore[no-untyped-def]  # Triton reads annotations a
     total = tl.zeros((BLOCK_ROWS, BLOCK_OUT), dtype=tl.float32)
     for start in range(0, width_in, BLOCK_IN):
         inner = start + tl.arange(0, BLOCK_IN)
-        across, down = inner[None, :], inner[:, None]
+        across = inner[None, :]
+        down = inner[:, None]
         block = tl.load(inputs + row * width_in + across, mask=(row < rows) & (across < width_in), other=0.0)
         inside = (down < width_in) & (out < width_out)
         if BITS == 8:
@@ -51,16 +52,28 @@ def packed_matmul(  # type: ignore[no-untyped-def]  # Triton reads annotations a
 
 def constants(bits: int, rows: int, group: int) -> dict[str, int]:
     """A block of inputs lies within one group."""
-    block_rows = 16 if rows <= 16 else 64 if rows <= 256 else 128
+    if rows <= 16:
+        block_rows = 16
+    elif rows <= 256:
+        block_rows = 64
+    else:
+        block_rows = 128
     block_in = min(group, 64)
     return {"BITS": bits, "GROUP": group, "BLOCK_ROWS": block_rows, "BLOCK_OUT": BLOCK_OUTPUTS, "BLOCK_IN": block_in}
 
 
 def matmul(inputs: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
     rows, width_in = inputs.shape
-    width_out, group = (len(codes), 64) if bits == 8 else (scales.shape[1], width_in // len(scales))
-    outputs, chosen = inputs.new_empty(rows, width_out), constants(bits, rows, group)
-    grid = triton.cdiv(rows, chosen["BLOCK_ROWS"]), triton.cdiv(width_out, BLOCK_OUTPUTS)
-    with torch.cuda.device(inputs.device) if inputs.is_cuda else nullcontext():
-        packed_matmul[grid](inputs.contiguous(), codes, scales, outputs, rows, width_in, width_out, **chosen)
+    if bits == 8:
+        width_out = len(codes)
+        group = 64  # int8 has no groups, so this only sets the block of inputs
+    else:
+        width_out = scales.shape[1]
+        group = width_in // len(scales)
+    outputs = inputs.new_empty(rows, width_out)
+    launch = constants(bits, rows, group)
+    grid = triton.cdiv(rows, launch["BLOCK_ROWS"]), triton.cdiv(width_out, BLOCK_OUTPUTS)
+    on_device = torch.cuda.device(inputs.device) if inputs.is_cuda else nullcontext()
+    with on_device:
+        packed_matmul[grid](inputs.contiguous(), codes, scales, outputs, rows, width_in, width_out, **launch)
     return outputs
