@@ -66,4 +66,4 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-registration.register([name for name in __all__ if name.endswith("Pipeline")])
+registration.register(__all__)

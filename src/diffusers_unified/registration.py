@@ -1,7 +1,8 @@
 """Let `DiffusionPipeline.from_pretrained` find our classes, and transformers our quantiser.
 
 diffusers has no plug-in interface. It looks a pipeline up as an attribute of `diffusers`, and accepts a component's
-library only if that is an attribute of `diffusers.pipelines`. We add those names, and import nothing to do so.
+library only if that is an attribute of `diffusers.pipelines`. We add those names, and import nothing to do so. Its
+`AutoPipelineFor…` classes look in tables, which get our pipelines once a program imports them.
 """
 
 import sys
@@ -11,10 +12,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 LIBRARY = "diffusers_unified"
+_AUTO_PIPELINES = "diffusers.pipelines.auto_pipeline"
 
 
-def register(pipeline_names: Sequence[str]) -> None:
-    _once_imported("diffusers", lambda: _add_names(pipeline_names))
+def register(public_names: Sequence[str]) -> None:
+    # diffusers' AutoModel looks up the `_class_name` of a lone VAE in the same way as that of a pipeline.
+    names = [name for name in public_names if name.endswith("Pipeline") or name.startswith("Autoencoder")]
+    _once_imported("diffusers", lambda: _add_names(names))
+    _once_imported(_AUTO_PIPELINES, lambda: _add_auto_pipelines(names))
     _once_imported("transformers.quantizers.auto", lambda: import_module(f"{LIBRARY}.quantization.quantizer"))
 
 
@@ -25,14 +30,25 @@ def _once_imported(module: str, action: Callable[[], object]) -> None:
         sys.meta_path.insert(0, _AfterImport(module, action))
 
 
-def _add_names(pipeline_names: Sequence[str]) -> None:
+def _add_names(names: Sequence[str]) -> None:
     diffusers = sys.modules["diffusers"]
     package = sys.modules[LIBRARY]
     setattr(import_module("diffusers.pipelines"), LIBRARY, package)
     # Properties, because the import of diffusers may have been started by the very modules that define the classes.
-    properties = {name: _forwarding_property(package, name) for name in pipeline_names}
+    properties = {name: _forwarding_property(package, name) for name in names}
     module_class = type(diffusers)
     diffusers.__class__ = type(module_class.__name__, (module_class,), properties)
+
+
+def _add_auto_pipelines(names: Sequence[str]) -> None:
+    """One class of a family serves all three tasks."""
+    auto = sys.modules[_AUTO_PIPELINES]
+    for name in names:
+        if name.endswith("Pipeline"):
+            pipeline_class = getattr(sys.modules[LIBRARY], name)
+            auto.AUTO_TEXT2IMAGE_PIPELINES_MAPPING[name] = pipeline_class
+            auto.AUTO_IMAGE2IMAGE_PIPELINES_MAPPING[name] = pipeline_class
+            auto.AUTO_INPAINT_PIPELINES_MAPPING[name] = pipeline_class
 
 
 def _forwarding_property(package: ModuleType, name: str) -> property:

@@ -24,7 +24,7 @@ MaxMemoryArgument = Mapping[Any, int | str] | None  # the keys are `DeviceName`s
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # Arguments of the libraries' loaders that ask for what we always do, or that only matter for what we never do.
 _MOOT_OPTIONS = ("disable_mmap", "low_cpu_mem_usage", "offload_state_dict", "trust_remote_code", "use_safetensors")
-_OPTIONS_IF_UNSET = ("use_flashpack", "variant")
+_OPTIONS_IF_UNSET = ("custom_pipeline", "load_connected_pipeline", "proxies", "use_flashpack", "use_onnx", "variant")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,6 +143,8 @@ def _parse_dtypes(dtype: DTypeArgument) -> dict[str, torch.dtype | None]:
 
 def refuse_unknown_options(options: Mapping[str, object]) -> None:
     for name, value in options.items():
+        if name == "proxies" and value:
+            raise TypeError("huggingface_hub takes no `proxies`. Set the environment variable HTTPS_PROXY instead.")
         is_harmless = name in _MOOT_OPTIONS or (name in _OPTIONS_IF_UNSET and not value)
         if not is_harmless:
             raise TypeError(
