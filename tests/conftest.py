@@ -11,6 +11,7 @@ from tests.quick import is_quick
 HUB = MockHub()
 os.environ.update(HF_ENDPOINT=HUB.url, HF_HOME=tempfile.mkdtemp(), HF_HUB_DISABLE_XET="1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["DIFFUSERS_UNIFIED_GITHUB_ENDPOINT"] = f"{HUB.url}/github"  # nor the publishers' system prompts
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # `datasets` counts them on another host
 os.environ["no_proxy"] = "127.0.0.1"
 for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_ASSETS_CACHE", "HF_TOKEN"):
     os.environ.pop(name, None)

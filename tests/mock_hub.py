@@ -52,7 +52,7 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(path)
         if path in hub.files:
             return self.reply(hub.files[path])
-        match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path)
+        match = re.fullmatch(r"(?:/api(?:/models)?)?/((?:datasets/)?[^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path)
         if not match or match[1] not in hub.repositories:
             return self.reply({"error": "not found"}, 404, X_Error_Code="RepoNotFound")
         repository, action, revision, name = match.groups()

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import signal
 import socket
 
 import numpy as np
@@ -11,14 +12,15 @@ from accelerate.tracking import GeneralTracker
 from huggingface_hub import ModelCard
 from PIL import Image
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from diffusers_unified.cli.main import main
 from diffusers_unified.lora import writing
-from diffusers_unified.training import loop
+from diffusers_unified.training import loop, run
 from diffusers_unified.training.card import LOCATION_PLACEHOLDER
 from diffusers_unified.training.folders import FolderReader
 from diffusers_unified.training.run import Base, Reporting, train
-from diffusers_unified.training.settings import TrainingSettings
+from diffusers_unified.training.settings import OPTIMIZERS, TrainingSettings
 from diffusers_unified.training.state import read_progress
 from tests import tiny
 from tests.marks import no_official_prompt, small_images
@@ -85,10 +87,52 @@ def test_a_run_that_is_stopped_and_resumed_equals_an_unbroken_one(name, data, tm
     with monkeypatch.context() as patch:
         fail_at(patch, 4, interrupt)
         assert main(command(data, data / "out", *options, name=name)) == 130
-    assert read_progress(data / "out").step == 2
+    assert read_progress(data / "out").step == 3
     assert main(command(data, data / "out", *options, name=name)) == 0
     torch.testing.assert_close(adapter(data / "out"), adapter(tmp_path / "whole"), atol=0, rtol=0)
     assert all(tensor.any() for key, tensor in adapter(data / "out").items() if "self_attn" in key)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_signal_saves_the_last_step_and_each_optimizer_resumes_exactly(
+    optimizer, data, tmp_path, monkeypatch, capsys
+):
+    if optimizer == "prodigy":
+        pytest.importorskip("prodigyopt")
+    rate = 1 if optimizer == "prodigy" else 0.01
+    options = ["--optimizer", optimizer, "--learning-rate", rate, "--modules", "o_proj_mot_gen", "--resume"]
+    arguments = command(data, tmp_path / "out", *options)
+    handler, used = signal.getsignal(signal.SIGTERM), set()
+
+    def terminate(instance, *_):
+        used.add(type(instance).__name__.lower())
+        signal.raise_signal(signal.SIGTERM)
+
+    with register_optimizer_step_post_hook(terminate):  # within an update, which is finished first
+        assert main(arguments) == 143
+    assert used == {optimizer} and read_progress(tmp_path / "out").step == 1
+    with monkeypatch.context() as patch:
+        fail_at(patch, 3, lambda _: signal.raise_signal(signal.SIGTERM))  # within a step, which is given up
+        assert main(arguments) == 143
+    assert re.search("Step 3 of 4 is saved in .*--resume", capsys.readouterr().err)
+    assert main(arguments) == main(command(data, tmp_path / "whole", *options)) == 0
+    torch.testing.assert_close(adapter(tmp_path / "out"), adapter(tmp_path / "whole"), atol=0, rtol=0)
+    assert all(tensor.any() for tensor in adapter(tmp_path / "out").values())
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+def test_the_last_checkpoints_are_kept_and_each_resumes(data, tmp_path, sensenova):
+    output, options = tmp_path / "out", ["--save-every", 1, "--keep-checkpoints", 2, "--resume"]
+    assert main(command(data, output, *options, "--steps", 8, "--save-every", 8)) == 0
+    make(output, {"checkpoint-8/notes.txt": "mine", "checkpoint-1/adapter_model.safetensors": "another's"})
+    assert main(command(data, output, *options, "--steps", 11)) == 0
+    kept = {folder.name: len(list(folder.iterdir())) for folder in output.glob("checkpoint-*")}
+    assert kept == {"checkpoint-1": 1, "checkpoint-8": 1, "checkpoint-10": 3, "checkpoint-11": 3}
+    sensenova.load_lora_weights(output / "checkpoint-10")
+    branch = shutil.copytree(output / "checkpoint-10", tmp_path / "branch")
+    assert main(command(data, branch, "--resume", "--steps", 11)) == 0
+    for folder in (branch, output / "checkpoint-11"):
+        torch.testing.assert_close(adapter(folder), adapter(output), atol=0, rtol=0)
 
 
 def test_two_processes_equal_one_with_twice_the_batch_and_one_that_accumulates(data, tmp_path):
@@ -178,9 +222,24 @@ def test_nan_and_a_full_disk_stop_the_run_and_lose_nothing(data, tmp_path, monke
         (["--learning-rate", "nan"], "--learning-rate"),
         (["--report-to", "absent"], "Install it"),
         (["--sample-prompt", "<image>"], "placeholder"),
+        (["--sample-prompt", "a " * 270_000], "longer than the model's limit"),
+        (["--sample-steps", 10_001], "--sample-steps"),
+        (["--device", "gpu"], "not a device"),
+        (["--question", "what?", "--modules", "q_proj_mot_gen"], "nothing would be learnt"),
+        (["--split", "test"], "no folder for the split"),
+        (["--caption-column", "text"], "no column 'text'"),
+        (["-o", "file/out"], "file is a file"),
+        (["-o", "link"], "link is a broken link"),
+        (["-o", "new/" + "x" * 300], "cannot be written"),
+        (["-o", "blocked"], "samples is a file"),
+        (["-o", "foreign", "--keep-checkpoints", 1], "already has checkpoint-5"),
     ],
+    ids=lambda value: str(value)[:40],
 )
-def test_mistakes_are_named(data, tmp_path, capsys, options, message):
+def test_mistakes_are_named_before_the_model_loads(data, tmp_path, capsys, monkeypatch, options, message):
+    monkeypatch.setattr(run, "_load", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.chdir(make(tmp_path, {"file": "", "blocked/samples": "", "foreign/checkpoint-5/a.bin": ""}))
+    (tmp_path / "link").symlink_to("nowhere")
     assert main(command(data, tmp_path / "out", *options)) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out" / "adapter_model.safetensors").exists()
 
@@ -192,8 +251,18 @@ def test_a_state_of_format_1_resumes_and_is_never_overwritten_by_mistake(data, t
         ([], "--resume"),
         (["--resume", "--rank", 3], "rank 2, not 3"),
         (other_base, "base model"),
+        (["--resume", "--modules", "o_proj_mot_gen", "--optimizer", "sgd"], "optimizer 'adamw', not 'sgd'"),
+        (["--resume", "--modules", "o_proj_mot_gen", "--steps", 1], "past --steps 1"),
     ):
         assert main(command(data, output, *options)) == 2 and message in capsys.readouterr().err
     assert main(command(data, output, "--modules", "o_proj_mot_gen", "--resume")) == 0
     assert main(command(data, tmp_path / "whole", "--modules", "o_proj_mot_gen")) == 0
+    torch.testing.assert_close(adapter(output), adapter(tmp_path / "whole"), atol=2e-4, rtol=0)
+
+
+def test_a_state_of_format_2_resumes(data, tmp_path):
+    output = shutil.copytree(KEPT.with_name("training-2"), tmp_path / "out")
+    options = ["--modules", "o_proj_mot_gen", "--optimizer", "adafactor", "--resume"]
+    assert read_progress(output).step == 2
+    assert main(command(data, output, *options)) == main(command(data, tmp_path / "whole", *options)) == 0
     torch.testing.assert_close(adapter(output), adapter(tmp_path / "whole"), atol=2e-4, rtol=0)

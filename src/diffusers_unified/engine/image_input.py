@@ -32,6 +32,11 @@ def as_image_list(images: object) -> list[object]:
 
 def load_image(source: object, composite: bool = True) -> Image.Image:
     """Never alters `source`. Transparency is put on white, or with `composite=False` ignored."""
+    return _to_rgb(open_image(source), composite)
+
+
+def open_image(source: object) -> Image.Image:
+    """Upright and within the limits, but still in its own mode."""
     name = _name_for_errors(source)
     try:
         image = _upright(source)
@@ -51,7 +56,7 @@ def load_image(source: object, composite: bool = True) -> Image.Image:
             f"{name} is {image.width} x {image.height}, but the aspect ratio may be at most {MAX_ASPECT_RATIO}:1. "
             "Crop or pad it."
         )
-    return _to_rgb(image, composite)
+    return image
 
 
 def to_tensor(image: Image.Image) -> torch.Tensor:

@@ -1,218 +1,220 @@
-"""Find the examples in a training folder, laid out for kohya's scripts or for `datasets`."""
+"""Find the examples in a training folder, laid out for `datasets` or for another trainer."""
 
 import os
-import re
-import unicodedata
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from ..checkpoints.matching import describe
 from ..checkpoints.text import read_text
 from . import metadata
-from .state import STATE_FILE
+from .columns import ColumnReader, ImageCell, Row, tidy
+from .companions import MASK_LABEL, SOURCE_LABEL, PairedFolder, is_companion, sort_images
+from .images import IMAGE_SUFFIXES
+from .listing import CAPTION_SUFFIXES, Listing
+from .records import Reader, Record, Survey
+from .repeats import Repeat, describe_repeats, find_repeats
 
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
-_CAPTION_SUFFIXES = (".txt", ".caption")
 MAX_CAPTION_BYTES = 2_000_000
-_REPEATED = re.compile(r"(\d{1,3})_(\D.*)")  # kohya's 10_cat; not a date such as 2024_05 or 12_05_trip
+# For files that look like inputs and that no example uses: their suffixes, what they are, and what to do.
+_UNUSED_FILES = (
+    (
+        IMAGE_SUFFIXES,
+        "image(s)",
+        f"List a target in the metadata. Name a mask NAME{MASK_LABEL}.png and an input image NAME{SOURCE_LABEL}.png "
+        "after its target, or give their folder with --masks or --sources.",
+    ),
+    (CAPTION_SUFFIXES, "text file(s)", "A caption file has its image's name, and yields to a caption in the metadata."),
+    ((*metadata.SUFFIXES, ".parquet", ".arrow"), "table(s)", "To train on one, give it in place of the folder."),
+    ((".toml", ".yaml", ".yml"), "config file(s)", "Give their repeats, masks and control images as options."),
+    ((".heic", ".heif", ".jxl", ".psd", ".dng", ".svg", ".mp4", ".mov", ".webm"), "media file(s)", "Use PNG or JPEG."),
+    ((".zip", ".tar", ".7z", ".rar"), "archive(s)", "Unpack those that hold examples."),
+)
 
 
 @dataclass(frozen=True)
-class Record:
-    """With an `answer`, every image is an input. Without one, `image` is the target to generate."""
+class _Entry:
+    """An example before it has its caption file, its companions and its repeats."""
 
-    origin: str
-    prompt: str
+    row: Row
     image: Path | None
     sources: tuple[Path, ...] = ()
-    answer: str | None = None
-    repeats: int = 1
-
-    @property
-    def input_count(self) -> int:
-        """The number of images that the prompt is about."""
-        image_is_input = self.answer is not None and self.image is not None
-        return len(self.sources) + image_is_input
-
-
-@dataclass
-class Survey:
-    records: list[Record] = field(default_factory=list)
-    captioned: int = 0  # by their own caption, not a default
-    skipped: list[Path] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        images = sum(record.image is not None for record in self.records)
-        texts = f" and {len(self.records) - images} texts" if images < len(self.records) else ""
-        skipped = describe("skipped", [path.name for path in self.skipped]) if self.skipped else "0 skipped"
-        return f"Found {images} images{texts}: {self.captioned} captioned, {skipped}."
+    mask: Path | None = None
 
 
 @dataclass(frozen=True)
-class FolderReader:
+class FolderReader(Reader):
     folder: Path
     source_folders: Sequence[Path] = ()  # each has an input image under each target's name
-    default_caption: str | None = None
-    trigger: str | None = None
-    question: str | None = None  # with it, captions are answers
+    mask_folder: Path | None = None
     output: Path | None = None
+    table: Path | None = None  # a metadata file that lists all the examples
+    folder_repeats: bool | None = None  # whether the number in a folder's name is a count; None: by the look of it
+    is_confined: bool = False  # a download may name no file outside itself
 
     def read(self) -> Survey:
         survey = Survey()
-        files = list(self._walk(self.folder, survey.skipped))
-        by_name = {_folded(file): file for file in files}
-        sources = [self._by_stem(folder) for folder in self.source_folders]
-        listed, used = _list_entries(files, by_name)
-        lacking = []
-        for row, image, inputs in listed:
-            captions = _caption_files(image, by_name) if image and row.prompt is None else []
-            used.update(captions)
-            caption = row.prompt or _first_caption(captions)
-            survey.captioned += caption is not None or row.answer is not None
-            input_files = [file for file in inputs if file]
-            if image:
-                input_files += [self._source(image, folder, by_stem) for folder, by_stem in sources]
-            record = self._record(row, image, tuple(input_files), caption)
-            if record:
-                survey.records.append(record)
-            else:
-                lacking.append(row.origin)
-        survey.skipped += [file for file in files if file not in used]
-        if lacking:
-            raise ValueError(
-                f"There are {describe('example(s) with no caption', lacking)}. Write a .txt file beside each picture, "
-                "or a 'text' column in the metadata, or give --caption."
-            )
-        if not any(record.repeats for record in survey.records):
-            raise ValueError(
-                f"{self.folder} has nothing to train on. {survey} "
-                f"Add pictures ({', '.join(_IMAGE_SUFFIXES)}) with captions."
-            )
-        return survey
+        columns = ColumnReader(self.columns)
+        listing = self._list(self.folder)
+        tables = self._choose_tables(listing, columns, survey)
+        entries = self._read_tables(tables, listing, columns, survey)
+        used = {*tables, *_files_of(entries)}
 
-    def _record(
-        self, row: metadata.Row, image: Path | None, sources: tuple[Path, ...], caption: str | None
-    ) -> Record | None:
-        repeated = self._repeat_folder(image)
-        repeats = int(repeated[1]) if repeated else 1
-        if row.answer is not None:
-            prompt = caption or self.question
-            return None if prompt is None else Record(row.origin, prompt, image, sources, row.answer, repeats)
-        caption = caption or self.default_caption
-        if caption is None and repeated:
-            caption = repeated[2]
-        if caption is None:
-            return None
-        if self.trigger and not re.search(rf"(?<!\w){re.escape(self.trigger)}(?!\w)", caption, re.IGNORECASE):
-            caption = f"{self.trigger}, {caption}" if caption else self.trigger
-        if self.question is not None:
-            return Record(row.origin, self.question, image, sources, caption, repeats)
-        return Record(row.origin, caption, image, sources, None, repeats)
-
-    def _repeat_folder(self, image: Path | None) -> re.Match[str] | None:
-        """The outermost of the image's folders that is named like 10_cat."""
-        if image is None or not image.is_relative_to(self.folder):
-            return None
-        for name in image.relative_to(self.folder).parts[:-1]:
-            if match := _REPEATED.fullmatch(name):
-                return match
-        return None
-
-    def _walk(self, folder: Path, skipped: list[Path], seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
-        if not folder.is_dir():
-            raise FileNotFoundError(f"{folder} is not a folder. Give the folder that holds the pictures.")
-        seen |= {folder.resolve()}
-        others = {path.resolve() for path in (self.output, *self.source_folders) if path} | seen
-        for entry in sorted(folder.iterdir()):
-            if entry.name.startswith(".") or entry.name == "__MACOSX" or entry.is_fifo() or entry.is_char_device():
-                skipped.append(entry)
-            elif not entry.is_dir():
-                yield entry
-            elif any((entry / name).exists() for name in (STATE_FILE, "adapter_config.json")):
-                skipped.append(entry)
-            elif entry.resolve() not in others:
-                yield from self._walk(entry, skipped, seen)
-
-    def _by_stem(self, folder: Path) -> tuple[Path, dict[str, Path]]:
-        images = [file for file in self._walk(folder, []) if file.suffix.lower() in _IMAGE_SUFFIXES]
-        stems = [_folded(file.relative_to(folder).with_suffix("")) for file in images]
-        if twice := [stem for stem, count in Counter(stems).items() if count > 1]:
-            raise ValueError(f"{folder} has several pictures named {twice[0]}. Keep one.")
-        return folder, dict(zip(stems, images, strict=True))
-
-    def _source(self, image: Path, folder: Path, by_stem: dict[str, Path]) -> Path:
-        name = Path(os.path.relpath(image, self.folder)).with_suffix("")
-        if found := by_stem.get(_folded(name)) or by_stem.get(_folded(Path(name.name))):
-            return found
-        raise FileNotFoundError(f"{folder} has no source picture named {name} for {image}. Add it.")
-
-
-class _Entry(NamedTuple):
-    row: metadata.Row
-    image: Path | None
-    inputs: Sequence[Path | None]
-
-
-def _list_entries(files: Sequence[Path], by_name: dict[str, Path]) -> tuple[list[_Entry], set[Path | None]]:
-    """The rows of metadata and then the images that no row names, with the files that they use."""
-    rows = []
-    for file in files:
-        if file.name.lower() in metadata.NAMES:
-            rows += [(file, row) for row in metadata.read_rows(file)]
-
-    entries = []
-    used: set[Path | None] = set()
-    for file, row in rows:
-        image = _resolve(row.image, file, row, by_name)
-        inputs = [_resolve(name, file, row, by_name) for name in row.sources]
-        entries.append(_Entry(row, image, inputs))
-        used.update([file, image, *inputs])
-
-    folders_with_metadata = {file.parent for file, _ in rows}
-    for file in files:
-        if file.suffix.lower() not in _IMAGE_SUFFIXES or file in used:
-            continue
         # Where there is metadata, an image that it leaves out counts only if it has a caption file.
-        if _caption_files(file, by_name) or folders_with_metadata.isdisjoint(file.parents):
-            entries.append(_Entry(metadata.Row(str(file), file.name, (), None, None), file, ()))
-            used.add(file)
-    return entries, used
+        described = {table.parent for table in tables} if entries else set()
+        unlisted = [] if self.table else [image for image in listing.images if image not in used]
+        candidates = [image for image in unlisted if not is_companion(image, listing)]
+        sorting = sort_images(candidates, [entry.image for entry in entries if entry.image], listing)
+        for image in sorting.targets:
+            if listing.caption_files(image) or described.isdisjoint(image.parents):
+                entries.append(_Entry(Row(str(image), image.name), image))
+            else:
+                sorting.unclear_folders = [path for path in sorting.unclear_folders if path not in image.parents]
+        for folder in sorting.unclear_folders:
+            survey.warnings.append(
+                f"The images in {str(folder)!r} are named after others, and are taken for targets too. "
+                "If they are input images or masks, give that folder with --sources or --masks."
+            )
+
+        # What an option or a column gives is not added to by the look of a folder's name.
+        has_sources = self.source_folders or any(entry.sources for entry in entries)
+        has_masks = self.mask_folder or self.alpha_mask or any(entry.mask for entry in entries)
+        source_folders = self.source_folders if has_sources else sorting.source_folders
+        mask_folders = [self.mask_folder] if has_masks else sorting.mask_folders[:1]
+        targets = [entry.image for entry in entries if entry.image]
+        sources = [PairedFolder(self._list(folder), self.folder, targets) for folder in source_folders]
+        masks = [PairedFolder(self._list(folder), self.folder, targets) for folder in mask_folders if folder]
+        survey.details += [f"Input images are from {str(paired.listing.folder)!r}." for paired in sources]
+        survey.details += [f"Masks are from {str(paired.listing.folder)!r}." for paired in masks]
+        entries = [_with_companions(entry, listing, sources, masks) for entry in entries]
+        if self.mask_folder and not any(entry.mask for entry in entries):
+            raise FileNotFoundError(f"{self.mask_folder} has no mask with the name of an image. Rename the masks.")
+        used |= _files_of(entries)
+
+        repeats = find_repeats(self.folder, targets, self.folder_repeats)
+        survey.details += describe_repeats(repeats[image] for image in targets if image in repeats)
+        for entry in entries:
+            captions = listing.caption_files(entry.image) if entry.image and entry.row.prompt is None else []
+            caption = entry.row.prompt or _first_caption(captions, used)
+            repeat = repeats[entry.image] if entry.image in repeats else Repeat(self.folder)
+            record = Record(entry.row.origin, caption, entry.image, entry.sources, entry.row.answer, mask=entry.mask)
+            self.add(survey, replace(record, repeats=repeat.count), repeat.caption)
+
+        survey.skipped = [*listing.skipped, *(file for file in listing.files if file not in used)]
+        present = list(listing.files)
+        for paired in (*sources, *masks):
+            present += paired.listing.images
+        survey.warnings += _describe_unused([file for file in dict.fromkeys(present) if file not in used], self.folder)
+        if (self.folder / "train").is_dir() and any((self.folder / name).is_dir() for name in ("test", "validation")):
+            survey.warnings.append(
+                "The test or validation folder is trained on too. To hold it out, add --split train."
+            )
+        return self.finish(survey, columns, self.folder)
+
+    def _list(self, folder: Path) -> Listing:
+        others = [*self.source_folders, self.mask_folder]
+        if self.output:
+            others += [self.output, self.output / "samples"]
+        return Listing(folder, [path for path in others if path])
+
+    def _choose_tables(self, listing: Listing, columns: ColumnReader, survey: Survey) -> list[Path]:
+        if self.table:
+            return [self.table]
+        tables = [file for file in listing.files if file.name.lower() in metadata.NAMES]
+        described = {table.parent for table in tables}
+        for file in listing.files:  # many programs write a file of this name, so it must look like a table
+            is_candidate = file.name.lower() == "metadata.json" and file.parent not in described
+            if is_candidate and metadata.is_table(file, columns.header_names):
+                tables.append(file)
+        if tables or any(listing.caption_files(image) for image in listing.images):
+            return tables
+
+        # Nothing else describes the images, so a single table of any name is meant.
+        beside = [file for file in listing.files if file.parent == self.folder]
+        tables = [file for file in beside if metadata.is_table(file, columns.header_names)]
+        if len(tables) != 1 or self.default_caption is not None:
+            return []
+        survey.details.append(f"The examples are those of {tables[0].name!r}.")
+        return tables
+
+    def _read_tables(
+        self, tables: Sequence[Path], listing: Listing, columns: ColumnReader, survey: Survey
+    ) -> list[_Entry]:
+        entries = []
+        tables_of = defaultdict(set)
+        for table in tables:
+            for origin, cells in metadata.read_cells(table, columns.header_names):
+                row = columns.row(origin, cells)
+                image = self._resolve(row.image, table, origin, listing) if row.image else None
+                sources = tuple(self._resolve(name, table, origin, listing) for name in row.sources)
+                mask = self._resolve(row.mask, table, origin, listing) if row.mask else None
+                entries.append(_Entry(row, image, sources, mask))
+                tables_of[image].add(table)
+        if twice := [image.name for image, found in tables_of.items() if image and len(found) > 1]:
+            survey.warnings.append(f"{describe('image(s)', twice)} count once for each metadata file that lists them.")
+        return entries
+
+    def _resolve(self, name: ImageCell, table: Path, origin: str, listing: Listing) -> Path:
+        written = Path(str(name).replace("\\", "/"))
+        paths = [table.parent / written]
+        if table.parent.name in written.parts[:-1]:  # written from another working folder, or on another machine
+            start = written.parts.index(table.parent.name) + 1
+            paths.append(table.parent.joinpath(*written.parts[start:]))
+        for path in paths:
+            path = Path(os.path.normpath(path))
+            if self.is_confined and not path.is_relative_to(self.folder):
+                continue
+            if found := listing.find(path) or listing.image_named(path):  # kohya's metadata leaves out the suffix
+                return found
+        raise FileNotFoundError(f"{origin} names {name!r:.200}, which is not in {table.parent}. Correct the name.")
 
 
-def _folded(path: Path) -> str:
-    """Windows ignores case, and macOS writes accents apart from their letters."""
-    name = os.path.normpath(path)
-    with suppress(UnicodeError):  # under an ASCII locale, names come as undecoded bytes
-        name = name.encode("utf-8", "surrogateescape").decode("utf-8")
-    return unicodedata.normalize("NFC", name).replace("\xa0", " ").casefold()
-
-
-def _first_caption(files: Sequence[Path]) -> str | None:
-    for file in files:
-        if caption := metadata.tidy(read_text(file, MAX_CAPTION_BYTES)):
-            return caption
-    return None
-
-
-def _caption_files(image: Path, by_name: dict[str, Path]) -> list[Path]:
-    files = []
-    for suffix in _CAPTION_SUFFIXES:
-        for name in (image.with_suffix(suffix), Path(f"{image}{suffix}")):
-            if _folded(name) in by_name:
-                files.append(name if name.is_file() else by_name[_folded(name)])
+def _files_of(entries: Sequence[_Entry]) -> set[Path]:
+    files = set()
+    for entry in entries:
+        files |= {file for file in (entry.image, *entry.sources, entry.mask) if file}
     return files
 
 
-def _resolve(name: str | None, file: Path, row: metadata.Row, by_name: dict[str, Path]) -> Path | None:
-    if name is None:
-        return None
-    path = Path(os.path.normpath(file.parent / name.replace("\\", "/")))
-    if os.path.isfile(path):
-        return path
-    if _folded(path) not in by_name:
-        raise FileNotFoundError(f"{row.origin} names {name!r:.200}, which is not in {file.parent}. Correct the name.")
-    return by_name[_folded(path)]
+def _with_companions(
+    entry: _Entry, listing: Listing, source_folders: Sequence[PairedFolder], mask_folders: Sequence[PairedFolder]
+) -> _Entry:
+    """A mask that is not taken, as the entry has one already, is reported with the unused files."""
+    if entry.image is None:
+        return entry
+    stem = entry.image.with_suffix("")
+    sources = list(entry.sources)
+    for paired in source_folders:
+        found = paired.images_for(entry.image)
+        if not found:
+            folder = paired.listing.folder
+            raise FileNotFoundError(f"{folder} has no source picture named {stem.name} for {entry.image}. Add it.")
+        sources += found
+    if not sources and (labelled := listing.image_named(Path(f"{stem}{SOURCE_LABEL}"))):
+        sources.append(labelled)
+
+    masks = [entry.mask] if entry.mask else []
+    for paired in mask_folders:
+        masks += paired.images_for(entry.image)
+    mask = masks[0] if masks else listing.image_named(Path(f"{stem}{MASK_LABEL}"))
+    return replace(entry, sources=tuple(sources), mask=mask)
+
+
+def _first_caption(files: Sequence[Path], used: set[Path]) -> str:
+    """Adds the files that it reads to `used`."""
+    for file in files:
+        used.add(file)
+        if caption := tidy(read_text(file, MAX_CAPTION_BYTES)):
+            return caption
+    return ""
+
+
+def _describe_unused(files: Collection[Path], root: Path) -> list[str]:
+    warnings = []
+    for suffixes, kind, advice in _UNUSED_FILES:
+        matching = [file for file in files if file.suffix.lower() in suffixes]
+        names = [str(file.relative_to(root) if file.is_relative_to(root) else file) for file in matching]
+        if names:
+            warnings.append(f"Not used: {describe(kind, names)}. {advice}")
+    return warnings

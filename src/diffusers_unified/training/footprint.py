@@ -6,10 +6,10 @@ from transformers import PreTrainedModel
 from ..engine.sizes import Size
 from ..layers.forward_batch import Stage
 from ..pipelines.registry import family_of
+from .optimizers import STATE_VALUES
 from .settings import TrainingSettings
 from .targets import choose_targets
 
-_ADAPTER_BYTES = 16  # a float32 weight, its gradient and AdamW's two averages
 _PROMPT_TOKENS = 2048  # HunyuanImage-3.0's system prompt is the longest
 
 
@@ -26,11 +26,12 @@ def step_bytes(
     side = settings.resolution or pipeline.config.image_size
     workload = family_of(pipeline).workload(size or Size(side, side))
     tokens = settings.batch_size * images * workload.image_tokens
-    step = _training_bytes(pipeline.transformer, tokens, values, settings.gradient_checkpointing)
-    return step + workload.decoding_bytes, values
+    activations = _activation_bytes(pipeline.transformer, tokens, settings.gradient_checkpointing)
+    adapter = 4 * values * (2 + STATE_VALUES[settings.optimizer])  # in float32, with its gradient
+    return activations + adapter + workload.decoding_bytes, values
 
 
-def _training_bytes(model: PreTrainedModel, image_tokens: int, adapter_values: int, checkpointing: bool) -> int:
+def _activation_bytes(model: PreTrainedModel, image_tokens: int, checkpointing: bool) -> int:
     """`image_tokens` counts every image of a batch. With checkpointing, only one layer's tensors are kept."""
     config = model.config
     itemsize = model.dtype.itemsize
@@ -43,7 +44,7 @@ def _training_bytes(model: PreTrainedModel, image_tokens: int, adapter_values: i
     layer = attention + (4 * inner + 2 * passes * width) * itemsize
     kept = layers * (width + 2 * config.num_key_value_heads * config.head_dim) * itemsize + 2 * layer
     token_bytes = kept if checkpointing else layers * layer
-    return (image_tokens + _PROMPT_TOKENS) * token_bytes + _ADAPTER_BYTES * adapter_values
+    return (image_tokens + _PROMPT_TOKENS) * token_bytes
 
 
 def _feed_forward(model: PreTrainedModel) -> tuple[int, int]:

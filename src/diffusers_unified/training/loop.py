@@ -12,7 +12,9 @@ from tqdm.auto import tqdm
 
 from .batches import ExampleStream
 from .loss import Example, example_losses
+from .optimizers import create_optimizer
 from .state import Progress, restore_state, save_state
+from .stopping import StopSignals
 
 _MAX_GRADIENT_NORM = 1.0
 
@@ -35,14 +37,13 @@ class Trainer:
         self.identity = identity
         self.digest = digest
         self.step = 0
-        self.optimizer = torch.optim.AdamW(
-            weights.values(), self.settings.learning_rate, weight_decay=self.settings.weight_decay, foreach=True
-        )
+        self.signals = StopSignals()
+        self.optimizer = create_optimizer(weights.values(), self.settings)
         runner = stream.objective.runner
         self.scaler = torch.amp.GradScaler(runner.device.type, enabled=runner.model.dtype == torch.float16)
 
     def restore(self, folder: Path, progress: Progress) -> None:
-        restore_state(folder, self.weights, self.optimizer)
+        restore_state(folder, progress, self.weights, self.optimizer)
         self.step = progress.step
         if progress.scaler:
             self.scaler.load_state_dict(progress.scaler)
@@ -62,7 +63,6 @@ class Trainer:
                 examples = upcoming.result()
                 upcoming = loader.submit(self._examples, self.step + 1)
                 metrics = self._take_step(examples)
-                self.step += 1
                 smoothed = metrics["loss"] if smoothed is None else 0.9 * smoothed + 0.1 * metrics["loss"]
                 progress.set_postfix(loss=f"{smoothed:.4g}", refresh=False)
                 progress.update()
@@ -101,12 +101,14 @@ class Trainer:
                 f"The loss or its gradient is not finite at step {self.step + 1}. The last saved state is kept. "
                 "Lower --learning-rate, or use --dtype bfloat16 or float32."
             )
-        if norm == 0 and self.step == 0:
+        if norm == 0 and loss > 0 and self.step == 0:  # a black mask leaves no loss
             raise ValueError("No layer in --modules affects the loss on this data, so nothing would be learnt.")
         rate = settings.rate_at(self.step)
         self.optimizer.param_groups[0]["lr"] = rate
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+        with self.signals.deferred():  # the weights, the optimiser and the count change together
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.step += 1
         self.optimizer.zero_grad()
         return {"loss": loss, "gradient_norm": norm, "learning_rate": rate}
 

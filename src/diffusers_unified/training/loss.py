@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+import numpy as np
 import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import adaptive_avg_pool2d, cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 from ..engine.arguments import Generators, generator_for_each, real_number
@@ -29,9 +30,10 @@ from ..pipelines.registry import family_of
 from ..pipelines.state import execution_device
 from ..pipelines.unified import UnifiedPipeline
 from ..pipelines.unified_family import UnifiedFamily
+from .images import check_mask_shape, crop_mask, read_mask
 from .passes import TrainingSequence, target_states
 
-_KEYS = ("prompt", "image", "target_image", "target_text")
+_KEYS = ("prompt", "image", "target_image", "target_text", "mask")
 _LOGIT_ROWS = 512  # at a time: a row of real logits takes 0.6 MB
 
 
@@ -42,6 +44,7 @@ class Example:
     target_image: Image.Image | None = None  # on the token grid
     target_text: str | None = None
     unconditional: bool = False  # trains the branch that guidance steers away from
+    mask: Image.Image | None = None  # in mode L, of the size of `target_image`
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,9 @@ def training_loss(
 
     Args:
         pipeline: A SenseNova-U1 or HunyuanImage-3.0 pipeline.
-        examples: One example or a list of them. An example is a dict with a `prompt` and perhaps an `image`, as in a
-            call, and either a `target_image` to generate or a `target_text` to answer with.
+        examples: One example, a list of them, or a `datasets` dataset or a slice of one. An example is a dict with a
+            `prompt` and perhaps an `image`, as in a call, and either a `target_image` to generate or a `target_text`
+            to answer with. A `mask` of the target image's shape weights its error: white in full, black not at all.
         system_prompt: Replaces the model's system prompt; `""` for none.
         timestep_shift: Above 1, high noise levels are sampled more often.
         generator: The source of the noise and of its levels: one generator, or one for each example.
@@ -81,7 +85,7 @@ def training_loss(
         loss.backward()
         ```
     """
-    batch = [examples] if isinstance(examples, Mapping) else list(examples)
+    batch = _rows_of(examples) if isinstance(examples, Mapping) else list(examples)
     if not batch:
         raise ValueError("`examples` is empty. Give at least one.")
     objective = objective_of(pipeline)
@@ -109,6 +113,16 @@ def trainable_family(pipeline: object) -> UnifiedFamily:
     return family
 
 
+def _rows_of(given: Mapping[str, object]) -> list[Mapping[str, object]]:
+    """One example, or a list for each key, as a slice of a dataset has."""
+    if not any(isinstance(given.get(key), list) for key in ("target_image", "target_text")):
+        return [given]
+    columns = [column for column in given.values() if isinstance(column, list)]
+    if len(columns) < len(given) or len({len(column) for column in columns}) > 1:
+        raise ValueError("An example has one target. For several examples, give a list of one length under each key.")
+    return [dict(zip(given, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
 def _read_example(given: object, cell: int) -> Example:
     if not isinstance(given, Mapping) or "prompt" not in given or given.keys() - set(_KEYS):
         found = list(given) if isinstance(given, Mapping) else type(given).__name__
@@ -117,11 +131,18 @@ def _read_example(given: object, cell: int) -> Example:
     text = given.get("target_text")
     if (image is None) == (text is None):
         raise ValueError("An example needs either a 'target_image' or a 'target_text'. Give just one.")
+    mask = given.get("mask")
     if image is None:
+        if mask is not None:
+            raise ValueError("A 'mask' weights the error of a 'target_image'. Leave it out with a 'target_text'.")
         return Example(given["prompt"], given.get("image"), target_text=check_text(text, "'target_text'"))
     image = load_image(image)
     size = Size(on_grid(image.height, cell), on_grid(image.width, cell))
-    return Example(given["prompt"], given.get("image"), cover_and_crop(image, size))
+    if mask is not None:
+        mask = read_mask(mask)
+        check_mask_shape(mask.size, image.size, "The 'mask'")
+        mask = crop_mask(mask, image, size)
+    return Example(given["prompt"], given.get("image"), cover_and_crop(image, size), mask=mask)
 
 
 def example_losses(
@@ -153,7 +174,8 @@ def example_losses(
         for group in groups:
             hidden = torch.stack([states[index] for index in group.indexes])
             errors = objective.errors(hidden, group.clean, group.noise, group.sigma)
-            losses.update(zip(group.indexes, errors.square().mean(dim=(1, 2, 3)), strict=True))
+            for index, error in zip(group.indexes, errors, strict=True):
+                losses[index] = _image_loss(error, examples[index].mask)
         return torch.stack([losses[index].to(objective.runner.device) for index in range(len(examples))])
 
 
@@ -202,6 +224,15 @@ def _sample_noise(clean: Tensor, generator: torch.Generator | None, shift: float
     noise = torch.randn(clean.shape, generator=generator, device=device)
     sigma = shift * uniform / (1 + (shift - 1) * uniform)
     return clean, noise.to(clean.device), sigma.to(clean.device)
+
+
+def _image_loss(error: Tensor, mask: Image.Image | None) -> Tensor:
+    """`error` is (channels, height, width). A latent's weight is the mean of the mask over its pixels."""
+    if mask is None:
+        return error.square().mean()
+    pixels = torch.from_numpy(np.array(mask))[None] / 255
+    weights = adaptive_avg_pool2d(pixels, (error.shape[1], error.shape[2]))
+    return (error.square() * weights.to(error.device)).mean()
 
 
 def _text_loss(objective: Objective, states: Tensor, answer: list[int]) -> Tensor:

@@ -17,7 +17,7 @@ from huggingface_hub import create_repo, upload_folder
 
 from ..checkpoints.hub import Repository
 from ..checkpoints.writing import check_disk_space
-from ..engine.arguments import warn
+from ..engine.arguments import warn, whole_number
 from ..layers.forward_batch import Stage
 from ..loading.options import LoadOptions
 from ..lora.writing import PEFT_WEIGHTS
@@ -27,13 +27,16 @@ from ..pipelines import loading
 from .batches import ExampleStream, check_records
 from .cache import ImageCache
 from .card import adapter_card, sample_file
-from .folders import FolderReader, Record
 from .footprint import step_bytes
+from .images import byte_count
 from .loop import Trainer
 from .loss import objective_of
+from .optimizers import STATE_VALUES, check_optimizer
+from .output import Saver, check_output, list_checkpoints
+from .records import Reader, Record
 from .samples import Sample, make_samples, save_grid, save_png
 from .settings import TrainingSettings
-from .state import STATE_FILE, Progress, read_progress
+from .state import STATE_FILE, Progress, check_layers, read_progress
 from .targets import add_trainable_adapter, choose_targets
 
 _LONGEST_WAIT = timedelta(hours=6)  # for the main process, which may be generating samples from a streamed model
@@ -67,9 +70,11 @@ class Reporting:
 
 
 def train(
-    reader: FolderReader, output: Path, base: Base, settings: TrainingSettings, reporting: Reporting, resume: bool
+    reader: Reader, output: Path, base: Base, settings: TrainingSettings, reporting: Reporting, resume: bool
 ) -> None:
     # 1. Check everything before the weights are loaded.
+    _check_options(base, settings, reporting)
+    check_output(output)
     accelerator = _accelerator(base, reporting, output)
     main = accelerator.is_main_process
     survey = reader.read()
@@ -77,13 +82,15 @@ def train(
     records = survey.records
     digest = _digest(records)
     identity = settings.identity(accelerator.num_processes) | base.identity()
-    progress = _earlier_progress(output, identity, digest, resume)
+    progress = _earlier_progress(output, settings, identity, digest, resume)
     base = replace(base, dtype=base.dtype or _DTYPES.get(accelerator.mixed_precision))
     stages = {Stage.DENOISING if record.answer is None else Stage.TEXT for record in records}
     sample_records = _sample_records(records, reporting)
-    needed = _check_model(base, [*records, *sample_records], settings, stages, output)
+    _warn_of_idle_options(settings, records, stages)
+    needed = _check_model(base, [*records, *sample_records], settings, stages, output, progress is not None)
     repository = _create_repository(reporting) if main and reporting.repository else None
     accelerator.wait_for_everyone()  # every process has looked at the output folder
+    accelerator.init_trackers("diffusers-unified", {name: str(value) for name, value in vars(settings).items()})
 
     # 2. Load the base, with room for the step.
     _print_once(accelerator, f"A step needs about {format_bytes(needed)} besides the base model's weights.")
@@ -108,17 +115,23 @@ def train(
         trainer.save(output)  # also marks the folder as an output
 
     # 3. Train.
+    saver = Saver(trainer, pipeline, output)
+
     def after_step() -> None:
         if main and (trainer.step % settings.save_every == 0 or trainer.step == settings.steps):
-            trainer.save(output)
-            pipeline.save_lora_weights(output)
+            saver.save()
         if main and reporting.sample_every and trainer.step % reporting.sample_every == 0:
             _report_samples(
                 make_samples(stream, sample_records, reporting.sample_steps), output, f"step-{trainer.step}"
             )
 
-    accelerator.init_trackers("diffusers-unified", {name: str(value) for name, value in vars(settings).items()})
-    trainer.run(after_step)
+    with trainer.signals.installed():
+        try:
+            trainer.run(after_step)
+        except KeyboardInterrupt:
+            if main:
+                saver.save_after_stop()
+            raise
     accelerator.end_training()
 
     # 4. Sample from the saved file, as its users will.
@@ -138,6 +151,30 @@ def train(
                 lambda name, **_: upload_folder(repo_id=name, folder_path=output, allow_patterns=files)
             )
         print(output)
+
+
+def _check_options(base: Base, settings: TrainingSettings, reporting: Reporting) -> None:
+    check_optimizer(settings)
+    if base.device != "auto":
+        parse_device(base.device)
+    if reporting.sample_steps is not None:
+        try:
+            whole_number(reporting.sample_steps, "num_inference_steps")
+        except ValueError as error:
+            raise ValueError(f"--sample-steps: {error}") from None
+    if settings.warmup > settings.steps:
+        warn(f"--warmup is {settings.warmup} of {settings.steps} steps, so --learning-rate is never reached.")
+    if reporting.private and not reporting.repository:
+        warn("--private has no effect without --push-to-hub.")
+    if reporting.sample_every and not reporting.samples and not reporting.sample_prompts:
+        warn("--sample-every has no effect with --samples 0.")
+
+
+def _warn_of_idle_options(settings: TrainingSettings, records: Sequence[Record], stages: set[Stage]) -> None:
+    if settings.unmasked_weight and not any(record.mask for record in records):
+        warn("--unmasked-weight has no effect, as no image has a mask.")
+    if Stage.DENOISING not in stages and (settings.flip or settings.caption_dropout or settings.timestep_shift != 1):
+        warn("--flip, --caption-dropout and --timestep-shift have no effect, as every example has an answer.")
 
 
 def _print_once(accelerator: Accelerator, text: str) -> None:
@@ -160,17 +197,19 @@ def _accelerator(base: Base, reporting: Reporting, output: Path) -> Accelerator:
 def _digest(records: Sequence[Record]) -> str:
     described = []
     for record in records:
-        files = [(file.name, file.stat().st_size) for file in (record.image, *record.sources) if file]
+        files = [(file.name, byte_count(file)) for file in record.files]
         described.append((record.prompt, record.answer, record.repeats, files))
     return hashlib.sha256(ascii(described).encode()).hexdigest()
 
 
-def _earlier_progress(output: Path, identity: dict[str, object], digest: str, resume: bool) -> Progress | None:
-    if output.exists() and not output.is_dir():
-        raise NotADirectoryError(f"{output} is a file. Give a folder with -o.")
+def _earlier_progress(
+    output: Path, settings: TrainingSettings, identity: dict[str, object], digest: str, resume: bool
+) -> Progress | None:
     progress = read_progress(output)
     if progress is None:
-        names = (PEFT_WEIGHTS, "README.md", "config.json", "model_index.json")
+        names = [PEFT_WEIGHTS, "README.md", "config.json", "model_index.json"]
+        if settings.keep_checkpoints:
+            names += [folder.name for folder in list_checkpoints(output)]
         if taken := [name for name in names if (output / name).exists()]:
             raise FileExistsError(f"{output} already has {taken[0]}, and no run to resume. Choose another with -o.")
         return None
@@ -184,13 +223,20 @@ def _earlier_progress(output: Path, identity: dict[str, object], digest: str, re
                 f"The run in {output} has {name} {value!r}, not {identity[name]!r}. Resume with its settings, or "
                 "choose another folder."
             )
+    if progress.step > settings.steps:
+        raise ValueError(f"The run in {output} is at step {progress.step}, past --steps {settings.steps}. Give more.")
     if progress.data != digest:
         warn(f"The examples have changed since {output / STATE_FILE} was saved. The run goes on with the new ones.")
     return progress
 
 
 def _check_model(
-    base: Base, records: Sequence[Record], settings: TrainingSettings, stages: set[Stage], output: Path
+    base: Base,
+    records: Sequence[Record],
+    settings: TrainingSettings,
+    stages: set[Stage],
+    output: Path,
+    is_resumed: bool,
 ) -> int:
     """Returns the memory that a step needs."""
     empty = loading.open_pipeline(Repository(base.name or loading.BUILTIN_MODEL), LoadOptions.parse(base.dtype))
@@ -202,7 +248,15 @@ def _check_model(
         warn("This checkpoint is distilled, and training undoes that. Train on Instruct, and try the adapter here.")
     images = max(len(record.sources) + (record.image is not None) for record in records)
     needed, values = step_bytes(pipeline, settings, stages, images)
-    check_disk_space(output, 28 * values, "Saving the run")  # the state twice while it is replaced, and the adapter
+    state_bytes = 4 * values * (1 + STATE_VALUES[settings.optimizer])
+    save_bytes = state_bytes + 4 * values
+    saves_left = settings.steps // settings.save_every + 1
+    checkpoints = min(settings.keep_checkpoints + 1, saves_left) if settings.keep_checkpoints else 0
+    checkpoints = max(0, checkpoints - len(list_checkpoints(output)))
+    # The state is there twice while it is replaced.
+    check_disk_space(output, state_bytes + (1 + checkpoints) * save_bytes, "Saving the run")
+    if is_resumed:
+        check_layers(output, choose_targets(pipeline.transformer, settings.modules, stages), settings.rank)
     check_records(pipeline, records, settings.system_prompt)
     return needed
 

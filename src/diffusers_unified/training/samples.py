@@ -11,7 +11,7 @@ from PIL import Image
 
 from ..checkpoints.writing import staged_file
 from .batches import ExampleStream
-from .folders import Record
+from .records import Record
 
 _CELL_SIDE = 512
 

@@ -3,10 +3,12 @@
 import math
 from dataclasses import asdict, dataclass
 
+OPTIMIZERS = ("adamw", "adafactor", "sgd", "prodigy")
 _BOUNDS: dict[str, tuple[float, float]] = {
     "learning_rate": (1e-12, 1),
     "weight_decay": (0, 1),
     "caption_dropout": (0, 1),
+    "unmasked_weight": (0, 1),
     "alpha": (1e-6, 1e6),
     "timestep_shift": (1e-6, 1e6),
     "resolution": (1, 8192),
@@ -34,12 +36,17 @@ class TrainingSettings:
     seed: int = 0
     gradient_checkpointing: bool = True
     save_every: int = 100
+    keep_checkpoints: int | None = None
+    optimizer: str = "adamw"
+    unmasked_weight: float = 0.0
 
     def __post_init__(self) -> None:
         for name, (least, most) in _BOUNDS.items():
             value = getattr(self, name)
             if value is not None and not least <= value <= most:
                 raise ValueError(f"--{name.replace('_', '-')} is {value}. Give a number from {least:g} to {most:g}.")
+        if self.optimizer not in OPTIMIZERS:
+            raise ValueError(f"--optimizer is {self.optimizer!r}. Choose from {', '.join(OPTIMIZERS)}.")
 
     def rate_at(self, step: int) -> float:
         if step < self.warmup:
@@ -52,7 +59,7 @@ class TrainingSettings:
 
     def identity(self, processes: int) -> dict[str, object]:
         """What a resumed run must share with the one that it continues."""
-        changeable = ("steps", "batch_size", "accumulate", "gradient_checkpointing", "save_every")
+        changeable = ("steps", "batch_size", "accumulate", "gradient_checkpointing", "save_every", "keep_checkpoints")
         fixed = {name: value for name, value in asdict(self).items() if name not in changeable}
         return {
             **fixed,

@@ -41,6 +41,14 @@ def choose_targets(model: nn.Module, wanted: Sequence[str], stages: Collection[S
         chosen.update(found)
     if not chosen:
         raise ValueError(f"--modules {' '.join(wanted)} leaves nothing to train in this model. Add attention.")
+    if Stage.DENOISING not in stages:
+        idle = [name for name in chosen if plan.stage_of(name) is Stage.DENOISING]
+    elif Stage.TEXT not in stages:
+        idle = [name for name in chosen if name.endswith("lm_head")]
+    else:
+        idle = []
+    if len(idle) == len(chosen):
+        raise ValueError("No layer in --modules affects the loss on this data, so nothing would be learnt.")
     return {name: layer for name, layer in layers.items() if name in chosen}
 
 

@@ -1,0 +1,90 @@
+"""The output folder of a run: whether it can be used, its saves, and the checkpoints that are kept."""
+
+import os
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from diffusers import DiffusionPipeline
+
+from ..lora.writing import PEFT_WEIGHTS
+from .loop import Trainer
+from .state import STATE_FILE
+
+_PREFIX = "checkpoint-"
+_CHECKPOINT_FILES = (PEFT_WEIGHTS, "adapter_config.json", STATE_FILE)  # the state marks it as ours, so it goes last
+_SUBFOLDERS = ("samples", ".cache")
+
+
+class Saver:
+    def __init__(self, trainer: Trainer, pipeline: DiffusionPipeline, output: Path) -> None:
+        self.trainer = trainer
+        self.pipeline = pipeline
+        self.output = output
+        self.saved_step = trainer.step
+
+    def save(self) -> None:
+        with self.trainer.signals.deferred():
+            self._write()
+
+    def save_after_stop(self) -> None:
+        step = self.trainer.step
+        if step == 0:
+            print("Stopped before the first step had finished, so there is nothing to save.", file=sys.stderr)
+            return
+        if step != self.saved_step:
+            self._write()  # further signals are ignored
+        print(
+            f"Stopped. Step {step} of {self.trainer.settings.steps} is saved in {self.output}. "
+            "To go on, run the same command with --resume.",
+            file=sys.stderr,
+        )
+
+    def _write(self) -> None:
+        keep = self.trainer.settings.keep_checkpoints
+        # The checkpoint comes first: a run that is killed in between goes back a save, and writes it again.
+        folders = [checkpoint_folder(self.output, self.trainer.step), self.output] if keep else [self.output]
+        for folder in folders:
+            self.trainer.save(folder)
+            self.pipeline.save_lora_weights(folder)
+        self.saved_step = self.trainer.step
+        if keep:
+            remove_old_checkpoints(self.output, keep)
+
+
+def check_output(output: Path) -> None:
+    """Fail now where the first save would. Nothing is left behind."""
+    for folder in (output, *(output / name for name in _SUBFOLDERS)):
+        existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        if not existing.is_dir():
+            kind = "a file" if existing.exists() else "a broken link"
+            raise NotADirectoryError(f"{existing} is {kind}. Give a folder with -o.")
+        try:
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=existing) as trial:
+                (Path(trial) / folder.relative_to(existing)).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise OSError(f"{folder} cannot be written ({error.strerror}). Choose another with -o.") from None
+    for name in (*_CHECKPOINT_FILES, "README.md"):
+        if (output / name).is_dir():
+            raise IsADirectoryError(f"{output / name} is a folder, where the run saves a file. Choose another with -o.")
+
+
+def checkpoint_folder(output: Path, step: int) -> Path:
+    return output / f"{_PREFIX}{step}"
+
+
+def list_checkpoints(output: Path) -> list[Path]:
+    """Whatever is named as one, oldest first."""
+    found = [path for path in output.glob(f"{_PREFIX}*") if path.name.removeprefix(_PREFIX).isdecimal()]
+    return sorted(found, key=lambda path: int(path.name.removeprefix(_PREFIX)))
+
+
+def remove_old_checkpoints(output: Path, keep: int) -> None:
+    """Only the files that a run wrote are removed."""
+    ours = [path for path in list_checkpoints(output) if (path / STATE_FILE).is_file() and not path.is_symlink()]
+    for folder in ours[:-keep]:
+        for name in _CHECKPOINT_FILES:
+            (folder / name).unlink(missing_ok=True)
+        with suppress(OSError):  # the user has put something there
+            folder.rmdir()
