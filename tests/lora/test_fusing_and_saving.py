@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from diffusers_unified import QuantizationConfig, UnifiedPipeline
 from tests import tiny
 from tests.lora.test_adapters import keyed, random_pairs
-from tests.marks import small_images
+from tests.marks import no_official_prompt, small_images
 from tests.tiny import assert_different, assert_same, draw
 
 pytestmark = small_images
@@ -71,6 +71,7 @@ def test_stack_rescale_fuse_unfuse_delete_and_unload_on_every_base(name, base):
 
 
 @pytest.mark.parametrize("base", ["resident", "streamed", "quantised"])
+@no_official_prompt
 def test_a_fused_pipeline_is_saved_with_the_adapter_in_it_or_refused(name, base, tmp_path):
     pipe = load(name, base)
     pipe.load_lora_weights(keyed(random_pairs(tiny.load(name))))

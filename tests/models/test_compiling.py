@@ -3,6 +3,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from tests import rank_tasks, tiny, tiny_flux
+from tests.marks import small_images
 from tests.ranks import slow
 
 
@@ -26,6 +27,7 @@ def fresh_compiler():
 
 
 @pytest.mark.parametrize("name", ["sensenova-u1-dense", pytest.param(tiny.SENSENOVA, marks=slow), tiny.HUNYUAN])
+@small_images
 def test_layers_break_only_at_the_experts_and_a_new_prompt_compiles_nothing(name):
     pipe, graphs = tiny.load(name), Graphs()
     first, second = (

@@ -21,7 +21,7 @@ from diffusers_unified.cli.main import main
 from diffusers_unified.pipelines.hunyuan_image_3 import system_prompt as hunyuan_prompts
 from diffusers_unified.pipelines.sensenova_u1 import system_prompt as sensenova_prompts
 from tests import tiny
-from tests.marks import small_images
+from tests.marks import no_official_prompt, small_images
 
 pytestmark = small_images
 
@@ -245,6 +245,7 @@ def test_a_pipeline_saved_without_a_prompt_keeps_its_stand_in_beside_a_full_cach
     assert hub.requests == []
 
 
+@no_official_prompt
 def test_an_images_record_says_which_prompt_was_used(hub, name, folder, official, tmp_path, restart, monkeypatch):
     def used(*options):
         call = ["generate", "a fox", "-m", str(folder), "--size=32x32", "--steps=1", "--no-think", *options]
