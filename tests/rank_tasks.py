@@ -117,6 +117,18 @@ def stop_on_the_last_rank(name, degrees):
     return steps
 
 
+def inpaint_with_late_guidance(name, degrees):
+    """Only the first rank's callback turns guidance on, with a branch that no rank has prefilled."""
+
+    def callback(pipe, *_):
+        if _rank() == 0:
+            pipe.guidance_scale = 3.0
+
+    options = {"image": tiny.photo(64, 32), "mask_image": torch.arange(64).expand(32, 64) > 20, "strength": 0.75}
+    options |= {"num_inference_steps": 4, "guidance_scale": 1.0, "callback_on_step_end": callback}
+    return tiny.draw(tiny.load(name, parallel_config=degrees), **options)
+
+
 def differ(name, degrees, argument, values):
     return draw(name, {"parallel_config": degrees}, **{argument: values[_rank()]})
 

@@ -47,7 +47,7 @@ def test_a_model_with_blank_heads_scores_nothing():
     broken.set_progress_bar_config(disable=True)
     for head in (broken.transformer.fm_modules.fm_head[2], broken.transformer.language_model.lm_head):
         head.weight.data.zero_()
-    assert [score.score(broken, task, trials=2) for task in score.TASKS] == [0, 0, 0]
+    assert [score.score(broken, task, trials=2) for task in score.TASKS] == [0] * len(score.TASKS)
 
 
 def test_unknown_words_are_named(toy):

@@ -12,7 +12,15 @@ from diffusers_unified.cli.main import build_parser
 from diffusers_unified.pipelines.flux import pipeline as flux
 
 PINNED = Path(__file__).with_name("public-surface.txt")
-MODEL_METHODS = ("from_pretrained", "compile_repeated_blocks", "enable_tiling", "disable_tiling", "encode", "decode")
+MODEL_METHODS = (
+    "from_pretrained",
+    "compile_repeated_blocks",
+    "enable_layerwise_casting",
+    "enable_tiling",
+    "disable_tiling",
+    "encode",
+    "decode",
+)
 
 
 def parameters(name, function):

@@ -130,6 +130,13 @@ def test_each_rank_holds_and_reads_at_most_60_percent(name, tmp_path):
         assert 0.5 <= held / whole_held <= 0.6 and 0.5 <= read / whole_read <= 0.6
 
 
+@pytest.mark.filterwarnings("ignore:This call has 1 guidance branch")
+def test_all_ranks_follow_the_guidance_that_the_first_ones_callback_sets(name):
+    expected = rank_tasks.inpaint_with_late_guidance(name, None)
+    for found in on_ranks(2, rank_tasks.inpaint_with_late_guidance, name, {"guidance": 2}):
+        tiny.assert_same(found, expected)
+
+
 def test_one_rank_can_interrupt_all(name):
     assert on_ranks(2, rank_tasks.stop_on_the_last_rank, name, {"tensor": 2}) == [[0], [0]]
 

@@ -80,7 +80,7 @@ def test_an_empty_prompt_and_an_empty_image_list(pipe):
         ({"guidance_interval": (0.8, 0.2)}, "guidance_interval"),
         ({"guidance_interval": 0.5}, "guidance_interval"),
         ({"timestep_shift": 0}, "timestep_shift"),
-        ({"output_type": "latent"}, "output_type"),
+        ({"output_type": "jpeg"}, "output_type"),
         ({"think": "yes"}, "think"),
         ({"latents": torch.zeros(1, 5, 32, 64)}, "latents.*needs"),
         ({"generator": [seeded(), seeded()]}, "2 generators"),

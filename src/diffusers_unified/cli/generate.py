@@ -22,6 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=options.positive, metavar="N", help="default: the model's")
     add("--guidance", type=float, metavar="SCALE", help="default: the model's")
     add("--negative-prompt", metavar="TEXT", help="what guidance steers away from")
+    add(
+        "--strength", type=float, metavar="SHARE", help="start from the first -i image, and run this share of the steps"
+    )
+    add("--mask", metavar="IMAGE", help="repaint the first -i image only where this is white")
+    add("--no-edit", action="store_true", help="with --strength or --mask: the prompt describes the whole result")
     add("--self-correct", action="store_true", help="for SenseNova-U1.6: critique the image and redraw it if need be")
     add("--step-cache", action="store_true", help="forecast the steps at which little changes")
     add("--transformer", metavar="FILE", help="for FLUX.1: a Nunchaku file to take the transformer from")
@@ -97,6 +102,10 @@ def _call_arguments(pipeline: "DiffusionPipeline", arguments: argparse.Namespace
         "max_new_tokens": arguments.max_new_tokens,
         "system_prompt": arguments.system_prompt,
     }
+    repainting = {"strength": arguments.strength, "mask_image": arguments.mask}
+    call |= {name: value for name, value in repainting.items() if value is not None}
+    if arguments.no_edit:
+        call["edit"] = False
     if arguments.self_correct:
         call |= {"self_correct": True, "think": bool(arguments.think)}
     return call

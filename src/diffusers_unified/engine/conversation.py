@@ -1,7 +1,7 @@
 """Prompts and chat messages, parsed into turns that refer to images by number."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import cast
 
@@ -34,6 +34,7 @@ class Turn:
 class Conversation:
     turns: tuple[Turn, ...]
     system: str | None = None
+    negative_prompt: str | None = None  # if each prompt of the call has its own
 
     @property
     def images(self) -> list[ImageRef]:
@@ -49,6 +50,14 @@ class Conversation:
             if turn.role == "user":
                 texts += [part for part in turn.parts if isinstance(part, str)]
         return " ".join(texts)
+
+    def map_images(self, change: Callable[[ImageRef], ImageRef | None]) -> "Conversation":
+        """An image for which `change` returns None is left out."""
+        turns = []
+        for turn in self.turns:
+            parts = [change(part) if isinstance(part, ImageRef) else part for part in turn.parts]
+            turns.append(Turn(turn.role, tuple(part for part in parts if part is not None)))
+        return replace(self, turns=tuple(turns))
 
 
 def parse_prompts(prompt: object, given_images: int) -> tuple[list[Conversation], list[object]]:

@@ -1,13 +1,14 @@
 """Denoise a batch of images, from noise to pixels."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..parallel.ranks import Ranks
+from .adapter_scale import pause_adapter_scale
+from .call_state import CallState
 from .diffusion_head import DiffusionHead
 from .events import DenoisingStarted, ImagesDecoded, StepEnded
 from .guidance import Branch, Guidance
@@ -15,12 +16,15 @@ from .job import END_OF_STEP, Steps
 from .output import not_finite
 from .prediction import Predictor, branch_ranks
 from .prefix import Prefix
+from .repainting import StartLatents
 from .runner import ModelRunner
 from .schedule import Schedule
 from .step_cache import Moment, StepCacheSettings
 
-# (step, timestep, tensors) -> the tensors to replace. It is diffusers' callback, with the pipeline filled in.
-BoundCallback = Callable[[int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
+# (step, timestep, latents) -> the latents to go on with. It is diffusers' callback, with the pipeline filled in.
+BoundCallback = Callable[[int, Tensor, Tensor], Tensor]
+Prefixes = Mapping[Branch, Sequence[Prefix]]  # one for each image, in at least this rank's branches
+Prefill = Callable[[Sequence[Branch]], Steps[Prefixes]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,8 @@ class Denoiser:
     guidance: Guidance
     step_cache: StepCacheSettings | None
     callback: BoundCallback | None
-    interrupt: threading.Event
+    call: CallState
+    returns_latents: bool
 
     @property
     def branches(self) -> list[Branch]:
@@ -42,57 +47,86 @@ class Denoiser:
             needed.update(self.guidance.weights(time))
         return [branch for branch in Branch if branch in needed]
 
-    @property
-    def local_branches(self) -> list[Branch]:
+    def local_branches(self, branches: Sequence[Branch]) -> list[Branch]:
         """Those that this rank computes."""
         group = self.runner.ranks.guidance
-        return [branch for branch, rank in branch_ranks(self.branches, group).items() if rank == group.rank]
+        return [branch for branch, rank in branch_ranks(branches, group).items() if rank == group.rank]
 
     def denoise(
         self,
         head: DiffusionHead,
         noise: Tensor,
-        prefixes: Mapping[Branch, Sequence[Prefix]],
+        prefixes: Prefixes,
+        prefill: Prefill,
         generators: Sequence[torch.Generator | None],
+        start: StartLatents | None = None,
     ) -> Steps[Tensor]:
-        """The pixels. A step is one pass for all images and branches. Each branch has a prefix for each image."""
+        """The pixels, or the latents if `returns_latents`. A step is one pass for all images and branches.
+
+        `prefill` is for a callback that turns on a branch which `prefixes` lacks.
+        """
         schedule = self.schedule
+        guidance = self.guidance
         ranks = self.runner.ranks
-        settings = (noise.shape, schedule.sigmas, self.guidance, self.step_cache)
-        ranks.check_same(settings, "another size, schedule, guidance or step cache")
-        latents = head.from_noise(ranks.world.broadcast(noise))
-        stepper = schedule.start(generators)
-        predictor = Predictor(self.runner, head, prefixes, self.branches, self.step_cache)
+        settings = (noise.shape, schedule.sigmas, guidance, self.step_cache, self.call.adapter_scale, start is None)
+        ranks.check_same(settings, "another size, schedule, guidance, adapter scale or step cache")
+        noise_scale = head.noise_scale(noise)
+        noise = ranks.world.broadcast(noise) * noise_scale
+        latents = noise if start is None else ranks.world.broadcast(start.with_noise(noise, schedule.sigmas[0]))
+        stepper = schedule.start(generators, noise_scale)
+        branches = self.branches
+        predictor = Predictor(self.runner, head, prefixes, branches, self.step_cache)
         steps = len(schedule.timesteps)
+        self.call.guidance_scale = guidance.scale  # what a callback has set holds for one batch of images
         yield DenoisingStarted(steps)
         yield END_OF_STEP
 
         for step, timestep in enumerate(schedule.timesteps):
-            weights = self.guidance.weights(schedule.times[step])
-            moment = Moment(schedule.sigmas[step], is_last=step == steps - 1)
-            velocities = yield from predictor.velocities(latents, moment, schedule.sigmas[step + 1], list(weights))
+            self.call.current_timestep = timestep
+            weights = guidance.weights(schedule.times[step])
+            if not set(weights) <= set(branches):
+                branches = [branch for branch in Branch if branch in branches or branch in weights]
+                predictor = Predictor(self.runner, head, (yield from prefill(branches)), branches, self.step_cache)
+            predictor.head = head.with_guidance_scale(guidance.scale)
+
+            sigma, next_sigma = schedule.sigmas[step : step + 2]
+            moment = Moment(sigma, is_last=step == steps - 1)
+            velocities = yield from predictor.velocities(latents, moment, next_sigma, list(weights))
             if not velocities.isfinite().all():
                 raise not_finite(f"prediction at step {step}")
-            velocity = self.guidance.combine(weights, velocities, step)
+            velocity = guidance.combine(weights, velocities, schedule.first_index + step)
             latents = stepper.step(velocity, timestep, latents)
-            latents = self._end_step(step, timestep, latents)
-            stops_here = any_rank_interrupted(ranks, self.interrupt.is_set())
-            latents = ranks.world.broadcast(latents)  # the ranks' generators and callbacks may differ
+            if start is not None:
+                latents = start.restore_unmasked(latents, noise, next_sigma)
+
+            # The ranks' generators and callbacks may differ, so all follow the first rank.
+            latents = ranks.world.broadcast(self._end_step(step, timestep, latents))
+            guidance = self._current_guidance()
+            stops_here = any_rank_interrupted(ranks, self.call.interrupt.is_set())
             yield StepEnded(step, latents)
             if stops_here:
-                self.interrupt.set()
+                self.call.interrupt.set()
                 break
             yield END_OF_STEP
 
-        pixels = head.to_pixels(latents)
-        yield ImagesDecoded(pixels)
-        return pixels
+        self.call.current_timestep = None
+        images = latents if self.returns_latents else head.to_pixels(latents)
+        yield ImagesDecoded(images)
+        return images
 
     def _end_step(self, step: int, timestep: Tensor, latents: Tensor) -> Tensor:
         if self.callback is None:
             return latents
-        changes = self.callback(step, timestep, {"latents": latents}) or {}
-        return changes.get("latents", latents)
+        with pause_adapter_scale(self.runner.model, self.call.adapter_scale):
+            return self.callback(step, timestep, latents)
+
+    def _current_guidance(self) -> Guidance:
+        local_scale = torch.tensor([self.call.guidance_scale], dtype=torch.float64, device="cpu")
+        scale = self.call.guidance_scale = self.runner.ranks.control.broadcast(local_scale).item()
+        if scale == self.guidance.scale:
+            return self.guidance
+        # Callbacks set 0 to turn guidance off. In an edit's formula, that would drop the prompt.
+        return replace(self.guidance, scale=max(scale, 1.0))
 
 
 def any_rank_interrupted(ranks: Ranks, interrupted: bool) -> bool:

@@ -23,9 +23,13 @@ class DiffusionHead(ABC):
     The noise level `sigma` runs from 1 for pure noise to 0 for the clean image.
     """
 
-    def from_noise(self, noise: Tensor) -> Tensor:
-        """The starting latents, from standard normal noise."""
-        return noise
+    def noise_scale(self, latents: Tensor) -> float:
+        """The deviation of the noise that the model expects in latents of this size."""
+        return 1.0
+
+    def with_guidance_scale(self, scale: float) -> "DiffusionHead":
+        """For a model that is told the scale, which a callback may change between steps."""
+        return self
 
     @abstractmethod
     def embed(self, latents: Tensor, sigma: float, next_sigma: float) -> NoisyTokens: ...

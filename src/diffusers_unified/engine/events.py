@@ -34,7 +34,7 @@ class StepEnded:
 
 @dataclass(frozen=True)
 class ImagesDecoded:
-    pixels: Tensor  # (images, 3, height, width), nominally in [-1, 1]
+    pixels: Tensor  # (images, 3, height, width), nominally in [-1, 1]; the latents, if the call asks for those
 
 
 Event = TextStarted | TokenDecoded | TextEnded | DenoisingStarted | StepEnded | ImagesDecoded

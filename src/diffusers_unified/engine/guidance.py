@@ -35,6 +35,7 @@ class Guidance:
     norm: str = "none"
     interval: Sequence[float] = (0.0, 1.0)  # in time, which runs from 0 at pure noise to 1 at the image
     cell: int = 1  # the side of one token's square of the latents
+    is_distilled: bool = False  # one branch runs, and the head tells the model the scale
 
     @classmethod
     def from_params(
@@ -43,7 +44,12 @@ class Guidance:
         """With the call's norm and interval, and the scales that the family has settled on."""
         norm = "none" if params.guidance_norm is None else params.guidance_norm
         interval = (0.0, 1.0) if params.guidance_interval is None else params.guidance_interval
-        return cls(scale, image_scale, norm, interval, cell)
+        guidance = cls(scale, image_scale, norm, interval, cell)
+        if image_scale is not None and interval[0] == 0 and interval[1] < 1:
+            warn("In an edit, a guidance_interval that starts at 0 guides every step. Start it just above 0 to end it.")
+        if norm != "none" and not guidance._amplifies:
+            warn(f"guidance_norm={norm!r} has no effect unless a guidance scale is above 1.")
+        return guidance
 
     def __post_init__(self) -> None:
         real_number(self.scale, "guidance_scale")
@@ -55,11 +61,7 @@ class Guidance:
         if not isinstance(self.interval, Sequence) or len(self.interval) != 2:
             raise ValueError(f"`guidance_interval` is {self.interval!r}. Give two times, (low, high).")
         low = real_number(self.interval[0], "guidance_interval[0]", 0, 1)
-        high = real_number(self.interval[1], "guidance_interval[1]", low, 1)
-        if self.image_scale is not None and low == 0 and high < 1:
-            warn("In an edit, a guidance_interval that starts at 0 guides every step. Start it just above 0 to end it.")
-        if self.norm != "none" and not self._amplifies:
-            warn(f"guidance_norm={self.norm!r} has no effect unless a guidance scale is above 1.")
+        real_number(self.interval[1], "guidance_interval[1]", low, 1)
 
     @property
     def _amplifies(self) -> bool:
@@ -67,6 +69,8 @@ class Guidance:
 
     def weights(self, time: float) -> dict[Branch, float]:
         """The branches to run at this time, with their coefficients."""
+        if self.is_distilled:
+            return {Branch.CONDITIONAL: 1.0}
         # In float32, so that a step on the edge of the interval falls on the same side as in the publisher's code.
         low, high, now = np.array([*self.interval, time], dtype=np.float32)
         weights = {Branch.CONDITIONAL: 1.0}

@@ -35,9 +35,9 @@ def load_image(source: object, composite: bool = True) -> Image.Image:
     return _to_rgb(open_image(source), composite)
 
 
-def open_image(source: object) -> Image.Image:
+def open_image(source: object, description: str = "An input image") -> Image.Image:
     """Upright and within the limits, but still in its own mode."""
-    name = _name_for_errors(source)
+    name = _name_for_errors(source, description)
     try:
         image = _upright(source)
     except FileNotFoundError:
@@ -64,10 +64,10 @@ def to_tensor(image: Image.Image) -> torch.Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
 
 
-def _name_for_errors(source: object) -> str:
+def _name_for_errors(source: object, description: str) -> str:
     if isinstance(source, str | os.PathLike) and os.fspath(source):
         return f"{os.fspath(source):.200}"
-    return getattr(source, "filename", None) or "An input image"
+    return getattr(source, "filename", None) or description
 
 
 def _upright(source: object) -> Image.Image:
@@ -107,8 +107,7 @@ def _download(url: str) -> io.BytesIO:
 
 
 def _to_rgb(image: Image.Image, composite: bool) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # PIL would clip these to 8 bits
-        image = _to_8_bit_grey(image)
+    image = to_8_bit_grey(image)
     if image.has_transparency_data:
         if image.mode == "La":  # PIL cannot convert it directly
             image = image.convert("LA")
@@ -122,8 +121,10 @@ def _to_rgb(image: Image.Image, composite: bool) -> Image.Image:
     return image.convert("RGB")
 
 
-def _to_8_bit_grey(image: Image.Image) -> Image.Image:
-    """The modes "I" and "F" state no range, so the values must show it."""
+def to_8_bit_grey(image: Image.Image) -> Image.Image:
+    """For the modes "I" and "F", which PIL would clip. They state no range, so the values must show it."""
+    if not image.mode.startswith("I") and image.mode != "F":
+        return image
     grey = np.asarray(image, dtype=np.float32)
     if image.mode == "F" and grey.max() <= 1:
         white = 1

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .conversation import Conversation
 from .decoding import TextDecoder
-from .denoising import Denoiser
+from .denoising import Denoiser, Prefixes
 from .diffusion_head import DiffusionHead
 from .events import TextEnded
 from .guidance import Branch
@@ -16,6 +17,7 @@ from .job import END_OF_STEP, Job, Steps
 from .noise import Noise
 from .output import UnifiedOutput, convert_images
 from .prefix import Prefix
+from .repainting import ImageEncoder, StartImage, StartLatents
 from .sizes import Size
 from .template import PromptTemplate
 
@@ -28,6 +30,7 @@ class ImageSpec:
     generator: torch.Generator | None
     size: Size | None  # None leaves the choice to the model
     thought_index: int  # the copies of a prompt share one thought, unless thoughts are sampled
+    start: StartImage | None = None  # in image to image
 
 
 @dataclass
@@ -49,16 +52,18 @@ class ImageJob(Job[UnifiedOutput]):
         thinker: TextDecoder | None,
         denoiser: Denoiser,
         head: DiffusionHead,
+        encoder: ImageEncoder,
         noise: Noise,
         output_type: str,
     ) -> None:
-        super().__init__(denoiser.runner.model, denoiser.interrupt)
+        super().__init__(denoiser.runner.model, denoiser.call.interrupt, adapter_scale=denoiser.call.adapter_scale)
         self.runner = denoiser.runner
         self.specs = specs
         self.make_template = make_template
         self.thinker = thinker
         self.denoiser = denoiser
         self.head = head
+        self.encoder = encoder
         self.noise = noise
         self.output_type = output_type
         self._first_of_each_thought: dict[int, ImageSpec] = {}
@@ -84,12 +89,14 @@ class ImageJob(Job[UnifiedOutput]):
             sizes = yield from self._choose_sizes(context)
 
         # 4. Prefill what the guidance branches still lack.
-        prefixes = yield from self._prefill_branches(context, sizes)
+        all_images = range(len(sizes))
+        prefixes = yield from self._prefill_branches(context, sizes, all_images, self.denoiser.branches)
 
         # 5. Denoise.
-        pixels = yield from self._denoise(prefixes, sizes)
+        denoised = yield from self._denoise(context, prefixes, sizes)
+        images = convert_images(denoised, self.output_type, self._starts(all_images))
         texts = [context.template.thought_text(thought) for thought in context.thoughts]
-        return UnifiedOutput(convert_images(pixels, self.output_type), texts, context.thoughts)
+        return UnifiedOutput(images, texts, context.thoughts)
 
     def _think(self, thinker: TextDecoder, context: _Context) -> Steps[None]:
         specs = self._first_of_each_thought.values()
@@ -110,34 +117,50 @@ class ImageJob(Job[UnifiedOutput]):
         sizes = list(choices.values())
         return [sizes[index] for index in best]
 
-    def _prefill_branches(self, context: _Context, sizes: Sequence[Size]) -> Steps[dict[tuple[Branch, int], Prefix]]:
-        """The prefix of each image, in each of this rank's branches."""
+    def _prefill_branches(
+        self, context: _Context, sizes: Sequence[Size], images: Sequence[int], branches: Sequence[Branch]
+    ) -> Steps[Prefixes]:
+        """The prefix of each of the `images`, in those of the `branches` that are this rank's."""
         sequences = {}
-        for branch in self.denoiser.branches:
-            for index, (spec, size) in enumerate(zip(self.specs, sizes, strict=True)):
+        for branch in branches:
+            for index in images:
+                spec = self.specs[index]
                 thought = context.thoughts[spec.thought_index]
-                sequences[branch, index] = context.template.image_prompt(spec.conversation, thought, size, branch)
+                sequences[branch, index] = context.template.image_prompt(
+                    spec.conversation, thought, sizes[index], branch
+                )
         self.runner.check(list(sequences.values()), context.prefixes)
-        local_branches = self.denoiser.local_branches
+        local_branches = self.denoiser.local_branches(branches)
         local = [(branch, index) for branch, index in sequences if branch in local_branches]
         prefixes = yield from self.runner.prefill_checked([sequences[key] for key in local], context.prefixes)
         context.prefixes = []  # frees the caches that no branch continues
-        return dict(zip(local, prefixes, strict=True))
+        by_branch: dict[Branch, list[Prefix]] = {branch: [] for branch in local_branches}
+        for (branch, _), prefix in zip(local, prefixes, strict=True):
+            by_branch[branch].append(prefix)
+        return by_branch
 
-    def _denoise(self, prefixes: dict[tuple[Branch, int], Prefix], sizes: Sequence[Size]) -> Steps[list[Tensor]]:
+    def _denoise(self, context: _Context, prefixes: Prefixes, sizes: Sequence[Size]) -> Steps[list[Tensor]]:
         """The images of one size are a batch."""
         noises = [self.noise.take(size, spec.generator) for spec, size in zip(self.specs, sizes, strict=True)]
         batches: dict[Size, list[int]] = {}
         for index, size in enumerate(sizes):
             batches.setdefault(size, []).append(index)
 
-        pixels: dict[int, Tensor] = {}
-        for batch in batches.values():
+        results: dict[int, Tensor] = {}
+        for size, batch in batches.items():
             noise = torch.stack([noises[index].to(self.runner.device) for index in batch])
             by_branch = {}
-            for branch in self.denoiser.local_branches:
-                by_branch[branch] = [prefixes[branch, index] for index in batch]
+            for branch, of_all_images in prefixes.items():
+                by_branch[branch] = [of_all_images[index] for index in batch]
+            prefill = partial(self._prefill_branches, context, sizes, batch)
             generators = [self.specs[index].generator for index in batch]
-            denoised = yield from self.denoiser.denoise(self.head, noise, by_branch, generators)
-            pixels.update(zip(batch, denoised, strict=True))
-        return [pixels[index] for index in range(len(sizes))]
+            starts = self._starts(batch)
+            start = StartLatents.encode(starts, size, self.encoder) if starts else None
+            denoised = yield from self.denoiser.denoise(self.head, noise, by_branch, prefill, generators, start)
+            results.update(zip(batch, denoised, strict=True))
+        return [results[index] for index in range(len(sizes))]
+
+    def _starts(self, images: Sequence[int]) -> list[StartImage]:
+        """Either all images of a call have one, or none has."""
+        starts = [self.specs[index].start for index in images]
+        return [start for start in starts if start is not None]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models.unified import UnifiedModel
+from .adapter_scale import at_adapter_scale
 from .batching import Batch, pass_key, run_batches
 from .events import Event
 
@@ -31,10 +32,18 @@ class Job(ABC, Generic[Result]):
         model: Runs the job's batches.
         interrupt: Set it to end the denoising after the current step. The job still returns its images.
         text_count: How many texts it decodes.
+        adapter_scale: Multiplies the strength of the active adapters, for this job alone.
         finished: Whether `result` is ready.
     """
 
-    def __init__(self, model: nn.Module, interrupt: threading.Event | None = None, text_count: int = 0) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        interrupt: threading.Event | None = None,
+        text_count: int = 0,
+        adapter_scale: float = 1.0,
+    ) -> None:
+        self.adapter_scale = adapter_scale
         self.model = model
         self.text_count = text_count
         self.interrupt = interrupt or threading.Event()
@@ -59,10 +68,11 @@ class Job(ABC, Generic[Result]):
         self._batch = None
         events: list[Event] = []
         try:
-            yielded = next(self._steps) if output is None else self._steps.send(output)
-            while isinstance(yielded, Event):
-                events.append(yielded)
-                yielded = next(self._steps)
+            with at_adapter_scale(self.model, self.adapter_scale):
+                yielded = next(self._steps) if output is None else self._steps.send(output)
+                while isinstance(yielded, Event):
+                    events.append(yielded)
+                    yielded = next(self._steps)
             self._batch = yielded
         except StopIteration as stop:
             self._result = stop.value
@@ -107,7 +117,8 @@ def run_step(jobs: Sequence[Job]) -> list[tuple[Job, Event]]:
             events += [(job, event) for event in job.step(None)]
     while group := _next_pass(jobs):
         sharing = list(group)
-        outputs = run_batches(cast(UnifiedModel, sharing[0].model), list(group.values()))
+        with at_adapter_scale(sharing[0].model, sharing[0].adapter_scale):
+            outputs = run_batches(cast(UnifiedModel, sharing[0].model), list(group.values()))
         group.clear()  # frees the inputs
         for job, output in zip(sharing, outputs, strict=True):
             events += [(job, event) for event in job.step(output)]
@@ -125,4 +136,9 @@ def _next_pass(jobs: Sequence[Job]) -> dict[Job, Batch]:
         return {}
     first = min(waiting, key=lambda job: pass_key(waiting[job]))
     key = pass_key(waiting[first])
-    return {job: batch for job, batch in waiting.items() if job.model is first.model and pass_key(batch) == key}
+    group = {}
+    for job, batch in waiting.items():
+        has_same_weights = job.model is first.model and job.adapter_scale == first.adapter_scale
+        if has_same_weights and pass_key(batch) == key:
+            group[job] = batch
+    return group

@@ -10,7 +10,9 @@ from diffusers.utils import BaseOutput
 from PIL import Image
 from torch import Tensor
 
-OUTPUT_TYPES = ("pil", "np", "pt")
+from .repainting import StartImage
+
+OUTPUT_TYPES = ("pil", "np", "pt", "latent")
 
 Images = list[Image.Image] | np.ndarray | list[np.ndarray] | Tensor | list[Tensor]
 
@@ -22,6 +24,7 @@ class UnifiedOutput(BaseOutput):
     Attributes:
         images: In the order of the prompts. A list of PIL images; for `output_type` "np" an (n, height, width, 3)
             array and for "pt" an (n, 3, height, width) tensor, both in [0, 1], or a list if the sizes differ.
+            For "latent", the latents before decoding.
         texts: The answer or the thought for each prompt; "" without one. If thoughts are sampled, each image has one.
         token_ids: The tokens of each text.
 
@@ -35,13 +38,17 @@ class UnifiedOutput(BaseOutput):
     token_ids: list[list[int]]
 
 
-def convert_images(pixels: Sequence[Tensor], output_type: str) -> Images:
-    """Each entry of `pixels` is (3, height, width), nominally in [-1, 1]."""
-    if not all(image.isfinite().all() for image in pixels):
+def convert_images(denoised: Sequence[Tensor], output_type: str, starts: Sequence[StartImage] = ()) -> Images:
+    """Each entry of `denoised` is (3, height, width), nominally in [-1, 1], or for "latent" an image's latents."""
+    if not all(image.isfinite().all() for image in denoised):
         raise not_finite("picture")
-    images = [(image.float() / 2 + 0.5).clamp(0, 1) for image in pixels]
+    images = list(denoised)
+    if output_type != "latent":
+        images = [(image.float() / 2 + 0.5).clamp(0, 1) for image in images]
+        for index, start in enumerate(starts):
+            images[index] = start.paste(images[index])
     one_size = len({image.shape for image in images}) == 1
-    if output_type == "pt":
+    if output_type in ("pt", "latent"):
         return torch.stack(images) if one_size else images
     arrays = [image.permute(1, 2, 0).cpu().numpy() for image in images]
     if output_type == "np":

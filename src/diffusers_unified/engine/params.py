@@ -16,7 +16,8 @@ from .arguments import Generators
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages | Sequence[str | Messages]
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
-ImageInput = ImageSource | Sequence[ImageSource] | None
+ImageInput = ImageSource | Sequence[ImageSource] | Sequence[Sequence[ImageSource]] | None
+Levels = Sequence[float] | np.ndarray | Tensor  # of noise, one for each step
 Think = bool | Literal["recaption"]
 StepCallback = Callable[[DiffusionPipeline, int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
 
@@ -36,20 +37,26 @@ class GenerationParams:
     image: ImageInput = None
     system_prompt: str | None = None
     generator: Generators = None
+    attention_kwargs: Mapping[str, float] | None = None
 
     # For images
     height: int | None = None
     width: int | None = None
     num_inference_steps: int | None = None
+    sigmas: Levels | None = None
+    timesteps: Levels | None = None
     guidance_scale: float | None = None
     image_guidance_scale: float | None = None
-    negative_prompt: str | None = None
+    negative_prompt: str | Sequence[str] | None = None
     guidance_norm: str | None = None
     guidance_interval: Sequence[float] | None = None
     timestep_shift: float | None = None
     num_images_per_prompt: int | None = None
     self_correct: bool = False
     max_images: int | None = None
+    strength: float | None = None
+    mask_image: ImageInput = None
+    edit: bool | None = None
     latents: Tensor | None = None
     output_type: str = "pil"
     callback_on_step_end: StepCallback | None = None
@@ -59,6 +66,10 @@ class GenerationParams:
     think: Think | None = None
     max_new_tokens: int | None = None
     sampling: Mapping[str, float | None] = field(default_factory=dict)
+
+    @property
+    def starts_from_image(self) -> bool:
+        return self.strength is not None or self.mask_image is not None
 
     def as_keywords(self) -> dict[str, Any]:
         """The keyword arguments of the call."""

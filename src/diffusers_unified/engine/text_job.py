@@ -21,8 +21,9 @@ class TextJob(Job[UnifiedOutput]):
         generators: Sequence[torch.Generator | None],
         make_template: Callable[[], PromptTemplate],
         decoder: TextDecoder,
+        adapter_scale: float,
     ) -> None:
-        super().__init__(decoder.runner.model, text_count=len(conversations))
+        super().__init__(decoder.runner.model, text_count=len(conversations), adapter_scale=adapter_scale)
         self.conversations = conversations
         self.generators = generators
         self.make_template = make_template

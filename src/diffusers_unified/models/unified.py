@@ -14,9 +14,10 @@ from ..layers.forward_batch import ForwardBatch
 from ..layers.model_plan import ModelPlan, repeated_blocks
 from ..layers.rotary import Rotary
 from ..loading.component import CheckedLoading
+from .layerwise_casting import LayerwiseCasting
 
 
-class UnifiedModel(CheckedLoading, PreTrainedModel):
+class UnifiedModel(LayerwiseCasting, CheckedLoading, PreTrainedModel):
     """A language model that also denoises. It keeps no state: caches belong to the `attention` of each pass.
 
     Methods other than `forward` carry `apply_forward_hook`, so that a model offloaded as a whole is fetched for them.

@@ -5,12 +5,14 @@ defaults (see `unified_family.py`), and the job does the work (see `engine/image
 """
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import torch
 from diffusers import DiffusionPipeline
 from transformers.generation.streamers import BaseStreamer
 
 from ..engine import events
+from ..engine.foreign_arguments import refuse_foreign_arguments
 from ..engine.job import Job, Result, run_step
 from ..engine.output import UnifiedOutput
 from ..engine.params import GenerationParams
@@ -47,13 +49,17 @@ class TextStream:
             streamer.end()
 
 
-def run_call(pipeline: DiffusionPipeline, params: GenerationParams, streamer: BaseStreamer | None) -> UnifiedOutput:
+def run_call(
+    pipeline: DiffusionPipeline, params: GenerationParams, streamer: BaseStreamer | None, return_dict: bool
+) -> UnifiedOutput | tuple:
     # The stream ends after an error too, or a thread that reads it would wait for ever.
     with closing(TextStream(streamer)) as stream, exclusive(pipeline):
         try:
+            params = replace(params, sampling=refuse_foreign_arguments(params.sampling))
             job = family_of(pipeline).create_job(params)
             stream.check_batch(job.text_count)
-            return run_alone(pipeline, job, stream)
+            output = run_alone(pipeline, job, stream)
+            return output if return_dict else output.to_tuple()
         finally:
             pipeline.maybe_free_model_hooks()
 

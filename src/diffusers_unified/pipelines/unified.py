@@ -1,7 +1,7 @@
 """The public pipeline. Each call gathers its arguments, and runs the job that the family makes of them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from diffusers import DiffusionPipeline
@@ -11,13 +11,13 @@ from transformers.generation.streamers import BaseStreamer
 from ..checkpoints.hub import Repository
 from ..engine.arguments import Generators
 from ..engine.output import UnifiedOutput
-from ..engine.params import GenerationParams, ImageInput, Prompt, StepCallback, Task, Think
+from ..engine.params import GenerationParams, ImageInput, Levels, Prompt, StepCallback, Task, Think
 from ..loading.options import DeviceMapArgument, DTypeArgument, LoadOptions, MaxMemoryArgument
 from ..lora.mixin import LoraMixin
 from ..parallel.ranks import refuse_if_sharded
 from ..registration import LIBRARY
+from .callbacks import CallAttributes
 from .calling import run_call
-from .interrupts import Interruptible
 from .loading import BUILTIN_MODEL, fill_pipeline, open_pipeline
 from .offloading import OffloadingChecks
 from .registry import family_of
@@ -25,7 +25,7 @@ from .saving import save_pipeline
 from .state import StepCaching
 
 
-class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCaching, Interruptible):
+class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCaching, CallAttributes):
     """Generates and edits images, thinks and chats, all with one transformer.
 
     Open one with `from_pretrained`, which returns the subclass of the checkpoint's family. Then call it for images,
@@ -115,12 +115,17 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
         prompt: Prompt,
         image: ImageInput = None,
         *,
+        strength: float | None = None,
+        mask_image: ImageInput = None,
+        edit: bool | None = None,
         height: int | None = None,
         width: int | None = None,
         num_inference_steps: int | None = None,
+        sigmas: Levels | None = None,
+        timesteps: Levels | None = None,
         guidance_scale: float | None = None,
         image_guidance_scale: float | None = None,
-        negative_prompt: str | None = None,
+        negative_prompt: str | Sequence[str] | None = None,
         guidance_norm: str | None = None,
         guidance_interval: Sequence[float] | None = None,
         timestep_shift: float | None = None,
@@ -135,21 +140,30 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
         callback_on_step_end: StepCallback | None = None,
         callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
         streamer: BaseStreamer | None = None,
+        attention_kwargs: Mapping[str, float] | None = None,
+        return_dict: bool = True,
         **sampling: float | None,
-    ) -> UnifiedOutput:
+    ) -> UnifiedOutput | tuple:
         """Generate an image, or edit `image`. An argument that is None takes the checkpoint's default.
 
         Args:
             prompt: A text or a list of chat messages, or a list of either for a batch.
             image: One or several images to edit, each a path, a URL, a PIL image, an array or a tensor. Every prompt
-                of a batch gets them all. `<image>` in a prompt marks the place of one.
+                of a batch gets them all, unless there is a list for each prompt. `<image>` in a prompt places one.
+            strength: Image to image: start from the first image with noise on it, and run this share of the steps.
+            mask_image: Inpainting: white is repainted, black stays the first image's, and grey mixes the two. The
+                result has that image's size by default. Give one mask, or one for each prompt.
+            edit: With `strength` or `mask_image`, whether the model is also shown the image, so that the prompt can be
+                an instruction. By default it is, if the checkpoint can edit. With False, describe the whole result.
             height: In pixels, rounded to the model's grid. With one side given, the other keeps the input's shape.
             width: The same.
             num_inference_steps: The number of denoising steps.
+            sigmas: The noise level of each step before the shift, falling from at most 1. It sets the number of steps.
+            timesteps: The same, on the scheduler's scale of 1000.
             guidance_scale: How strongly the image follows the prompt. At 1 there is no guidance, and a step does half
                 the work.
             image_guidance_scale: How strongly an edit follows its input images (SenseNova-U1).
-            negative_prompt: What guidance steers away from (SenseNova-U1).
+            negative_prompt: What guidance steers away from, for all prompts or for each (SenseNova-U1).
             guidance_norm: "none", "global", "channel" or "cfg_zero_star": how the guided prediction is rescaled.
             guidance_interval: The (low, high) times at which steps are guided, from 0 for noise to 1 for the image.
             timestep_shift: Above 1, more of the steps are at high noise.
@@ -160,11 +174,13 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
             system_prompt: Replaces the model's own. "" means none.
             latents: The starting noise, as (images, channels, height, width), in place of the generator's.
             generator: A `torch.Generator`, or one for each image. Do not edit an image with the seed that made it.
-            output_type: "pil", "np" or "pt".
+            output_type: "pil", "np", "pt" or "latent".
             callback_on_step_end: Called with (pipe, step, timestep, {"latents": ...}) after each step. It may return
-                other latents, or set `pipe._interrupt = True` to end its call early.
+                other latents, set `pipe.guidance_scale`, or set `pipe._interrupt = True` to end its call early.
             callback_on_step_end_tensor_inputs: The tensors that the callback gets. Only "latents" is offered.
             streamer: A transformers streamer, which gets the thought a token at a time.
+            attention_kwargs: `{"scale": 0.5}` halves the strength of the active adapters, for this call alone.
+            return_dict: With False, the result is the tuple (images, texts, token_ids).
             **sampling: For the thought: `do_sample`, `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`.
 
         Returns:
@@ -178,9 +194,14 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
             task=Task.IMAGE,
             prompt=prompt,
             image=image,
+            strength=strength,
+            mask_image=mask_image,
+            edit=edit,
             height=height,
             width=width,
             num_inference_steps=num_inference_steps,
+            sigmas=sigmas,
+            timesteps=timesteps,
             guidance_scale=guidance_scale,
             image_guidance_scale=image_guidance_scale,
             negative_prompt=negative_prompt,
@@ -197,9 +218,10 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
             output_type=output_type,
             callback_on_step_end=callback_on_step_end,
             callback_on_step_end_tensor_inputs=callback_on_step_end_tensor_inputs,
+            attention_kwargs=attention_kwargs,
             sampling=sampling,
         )
-        return run_call(self, params, streamer)
+        return run_call(self, params, streamer, return_dict)
 
     def generate_text(
         self,
@@ -211,8 +233,10 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
         max_new_tokens: int | None = None,
         generator: Generators = None,
         streamer: BaseStreamer | None = None,
+        attention_kwargs: Mapping[str, float] | None = None,
+        return_dict: bool = True,
         **sampling: float | None,
-    ) -> UnifiedOutput:
+    ) -> UnifiedOutput | tuple:
         """Answer a question, about images if there are any.
 
         Args:
@@ -223,6 +247,8 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
             max_new_tokens: The longest answer.
             generator: A `torch.Generator` for sampling, or one for each prompt.
             streamer: A transformers streamer, which gets the answer a token at a time.
+            attention_kwargs: `{"scale": 0.5}` halves the strength of the active adapters, for this call alone.
+            return_dict: With False, the result is the tuple (images, texts, token_ids), in which images is empty.
             **sampling: `do_sample`, `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty`, as in
                 transformers. By default, the checkpoint's.
 
@@ -240,11 +266,12 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
             system_prompt=system_prompt,
             max_new_tokens=max_new_tokens,
             generator=generator,
+            attention_kwargs=attention_kwargs,
             sampling=sampling,
         )
-        return run_call(self, params, streamer)
+        return run_call(self, params, streamer, return_dict)
 
-    def generate_interleaved(self, prompt: Prompt, *arguments: Any, **options: Any) -> UnifiedOutput:
+    def generate_interleaved(self, prompt: Prompt, *arguments: Any, **options: Any) -> UnifiedOutput | tuple:
         """Answer with text and images, in a family that was trained to. See `SenseNovaU1Pipeline`."""
         raise NotImplementedError(
             f"{family_of(self).name} cannot mix text and pictures in one answer. Use generate_text, and then draw."

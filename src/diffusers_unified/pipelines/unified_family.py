@@ -7,15 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-from torch import nn
+from PIL import Image
+from torch import Tensor, nn
 
 from ..checkpoints.hub import Repository
 from ..checkpoints.settings import Settings
-from ..engine.arguments import generator_for_each, one_of, optional_count, warn
+from ..engine.adapter_scale import read_adapter_scale
+from ..engine.arguments import generator_for_each, one_of, optional_count, real_number, warn
+from ..engine.call_state import CallState
 from ..engine.decoding import TextDecoder
 from ..engine.denoising import Denoiser
 from ..engine.diffusion_head import DiffusionHead
 from ..engine.guidance import Branch, Guidance
+from ..engine.image_input import to_tensor
 from ..engine.image_job import ImageJob, ImageSpec
 from ..engine.job import Job
 from ..engine.noise import LatentFormat, Noise
@@ -24,8 +28,8 @@ from ..engine.params import GenerationParams, Task, Think
 from ..engine.request import InputRules, Request, read_request
 from ..engine.runner import ModelRunner
 from ..engine.sampling import Sampler
-from ..engine.schedule import Schedule
-from ..engine.sizes import Size, requested_size, size_with_area, warn_if_untrained
+from ..engine.schedule import Schedule, requested_steps
+from ..engine.sizes import Size, on_grid, requested_size, size_with_area, warn_if_untrained
 from ..engine.template import PromptTemplate
 from ..engine.text_job import TextJob
 from ..layers.sharding_plan import ShardingPlan
@@ -36,15 +40,13 @@ from ..memory.forecast import Workload
 from ..parallel.ranks import Ranks
 from ..parallel.sharding import Shard, shard_unified
 from ..quantization.stored import check_quantization
+from .callbacks import bind_callback, register_call
 from .family import Arguments, Family
-from .interrupts import bind_callback, new_interrupt_flag
 from .objective import Memoize, Objective, recompute
 from .saved_settings import read_saved_arguments
 from .state import execution_device, state_of
 from .system_prompts import UsedSystemPrompt
 from .unified import UnifiedPipeline
-
-_CALLBACK_TENSORS = ("latents",)
 
 
 class UnifiedFamily(Family[UnifiedPipeline]):
@@ -103,6 +105,15 @@ class UnifiedFamily(Family[UnifiedPipeline]):
     def check_saved_arguments(cls, arguments: Arguments, origin: str) -> None:
         """Refuse a saved folder whose components and defaults do not go together."""
 
+    @property
+    def can_edit(self) -> bool:
+        """Whether this checkpoint was trained to look at input images. Any can start from one."""
+        return True
+
+    def encode_image(self, runner: ModelRunner, image: Image.Image) -> Tensor:
+        """The clean latents that the head's `to_pixels` turns back into this image."""
+        return to_tensor(image)[None].to(runner.device) * 2 - 1
+
     def check_request(self, request: Request) -> None:
         """Refuse, or warn of, what this checkpoint cannot do."""
 
@@ -157,7 +168,9 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         sampler = Sampler(self.pipeline.config.text_sampling or {}, params.sampling)
         max_new_tokens = optional_count(params.max_new_tokens, "max_new_tokens", self.answer_tokens)
         decoder = TextDecoder(runner, sampler, max_new_tokens)
-        return TextJob(request.conversations, generators, partial(self.template, runner, request), decoder)
+        adapter_scale = read_adapter_scale(params.attention_kwargs, runner.model)
+        make_template = partial(self.template, runner, request)
+        return TextJob(request.conversations, generators, make_template, decoder, adapter_scale)
 
     def _image_job(self, params: GenerationParams) -> ImageJob:
         request = self.read_request(params)
@@ -175,10 +188,13 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         for index, generator in enumerate(generators):
             prompt_index = index // copies
             thought_index = index if samples_thoughts else prompt_index
-            specs.append(ImageSpec(request.conversations[prompt_index], generator, sizes[prompt_index], thought_index))
+            conversation = request.conversations[prompt_index]
+            start = request.starts[prompt_index] if request.starts else None
+            specs.append(ImageSpec(conversation, generator, sizes[prompt_index], thought_index, start))
         make_template = partial(self.template, runner, request)
         head = self.diffusion_head(runner, params)
-        return ImageJob(specs, make_template, thinker, denoiser, head, noise, params.output_type)
+        encoder = partial(self.encode_image, runner)
+        return ImageJob(specs, make_template, thinker, denoiser, head, encoder, noise, params.output_type)
 
     def runner(self) -> ModelRunner:
         return ModelRunner(self.pipeline.transformer, execution_device(self.pipeline))
@@ -188,7 +204,7 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         think = params.think
         if think is None:
             think = self.pipeline.config.think if params.task is Task.IMAGE else False
-        request = read_request(params, think, self.inputs, self.name, self.default_system_prompt)
+        request = read_request(params, think, self.can_edit, self.inputs, self.name, self.default_system_prompt)
         self.check_request(request)
         return request
 
@@ -197,6 +213,9 @@ class UnifiedFamily(Family[UnifiedPipeline]):
     ) -> Size | None:
         height = params.height
         width = params.width
+        if params.mask_image is not None and (height or width):
+            # The result is scaled back to the size that was asked for, so this rounding needs no warning.
+            width, height = (on_grid(side, self.cell_size) for side in request.starts[0].image.size)
         if noise.size is not None:
             height = noise.size.height if height is None else height
             width = noise.size.width if width is None else width
@@ -212,19 +231,21 @@ class UnifiedFamily(Family[UnifiedPipeline]):
 
     def denoiser(self, runner: ModelRunner, params: GenerationParams, request: Request) -> Denoiser:
         pipeline = self.pipeline
-        _check_outputs(params)
-        steps = params.num_inference_steps
-        if steps is None:
-            steps = pipeline.config.num_inference_steps
-        schedule = Schedule(pipeline.scheduler, steps, params.timestep_shift)
+        one_of(params.output_type, "output_type", OUTPUT_TYPES)
+        steps = requested_steps(params, pipeline.scheduler, pipeline.config.num_inference_steps)
+        strength = 1.0 if params.strength is None else real_number(params.strength, "strength", 0, 1)
+        schedule = Schedule(pipeline.scheduler, steps, params.timestep_shift, strength)
         guidance = self.guidance(params, request)
-        interrupt = new_interrupt_flag(pipeline)
-        callback = params.callback_on_step_end
-        bound_callback = None if callback is None else bind_callback(pipeline, callback, interrupt)
-        denoiser = Denoiser(runner, schedule, guidance, state_of(pipeline).step_cache, bound_callback, interrupt)
+        adapter_scale = read_adapter_scale(params.attention_kwargs, runner.model)
+        call = CallState(guidance.scale, len(schedule.timesteps), adapter_scale)
+        callback = bind_callback(pipeline, params, call)
+        register_call(pipeline, call)
+        returns_latents = params.output_type == "latent"
+        denoiser = Denoiser(runner, schedule, guidance, state_of(pipeline).step_cache, callback, call, returns_latents)
 
         branches = denoiser.branches
-        if branches == [Branch.CONDITIONAL] and (request.negative_prompt or params.guidance_interval is not None):
+        is_never_guided = branches == [Branch.CONDITIONAL]
+        if is_never_guided and (request.negative_text or params.guidance_interval is not None):
             warn("No step is guided, so negative_prompt and guidance_interval have no effect. Raise guidance_scale.")
         ranks = runner.ranks.guidance.size
         if ranks > len(branches):
@@ -286,11 +307,3 @@ class UnifiedFamily(Family[UnifiedPipeline]):
             return UsedSystemPrompt("given", given)
         text = self.default_system_prompt(Task.IMAGE, think)
         return UsedSystemPrompt(self.system_prompt_origin(text), text)
-
-
-def _check_outputs(params: GenerationParams) -> None:
-    one_of(params.output_type, "output_type", OUTPUT_TYPES)
-    for name in params.callback_on_step_end_tensor_inputs:
-        one_of(name, "callback_on_step_end_tensor_inputs", _CALLBACK_TENSORS)
-    if params.callback_on_step_end is not None and not callable(params.callback_on_step_end):
-        raise TypeError("`callback_on_step_end` must be a function of (pipeline, step, timestep, tensors).")

@@ -33,6 +33,17 @@ _SAME_ON_EVERY_RANK = (
     "height",
     "width",
 )
+_IMAGE_TO_IMAGE = "For image to image, call diffusers.FluxImg2ImgPipeline(**pipe.components) in Python."
+_INPAINTING = "To inpaint, call diffusers.FluxInpaintPipeline(**pipe.components) in Python."
+_ADVICE = {
+    "image": f"{_IMAGE_TO_IMAGE} {_INPAINTING}",
+    "strength": _IMAGE_TO_IMAGE,
+    "mask_image": _INPAINTING,
+    "masked_image_latents": _INPAINTING,
+    "padding_mask_crop": _INPAINTING,
+    "attention_kwargs": "Use `joint_attention_kwargs`.",
+    "timesteps": "Use `sigmas`.",
+}
 
 
 def call_defaults(transformer: FluxTransformer2DModel) -> dict[str, float]:
@@ -110,9 +121,8 @@ def _bind(arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]
     """Those that are given, by name. The unified pipelines' arguments are allowed as long as they are unset."""
     for name, value in options.items():
         if name not in _CALL.parameters and not _is_unset(value):
-            raise ValueError(
-                f"FLUX.1 takes no `{name}`: it only draws from text, with the arguments of diffusers' FluxPipeline."
-            )
+            advice = _ADVICE.get(name, "It only draws from text, with the arguments of diffusers' FluxPipeline.")
+            raise ValueError(f"FLUX.1 takes no `{name}`. {advice}")
     known = {name: value for name, value in options.items() if name in _CALL.parameters}
     bound = _CALL.bind(None, *arguments, **known).arguments
     return {name: value for name, value in bound.items() if value is not None}

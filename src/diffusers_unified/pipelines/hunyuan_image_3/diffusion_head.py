@@ -1,7 +1,7 @@
 """HunyuanImage-3.0 denoises VAE latents, one token for each of their positions."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -27,6 +27,9 @@ class HunyuanImage3Head(DiffusionHead):
     model: HunyuanImage3Model
     vae: AutoencoderKLHunyuanImage3
     guidance_scale: float  # a distilled model takes it as a token
+
+    def with_guidance_scale(self, scale: float) -> "HunyuanImage3Head":
+        return replace(self, guidance_scale=scale)
 
     def embed(self, latents: Tensor, sigma: float, next_sigma: float) -> NoisyTokens:
         """One to three tokens that describe the step come before the grid."""

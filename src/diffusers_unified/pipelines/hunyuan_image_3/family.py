@@ -1,8 +1,11 @@
 """The HunyuanImage-3.0 family."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from diffusers import FlowMatchEulerDiscreteScheduler
+from PIL import Image
+from torch import Tensor
 from transformers import PreTrainedTokenizerFast, Siglip2ImageProcessorPil, Siglip2VisionConfig
 
 from ...checkpoints.settings import Settings
@@ -29,8 +32,9 @@ from ..state import state_of
 from ..system_prompts import OfficialPrompt
 from ..unified_family import UnifiedFamily
 from . import system_prompt
+from .buckets import list_buckets, nearest_bucket
 from .diffusion_head import HunyuanImage3Head
-from .images import ImageEncoder
+from .images import ImageEncoder, encode_latents
 from .objective import HunyuanImage3Objective
 from .pipeline import HunyuanImage3Pipeline
 from .template import HunyuanImage3Template, SizeTokens
@@ -161,8 +165,20 @@ class HunyuanImage3Family(UnifiedFamily):
             decoding_bytes=pipeline.vae.decoding_bytes(*size, tiled=True),
         )
 
-    def size_for(self, request: Request) -> None:
-        return None
+    @property
+    def can_edit(self) -> bool:
+        return not self._is_base_model
+
+    def size_for(self, request: Request) -> Size | None:
+        """The model chooses, unless it starts from an image, whose shape is then kept."""
+        if not request.starts:
+            return None
+        image = request.starts[0].image
+        buckets = list_buckets(self.pipeline.config.image_size, with_later=False)
+        return buckets[nearest_bucket(buckets, Size(image.height, image.width))]
+
+    def encode_image(self, runner: ModelRunner, image: Image.Image) -> Tensor:
+        return encode_latents(runner, self.pipeline.vae, image, recompute)
 
     def default_system_prompt(self, task: Task, think: Think) -> str:
         prompt = self.pipeline.config.system_prompt
@@ -174,7 +190,7 @@ class HunyuanImage3Family(UnifiedFamily):
         return system_prompt.UNIFIED.origin_of(text)
 
     def check_request(self, request: Request) -> None:
-        if request.negative_prompt:
+        if request.negative_text:
             raise ValueError("HunyuanImage-3.0 has no negative prompt. Say what you want in the prompt instead.")
         is_text_to_image = request.task is Task.IMAGE and not request.images and not request.think
         if self._is_base_model and not is_text_to_image:
@@ -186,9 +202,7 @@ class HunyuanImage3Family(UnifiedFamily):
             raise ValueError(
                 "A distilled checkpoint runs one branch, so it takes no guidance_norm or guidance_interval."
             )
-        guidance = super().guidance(params, request)  # checks the arguments for a distilled model too
-        # A distilled model runs one unguided branch. Its scale goes through `diffusion_head` and becomes a token.
-        return Guidance(scale=1) if is_distilled else guidance
+        return replace(super().guidance(params, request), is_distilled=is_distilled)
 
     def diffusion_head(self, runner: ModelRunner, params: GenerationParams) -> HunyuanImage3Head:
         guidance_scale = real_number(self.resolve_guidance_scale(params), "guidance_scale")

@@ -15,9 +15,9 @@ _LEAST_SIGMA = 0.02  # the publisher's code uses this, not the config's `t_eps`
 class SenseNovaU1Head(DiffusionHead):
     model: SenseNovaU1Model
 
-    def from_noise(self, noise: Tensor) -> Tensor:
-        rows, columns = self._grid(noise)
-        return noise * self.model.noise_scale(rows * columns)
+    def noise_scale(self, latents: Tensor) -> float:
+        rows, columns = self._grid(latents)
+        return self.model.noise_scale(rows * columns)
 
     def embed(self, latents: Tensor, sigma: float, next_sigma: float) -> NoisyTokens:
         rows, columns = self._grid(latents)

@@ -188,6 +188,8 @@ class SenseNovaU1Family(UnifiedFamily):
         """U1.6's self-correction is interleaving, with the system prompt for images and without thinking."""
         if params.think:
             raise ValueError("Self-correction was trained without thinking. Use either think or self_correct.")
+        if params.starts_from_image:
+            raise ValueError("Self-correction redraws the whole image. Remove it, or `strength` and `mask_image`.")
         if not releases.is_u1_5_or_later(self.pipeline.transformer.config):
             warn("Only SenseNova-U1.6 was trained to correct its own images, and this checkpoint is older.")
         request = replace(self.read_request(replace(params, think=False)), task=Task.INTERLEAVED)

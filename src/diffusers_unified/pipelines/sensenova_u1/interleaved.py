@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...engine.conversation import PLACEHOLDER, Conversation
 from ...engine.decoding import DecodeState, TextDecoder, text_started
-from ...engine.denoising import Denoiser
+from ...engine.denoising import Denoiser, Prefixes
 from ...engine.diffusion_head import DiffusionHead
 from ...engine.events import TextEnded, TokenDecoded
 from ...engine.guidance import Branch
@@ -53,7 +54,8 @@ class InterleavedJob(Job[UnifiedOutput]):
         keeps_last_image: bool,
         output_type: str,
     ) -> None:
-        super().__init__(denoiser.runner.model, denoiser.interrupt, text_count=len(specs))
+        call = denoiser.call
+        super().__init__(denoiser.runner.model, call.interrupt, len(specs), call.adapter_scale)
         self.runner = denoiser.runner
         self.specs = specs
         self.make_template = make_template
@@ -112,7 +114,7 @@ class InterleavedJob(Job[UnifiedOutput]):
             sequences[Branch.CONDITIONAL] += [*state.tokens, image_start]
             sequences[Branch.IMAGE_ONLY].append(image_start)  # it gets the images but not the text
             prefixes = yield from self._prefill_branches(sequences, reuse=[prefix, *prefixes.values()])
-            pixels = yield from self._denoise(spec, prefixes)
+            pixels = yield from self._denoise(spec, sequences, prefixes)
             answer.images.append(pixels)
 
             # 3. Show it to the model, neither clamped nor resized.
@@ -132,10 +134,17 @@ class InterleavedJob(Job[UnifiedOutput]):
         prefixes = yield from self.runner.prefill([sequences[branch] for branch in needed], reuse)
         return dict(zip(needed, prefixes, strict=True))
 
-    def _denoise(self, spec: AnswerSpec, prefixes: dict[Branch, Prefix]) -> Steps[Tensor]:
+    def _prefill_anew(self, sequences: dict[Branch, list[Item]], branches: Sequence[Branch]) -> Steps[Prefixes]:
+        prefixes = yield from self.runner.prefill([sequences[branch] for branch in branches])
+        return {branch: [prefix] for branch, prefix in zip(branches, prefixes, strict=True)}
+
+    def _denoise(
+        self, spec: AnswerSpec, sequences: dict[Branch, list[Item]], prefixes: dict[Branch, Prefix]
+    ) -> Steps[Tensor]:
         noise = self.noise.take(spec.size, spec.generator).to(self.runner.device)
         by_branch = {branch: [prefix] for branch, prefix in prefixes.items()}
-        (pixels,) = yield from self.denoiser.denoise(self.head, noise[None], by_branch, [spec.generator])
+        prefill = partial(self._prefill_anew, sequences)
+        (pixels,) = yield from self.denoiser.denoise(self.head, noise[None], by_branch, prefill, [spec.generator])
         return pixels
 
 

@@ -1,6 +1,6 @@
 """The SenseNova-U1 pipeline."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from diffusers import SchedulerMixin
 from torch import Tensor
@@ -9,7 +9,7 @@ from transformers.generation.streamers import BaseStreamer
 
 from ...engine.arguments import Generators
 from ...engine.output import UnifiedOutput
-from ...engine.params import GenerationParams, ImageInput, Prompt, StepCallback, Task, Think
+from ...engine.params import GenerationParams, ImageInput, Levels, Prompt, StepCallback, Task, Think
 from ...models.sensenova_u1.model import SenseNovaU1Model
 from ..calling import run_call
 from ..saved_settings import FORMAT_VERSION, check_format_version
@@ -88,9 +88,11 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
         height: int | None = None,
         width: int | None = None,
         num_inference_steps: int | None = None,
+        sigmas: Levels | None = None,
+        timesteps: Levels | None = None,
         guidance_scale: float | None = None,
         image_guidance_scale: float | None = None,
-        negative_prompt: str | None = None,
+        negative_prompt: str | Sequence[str] | None = None,
         guidance_norm: str | None = None,
         guidance_interval: Sequence[float] | None = None,
         timestep_shift: float | None = None,
@@ -104,8 +106,10 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
         callback_on_step_end: StepCallback | None = None,
         callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
         streamer: BaseStreamer | None = None,
+        attention_kwargs: Mapping[str, float] | None = None,
+        return_dict: bool = True,
         **sampling: float | None,
-    ) -> UnifiedOutput:
+    ) -> UnifiedOutput | tuple:
         """Answer with text and images. The model decides where an image goes, and sees it before it goes on.
 
         Args:
@@ -132,6 +136,8 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
             height=height,
             width=width,
             num_inference_steps=num_inference_steps,
+            sigmas=sigmas,
+            timesteps=timesteps,
             guidance_scale=guidance_scale,
             image_guidance_scale=image_guidance_scale,
             negative_prompt=negative_prompt,
@@ -147,6 +153,7 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
             output_type=output_type,
             callback_on_step_end=callback_on_step_end,
             callback_on_step_end_tensor_inputs=callback_on_step_end_tensor_inputs,
+            attention_kwargs=attention_kwargs,
             sampling=sampling,
         )
-        return run_call(self, params, streamer)
+        return run_call(self, params, streamer, return_dict)

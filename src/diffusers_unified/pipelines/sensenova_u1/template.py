@@ -40,7 +40,7 @@ class SenseNovaU1Template(PromptTemplate):
         parts: list[Part] = []
         if branch is Branch.IMAGE_ONLY:
             parts += [ImageRef(image.index, inline=True) for image in conversation.images]
-        parts.append(self.negative_prompt)
+        parts.append(conversation.negative_prompt or self.negative_prompt)
         return self._chat("", [Turn("user", tuple(parts))], "")
 
     def answer_text(self, tokens: Sequence[int]) -> str:

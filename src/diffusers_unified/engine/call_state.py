@@ -1,0 +1,15 @@
+"""What a step callback can read of its call, and change."""
+
+import threading
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class CallState:
+    guidance_scale: float
+    num_timesteps: int = 0
+    adapter_scale: float = 1.0
+    current_timestep: Tensor | None = None
+    interrupt: threading.Event = field(default_factory=threading.Event)
