@@ -289,13 +289,14 @@ def test_layerwise_casting_equals_rounding_by_hand(name):
     assert_same(draw(pipe, image=photo()), draw(rounded, image=photo()))
 
 
-def test_a_cast_model_takes_an_adapter_and_is_saved(name, tmp_path):
-    pipe = tiny.load(name, system_prompt="")
+def test_a_cast_model_takes_an_adapter_and_refuses_to_be_saved(name, tmp_path):
+    pipe = tiny.load(name)
     pipe.transformer.enable_layerwise_casting()
-    pipe.save_pretrained(tmp_path)
-    reloaded = tiny.load(tmp_path)
-    assert_same(draw(reloaded), draw(pipe))
-    assert_same(draw(add_adapter(reloaded)), draw(add_adapter(pipe)))
+    with pytest.raises(ValueError, match="Save before"):
+        pipe.save_pretrained(tmp_path)
+    adapted_first = add_adapter(tiny.load(name))
+    adapted_first.transformer.enable_layerwise_casting()
+    assert_same(draw(add_adapter(pipe)), draw(adapted_first))
 
 
 @pytest.mark.parametrize(

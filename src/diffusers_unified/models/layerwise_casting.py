@@ -51,6 +51,14 @@ class LayerwiseCasting:
         apply_layerwise_casting(model, storage_dtype, model.dtype, skipped, classes, non_blocking)
 
 
+def is_cast_to_8_bits(model: nn.Module) -> bool:
+    for layer in model.modules():
+        is_hooked = isinstance(layer, nn.Linear) and "forward" in vars(layer)
+        if is_hooked and layer.weight.is_floating_point() and layer.weight.itemsize == 1:
+            return True
+    return False
+
+
 def _outside_the_layers(model: nn.Module) -> list[str]:
     """Patterns for the embedders and heads, which are small, and take their input's dtype from their weights."""
     inside = set(nn.ModuleList(repeated_blocks(model)).modules())

@@ -25,6 +25,7 @@ from ..loading.empty import Model
 from ..loading.source import INDEX_FILE
 from ..lora.fusing import with_fused_branches
 from ..memory.streaming import ANCHOR, exclusive, read_streamed, stores_of
+from ..models.layerwise_casting import is_cast_to_8_bits
 from ..quantization.layers import stored_names
 from ..quantization.stored import under_parameter_names
 from .model_card import model_card
@@ -49,6 +50,11 @@ def save_pipeline(
         raise ValueError(
             "The pipeline has LoRA adapters, which this folder cannot hold. Call unload_lora_weights() first, "
             "after fuse_lora() if they are to stay in the weights."
+        )
+    if any(map(is_cast_to_8_bits, models_of(pipeline).values())):
+        raise ValueError(
+            "Weights that are cast layerwise would not load again. Save before enable_layerwise_casting(), or load "
+            "with `quantization_config` for a smaller folder."
         )
     target = check_target(folder)
     if any(file.parent.resolve().is_relative_to(target.resolve()) for file in _streamed_files(pipeline)):
