@@ -62,6 +62,7 @@ COMMANDS = {
         Command("benchmarks.streamed_step", "--repeats 3"),
         Command(_DISTIL, "--budget 10GiB", f"--budget 500MB {_BRIEF_REHEARSAL}"),
         Command(f"{_DISTIL} --int4", "--budget 6GiB", f"--budget 500MB {_BRIEF_REHEARSAL}"),
+        Command(f"{_DISTIL} --w4a8", "--budget 6.5GiB --side 16 --tokens 3", f"--budget 500MB {_BRIEF_REHEARSAL}"),
         Command(_DENSE, "--budget 4.5GiB", f"--budget 300MB {_BRIEF_REHEARSAL}"),
         Command("benchmarks.rehearsal_cli {releases}/SenseNova-U1.5-8B-MoT --wheel {omni_wheel}", "--layers 2", ""),
         Command("benchmarks.rehearsal_cli {releases}/HunyuanImage-3.0-Instruct-Distil --wheel {omni_wheel}", small=""),

@@ -1,6 +1,6 @@
 """Run a full-size model from sparse files, and compare its memory and reads with the planner's forecast.
 
-python -m benchmarks.rehearsal FOLDER --budget 9GiB [--int4] [--train] [--layers N]
+python -m benchmarks.rehearsal FOLDER --budget 9GiB [--int4 | --w4a8] [--train] [--layers N]
 
 FOLDER holds a release's config.json, its generation_config.json if it has one, and tensors.json.gz, which maps each
 tensor's name to its dtype and shape. Most weights are holes that read as zeros and cost no disk time, so this shows
@@ -26,11 +26,13 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from peft import LoraConfig
 
 from diffusers_unified import QuantizationConfig, UnifiedPipeline, streaming_stats, training_loss
-from diffusers_unified.checkpoints.header import DTYPES
+from diffusers_unified.checkpoints.folder import list_tensors
+from diffusers_unified.checkpoints.header import DTYPES, StoredTensor, read_header
 from diffusers_unified.checkpoints.hub import Repository
-from diffusers_unified.checkpoints.writing import encode_header, staged_folder, write_tensor
+from diffusers_unified.checkpoints.writing import encode_header, staged_file, staged_folder, write_tensor
 from diffusers_unified.loading.options import LoadOptions
 from diffusers_unified.memory.budget import parse_bytes
+from diffusers_unified.quantization.row_formats import W4A8
 from diffusers_unified.tools.convert import PipelineConversion
 
 from .checkpoints import DEFAULT_FOLDER, copy_small_files, random_weight
@@ -39,6 +41,8 @@ from .checkpoints import DEFAULT_FOLDER, copy_small_files, random_weight
 _RANDOM = ("gate.wg.weight", "gate.weight", "patch_embed.model.0.weight", "patch_embed.model.1.skip_connection.weight")
 _RANDOM_AT_FIRST = ("wte.weight", "embed_tokens.weight", "lm_head.weight")
 _DECODER_LAYER = re.compile(r"(?:language_model\.)?model\.layers\.(\d+)\.")
+_COMPANION_PREFIXES = ("vae.", "vision_model.", "lm_head.", "model.ln_f.")
+_W4A8_LAYER = re.compile(r"\.(qkv_proj|o_proj|gate_and_up_proj|down_proj)\.weight")
 _TOKENS = 512  # of the tests' tokenizers
 _GIB = 2**30
 
@@ -94,11 +98,47 @@ def write_sparse_int4(original: Path, folder: Path) -> None:
     with staged_folder(folder, conversion.marker) as staging:
         places = conversion.lay_out(staging, None)
         for weight in conversion.copied_weights:
-            real = len(weight.stored.shape) == 1 or weight.name.endswith(_RANDOM + _RANDOM_AT_FIRST)
-            if real:
-                stored = weight.stored.rows(0, _TOKENS) if weight.name.endswith(_RANDOM_AT_FIRST) else weight.stored
-                write_tensor(places[weight.name], stored.read())
+            _copy_real_bytes(weight.name, weight.stored, places[weight.name])
         conversion.write_small_files(staging, folder)
+
+
+def write_sparse_w4a8(original: Path, file: Path) -> None:
+    """HunyuanImage-3.0 as ComfyUI has it: stacked experts, unaligned, and no VAE, vision tower or text head."""
+    shapes: dict[str, torch.Tensor] = {}
+    marks: dict[str, torch.Tensor] = {}
+    listed = list_tensors(original)
+    experts = json.loads((original / "config.json").read_text(encoding="utf-8"))["num_experts"]
+    for name, stored in listed.items():
+        if name.startswith(_COMPANION_PREFIXES) or re.search(r"\.experts\.[1-9]", name):
+            continue
+        if not _W4A8_LAYER.search(name):
+            shapes[name] = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+            continue
+        layer = name.removesuffix(".weight").replace("experts.0.", "experts_").replace("s_gate_and_up", "s_gate_up")
+        stack = (experts,) if ".experts_" in layer else ()
+        for leaf, part in W4A8(*stored.shape, rotation=256, group=16, has_codebook=True).layout().items():
+            dtype = torch.int8 if leaf == "weight" else part.dtype
+            shapes[f"{layer}.{leaf}"] = torch.empty(*stack, *part.shape, dtype=dtype, device="meta")
+        mark = torch.frombuffer(bytearray(b'{"format": "asym_w4a8_int8"}'), dtype=torch.uint8)
+        shapes[f"{layer}.comfy_quant"] = marks[f"{layer}.comfy_quant"] = mark
+
+    header = encode_header(shapes)[8:] + b" "
+    with staged_file(file) as staging:
+        with staging.open("wb") as stream:
+            start = stream.write(len(header).to_bytes(8, "little") + header)
+            stream.truncate(start + sum(tensor.nbytes for tensor in shapes.values()))
+        for name, place in read_header(staging).items():
+            if name in marks:
+                write_tensor(place, marks[name])
+            elif name in listed:
+                _copy_real_bytes(name, listed[name], place)
+
+
+def _copy_real_bytes(name: str, stored: StoredTensor, place: StoredTensor) -> None:
+    if name.endswith(_RANDOM_AT_FIRST):
+        write_tensor(place, stored.rows(0, _TOKENS).read())
+    elif len(stored.shape) == 1 or name.endswith(_RANDOM):
+        write_tensor(place, stored.read())
 
 
 def _real_bytes(name: str, like: torch.Tensor) -> bytes:
@@ -110,9 +150,19 @@ def _real_bytes(name: str, like: torch.Tensor) -> bytes:
     return random_weight(name, shape, writable=range(256)).to(like.dtype).view(torch.uint8).numpy().tobytes()
 
 
+def load(folder: Path, args: argparse.Namespace) -> UnifiedPipeline:
+    if args.w4a8:
+        return UnifiedPipeline.from_single_file(w4a8_file(folder), config=folder, max_memory={"cpu": args.budget})
+    return UnifiedPipeline.from_pretrained(folder, max_memory={"cpu": args.budget})
+
+
+def w4a8_file(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}-w4a8.safetensors")
+
+
 def rehearse(folder: Path, args: argparse.Namespace) -> dict[str, float]:
     started = time.perf_counter()
-    pipeline = UnifiedPipeline.from_pretrained(folder, max_memory={"cpu": args.budget})
+    pipeline = load(folder, args)
     loading, after_tokens, after_steps = time.perf_counter() - started, [], []
 
     def read_so_far() -> int:
@@ -133,7 +183,7 @@ def rehearse(folder: Path, args: argparse.Namespace) -> dict[str, float]:
 
 
 def rehearse_training(folder: Path, args: argparse.Namespace) -> None:
-    pipeline = UnifiedPipeline.from_pretrained(folder, max_memory={"cpu": args.budget})
+    pipeline = load(folder, args)
     model = pipeline.transformer
     model.add_adapter(LoraConfig(r=16, target_modules=r".*(self_attn|shared_mlp)\.\w+_proj(_mot_gen)?"))
     model.gradient_checkpointing_enable()
@@ -164,7 +214,9 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=64, help="of the picture")
     parser.add_argument("--tokens", type=int, default=5)
     parser.add_argument("--layers", type=int, help="how many of the decoder's to keep (default: all)")
-    parser.add_argument("--int4", action="store_true", help="on the quantised checkpoint")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--int4", action="store_true", help="on the quantised checkpoint")
+    form.add_argument("--w4a8", action="store_true", help="on one file in ComfyUI's W4A8 (HunyuanImage-3.0)")
     parser.add_argument("--train", action="store_true", help="take one step of LoRA training instead")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", ".*far from the area")
@@ -177,13 +229,16 @@ def main() -> None:
         original, folder = folder, folder.with_name(f"{folder.name}-int4")
         if not folder.exists():
             write_sparse_int4(original, folder)
+    if args.w4a8 and not w4a8_file(folder).exists():
+        write_sparse_w4a8(folder, w4a8_file(folder))
     cap = parse_bytes(args.budget) + 5 * _GIB  # so that a fault ends this process, not the machine
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     if args.train:
         return rehearse_training(folder, args)
 
     options = ["--json", f"--max-memory=cpu={args.budget}", f"--size={args.side}x{args.side}"]
-    plan = json.loads(subprocess.check_output([sys.executable, "-m", "diffusers_unified", "plan", folder, *options]))
+    model = [w4a8_file(folder), "--config", folder] if args.w4a8 else [folder]
+    plan = json.loads(subprocess.check_output([sys.executable, "-m", "diffusers_unified", "plan", *model, *options]))
     measured = rehearse(folder, args)
 
     print(f"{args.release.name}, {plan['weight_bytes'] / _GIB:.1f} GiB, loaded in {measured['loading']:.0f} s")

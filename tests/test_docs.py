@@ -25,10 +25,10 @@ HUNYUAN = {
     "tencent/HunyuanImage-3.0-Instruct": "hunyuan-image-3-instruct",
     "tencent/HunyuanImage-3.0-Instruct-Distil": "hunyuan-image-3-distil",
 }
-SENSENOVA = ["sensenova/SenseNova-U1.5-8B-MoT", "sensenova/SenseNova-U1.6-8B-MoT"]
+SENSENOVA = [f"sensenova/SenseNova-{release}-MoT" for release in ("U1-A3B", "U1.5-8B", "U1.6-8B")]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # These wait for a browser, or need a file that only their own tests can make.
-ONLY_PARSED = re.compile(r"^app|--transformer|--parallel|FOLDER")
+ONLY_PARSED = re.compile(r"^app|--transformer|--parallel|--companion|FOLDER")
 # Random weights never end a thought or an answer, so their texts are cut short.
 BRIEFLY = {
     r"^train": "--steps 2 --samples 0",
@@ -80,6 +80,7 @@ def workplace(stand_ins, hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny.ROOT / "examples", "examples")
     shutil.copytree("examples/graph-paper", "my-images")
+    shutil.copy(BUILTIN_MODEL / "transformer" / "model.safetensors", "sensenova.safetensors")
     for name in ("book.txt", "sample.txt"):
         (tmp_path / name).write_text("a red dog " * 350, encoding="utf-8")
 

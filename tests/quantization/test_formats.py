@@ -26,7 +26,7 @@ def error(found, expected):
 
 @pytest.mark.parametrize(("kind", "bound"), [(Int8, 0.01), (Int4, 0.095), (SvdQuant, 0.095)])
 def test_any_shape_packs_to_its_layout_and_multiplies_as_its_matrix(kind, bound, monkeypatch):
-    monkeypatch.setattr("diffusers_unified.quantization.formats._BLOCK_VALUES", 4096)
+    monkeypatch.setattr("diffusers_unified.quantization.formats.Format.block_values", 4096)
     rng = random.Random(0)
     torch.manual_seed(0)
     for _ in range(20):

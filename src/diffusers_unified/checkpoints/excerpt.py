@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from io import FileIO
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -14,14 +15,12 @@ ByteRange = tuple[int, int]  # an offset and a size
 
 
 @dataclass(frozen=True, slots=True)
-class Excerpt(StoredTensor):
-    """Its bytes are the `byte_ranges` of each `period` of the file from `offset` on, less the first `skipped`."""
+class IndirectTensor(StoredTensor):
+    """Its bytes are not one range of the file. They are those that `read_into` makes, less the first `skipped`."""
 
-    period: int
-    byte_ranges: tuple[ByteRange, ...]
-    skipped: int = 0
+    skipped: int = field(default=0, kw_only=True)
 
-    def rows(self, start: int, stop: int) -> "Excerpt":
+    def rows(self, start: int, stop: int) -> Self:
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         return replace(self, skipped=self.skipped + start * row_bytes, shape=(stop - start, *self.shape[1:]))
 
@@ -36,6 +35,17 @@ class Excerpt(StoredTensor):
 
     def read_into(self, stream: FileIO, start: int, target: memoryview) -> None:
         """Fill `target` with the bytes from `start` on."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True)
+class Excerpt(IndirectTensor):
+    """Its bytes are the `byte_ranges` of each `period` of the file from `offset` on."""
+
+    period: int
+    byte_ranges: tuple[ByteRange, ...]
+
+    def read_into(self, stream: FileIO, start: int, target: memoryview) -> None:
         done = 0
         for offset, size in self._file_ranges(start):
             stream.seek(offset)
@@ -69,6 +79,8 @@ def excerpt(stored: StoredTensor, axis: int, spans: Sequence[range]) -> StoredTe
             joined.append(span)
     if axis == 0 and len(joined) == 1:
         return stored.rows(joined[0].start, joined[0].stop)
+    if isinstance(stored, IndirectTensor):
+        raise ValueError(f"{stored.file} has packed weights that tensor ranks cannot share. Use sequence parallel.")
     step = math.prod(stored.shape[axis + 1 :]) * stored.dtype.itemsize
     length = sum(len(span) for span in joined)
     shape = (*stored.shape[:axis], length, *stored.shape[axis + 1 :])

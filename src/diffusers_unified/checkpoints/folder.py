@@ -18,7 +18,6 @@ _STEMS = (_TRANSFORMERS_STEM, _DIFFUSERS_STEM)
 _HOW_TO_FETCH = "Fetch the files again with `hf download REPOSITORY --local-dir FOLDER`, or `git lfs pull` in a clone."
 _PICKLE = "pickle, which can run code when it is opened"
 _OTHER_FORMATS = {
-    ".gguf": "GGUF",
     ".bin": _PICKLE,
     ".pt": _PICKLE,
     ".pth": _PICKLE,
@@ -28,7 +27,11 @@ _OTHER_FORMATS = {
 
 def list_tensors(folder: Path, read: HeaderReader = read_header) -> Tensors:
     """Every tensor that the folder's index names. All bad files are reported together."""
-    shards = indexed_shards(folder) or {_single_file(folder): []}
+    return read_shards(folder, indexed_shards(folder) or {_single_file(folder): []}, read)
+
+
+def read_shards(folder: Path, shards: dict[str, list[str]], read: HeaderReader) -> Tensors:
+    """The named tensors of each file, or all of them where no name is given."""
     tensors: Tensors = {}
     faults = []
     for file, names in sorted(shards.items()):
@@ -94,6 +97,11 @@ def choose_single_file(folder: Path, files: list[str]) -> str:
 
 def refuse_other_format(files: list[Path]) -> None:
     for file in files:
+        if file.suffix == ".gguf":
+            raise ValueError(
+                f"{file} is a GGUF file, which is not supported here. For one of SenseNova-U1 or HunyuanImage-3.0, use "
+                "UnifiedPipeline.from_single_file, or give the file itself as a command's model."
+            )
         if file.suffix in _OTHER_FORMATS:
             raise ValueError(
                 f"{file} is in a format that is not supported: {_OTHER_FORMATS[file.suffix]}. "

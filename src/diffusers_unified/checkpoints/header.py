@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -65,12 +65,12 @@ class StoredTensor:
 
 def read_header(file: Path) -> dict[str, StoredTensor]:
     """Raises `CheckpointError` with what is wrong, to follow the file's name."""
-    with _opened(file) as stream:
+    with opened(file) as stream:
         return parse_header(stream, file, file.stat().st_size)
 
 
 def read_metadata(file: Path) -> dict[str, str]:
-    with _opened(file) as stream:
+    with opened(file) as stream:
         entries, _ = _read_entries(stream, file.stat().st_size)
     metadata = entries.get("__metadata__") or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
@@ -82,15 +82,19 @@ def parse_header(stream: BinaryIO, file: Path, file_bytes: int) -> dict[str, Sto
     entries, data_start = _read_entries(stream, file_bytes)
     entries.pop("__metadata__", None)
     tensors = {name: _parse_entry(name, entry, file, data_start) for name, entry in entries.items()}
-    spans = [(tensor.offset, tensor.offset + tensor.nbytes) for tensor in tensors.values()]
+    check_spans(tensors.values(), file_bytes)
+    return tensors
+
+
+def check_spans(tensors: Iterable[StoredTensor], file_bytes: int) -> None:
+    spans = [(tensor.offset, tensor.offset + tensor.nbytes) for tensor in tensors]
     occupied = sorted((start, end) for start, end in spans if start < end)
     # Without this check, a small file could name the same bytes again and again, until they fill the memory.
     if any(start < end for (_, end), (start, _) in pairwise(occupied)):
         raise _damaged("two tensors overlap")
-    expected = max((end for _, end in spans), default=data_start)
+    expected = max((end for _, end in spans), default=0)
     if file_bytes < expected:
         raise CheckpointError(f"is truncated: it has {file_bytes:,} of {expected:,} bytes")
-    return tensors
 
 
 def parse_dtype(dtype: str, tensor_name: str) -> torch.dtype:
@@ -100,7 +104,8 @@ def parse_dtype(dtype: str, tensor_name: str) -> torch.dtype:
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[BinaryIO]:
+def opened(file: Path) -> Iterator[BinaryIO]:
+    """Raises `CheckpointError` with what is wrong, to follow the file's name."""
     try:
         if file.exists() and not file.is_file():  # a pipe would never open
             raise CheckpointError("is not a plain file")

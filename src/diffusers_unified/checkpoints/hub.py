@@ -50,6 +50,11 @@ class Repository:
         return Path(os.path.expanduser(self.name)).exists()
 
     @property
+    def model_name(self) -> str:
+        """What the user knows the model by."""
+        return os.fspath(self.name)
+
+    @property
     def hub_id(self) -> str | None:
         """For a card or a config, which never name a local path."""
         return None if self.is_local else os.fspath(self.name)
@@ -59,7 +64,10 @@ class Repository:
         path = Path(os.path.expanduser(self.name))
         if path.is_file():
             refuse_other_format([path])
-            raise ValueError(f"{path} is a file. Give the folder that holds config.json or model_index.json.")
+            raise ValueError(
+                f"{path} is a file. Give the folder that holds config.json or model_index.json, or open the file with "
+                "UnifiedPipeline.from_single_file."
+            )
         folder = path.absolute() if path.is_dir() else self.download(_SMALL_FILES)
         return folder / (self.subfolder or "")
 

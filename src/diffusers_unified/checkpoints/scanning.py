@@ -1,4 +1,4 @@
-"""Read every byte of a safetensors file, for damage that its header cannot show."""
+"""Read every byte of a file of weights, for damage that its header cannot show."""
 
 import hashlib
 import math
@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .header import CheckpointError, read_header
+from .header import CheckpointError
+from .single_file import read_any_header
 
 _CHUNK_BYTES = 4 * 2**20
 
@@ -29,7 +30,7 @@ def scan(file: Path, advance: Callable[[int], object], keep_cached: bool = True)
     checksum = _published_checksum(file)
     digest = hashlib.sha256()
     buffer = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device="cpu")
-    tensors = sorted(read_header(file).items(), key=lambda entry: (entry[1].offset, entry[1].nbytes))
+    tensors = sorted(read_any_header(file).items(), key=lambda entry: (entry[1].offset, entry[1].nbytes))
     with file.open("rb") as stream:
 
         def read_up_to(end: int) -> Iterator[Tensor]:

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", help="folder or Hub id (default: the built-in toy)")
+    add("model", nargs="?", help="folder, single file or Hub id (default: the built-in toy)")
+    options.add_single_file_options(parser)
     add("--size", type=options.size, metavar="WxH", help="of the picture (default: 256x256, or the model's if less)")
     add("--steps", type=options.positive, default=2, metavar="N", help="default: %(default)s")
     add("-o", "--output", metavar="FILE", help="keep the picture")
@@ -24,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..checkpoints.hub import Repository
     from ..engine.sizes import Size
     from ..pipelines.loading import BUILTIN_MODEL
     from ..tools.check import PROMPT, Checkup
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.size:
         width, height = arguments.size
         size = Size(height, width)
-    checkup = Checkup(Repository(model), options.load_options(arguments), size, arguments.steps)
+    checkup = Checkup(options.repository(arguments), options.load_options(arguments), size, arguments.steps)
     report = Report(model)
     failed = []
     print("```")

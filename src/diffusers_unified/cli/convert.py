@@ -12,9 +12,10 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="folder or Hub id of a pipeline, or of a transformers language model")
+    add("model", help="folder, single file or Hub id of a pipeline, or a transformers language model")
     add("output", help="folder to write")
     add("--revision", help="branch, tag or commit on the Hub")
+    options.add_single_file_options(parser)
     add("--max-shard-size", default="5GB", metavar="SIZE", help="default: 5GB")
     options.add_memory_options(parser)
     add("--modules", nargs="+", metavar="NAME", help="experts, all, or parts of names (default: experts, if any)")
@@ -25,11 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..checkpoints.hub import Repository
     from ..memory.budget import parse_bytes
     from ..tools.convert import convert_checkpoint
 
-    repository = Repository(arguments.model, revision=arguments.revision)
+    repository = options.repository(arguments)
     load_options = options.load_options(arguments, quantization=_quantization(arguments))
     convert_checkpoint(repository, arguments.output, load_options, parse_bytes(arguments.max_shard_size))
     print(arguments.output)

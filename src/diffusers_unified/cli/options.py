@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
     from diffusers import DiffusionPipeline
 
+    from ..checkpoints.hub import Repository
     from ..engine.params import GenerationParams
     from ..loading.options import LoadOptions
     from ..quantization.config import QuantizationConfig
@@ -34,11 +35,27 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 def add_loading_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-m", "--model", help="folder or Hub id (default: the built-in toy, which knows only simple shapes)")
+    add("-m", "--model", help="folder, single file or Hub id (default: the built-in toy, which knows only shapes)")
+    add_single_file_options(parser)
     add("--revision", help="branch, tag or commit on the Hub")
     add("--lora", action="append", default=[], type=lora, metavar="FILE[:SCALE]", help=_LORA_HELP)
     add("--device", default="auto", help="such as cpu, cuda:1 or mps (default: auto, for every GPU)")
     add_memory_options(parser)
+
+
+def add_single_file_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config", metavar="MODEL", help="folder or Hub id with what a single file lacks (default: the publisher's)")
+    add("--companion", action="append", default=[], metavar="FILE", help="a single file's VAE, vision tower or head")
+
+
+def repository(arguments: argparse.Namespace) -> "Repository":
+    """From the model, --revision, --config and --companion."""
+    from ..pipelines.loading import BUILTIN_MODEL
+    from ..pipelines.single_file import model_repository
+
+    name = BUILTIN_MODEL if arguments.model is None else arguments.model
+    return model_repository(name, getattr(arguments, "revision", None), arguments.config, arguments.companion)
 
 
 def add_memory_options(parser: argparse.ArgumentParser, quantize: bool = True) -> None:
@@ -171,13 +188,11 @@ def load_pipeline(
     replacements: dict[str, object] | None = None,
 ) -> "DiffusionPipeline":
     """The call and the adapters are checked on the model without its weights, which can take hours to download."""
-    from ..checkpoints.hub import Repository
-    from ..pipelines.loading import BUILTIN_MODEL, fill_pipeline, open_pipeline
+    from ..pipelines.loading import fill_pipeline, open_pipeline
     from ..pipelines.registry import family_of
 
-    repository = Repository(BUILTIN_MODEL if arguments.model is None else arguments.model, arguments.revision)
     options = load_options(arguments, parallel)
-    empty = open_pipeline(repository, options, replacements)
+    empty = open_pipeline(repository(arguments), options, replacements)
     family = family_of(empty.pipeline)
     if call is not None:
         family.create_job(call(empty.pipeline))

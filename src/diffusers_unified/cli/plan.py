@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,14 +10,15 @@ from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="folder or Hub id of a pipeline, or of a transformers language model")
+    parser.add_argument("model", help="folder, single file or Hub id of a pipeline, or a transformers language model")
+    options.add_single_file_options(parser)
     parser.add_argument("--size", type=options.size, metavar="WxH", help="default: the model's")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     options.add_memory_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..checkpoints.hub import Repository
+    from ..checkpoints.single_file import names_a_file
     from ..engine.sizes import Size
     from ..layers.forward_batch import Stage
     from ..pipelines.registry import family_of
@@ -24,11 +26,14 @@ def run(arguments: argparse.Namespace) -> None:
     from ..training.footprint import step_bytes
     from ..training.settings import TrainingSettings
 
+    for name in (arguments.model, *arguments.companion):
+        if names_a_file(name) and not os.path.exists(os.path.expanduser(name)):
+            raise FileNotFoundError(f"{name} is not on this machine, and `plan` downloads no weights. Give its path.")
     size = None
     if arguments.size:
         width, height = arguments.size
         size = Size(height, width)
-    outline = read_outline(Repository(arguments.model), options.load_options(arguments), size)
+    outline = read_outline(options.repository(arguments), options.load_options(arguments), size)
     report = describe_with_int4(outline)
     report["training_bytes"] = None
     if outline.pipeline is not None and family_of(outline.pipeline).is_trainable:

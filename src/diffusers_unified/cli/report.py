@@ -31,7 +31,8 @@ class Report:
     def __init__(self, model: str) -> None:
         folder = Path(os.path.expanduser(model))
         is_path = folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model)
-        self.model_name = f"the folder {folder.resolve().name}" if is_path else model
+        kind = "file" if folder.is_file() else "folder"
+        self.model_name = f"the {kind} {folder.resolve().name}" if is_path else model
         places = {Path(os.path.expanduser("~")): "~", Path.cwd(): ".", Path(constants.HF_HUB_CACHE): "<cache>"}
         if is_path:
             places[folder.absolute()] = "<model>"

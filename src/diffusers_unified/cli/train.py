@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", help="pictures with .txt captions or metadata; a CSV, JSON or Parquet file; a dataset or its Hub id")
     add("-o", "--output", type=_path, required=True, metavar="FOLDER", help="for the adapter and the run's state")
-    add("-m", "--model", help="folder or Hub id (default: the built-in toy)")
+    add("-m", "--model", help="folder, single file or Hub id (default: the built-in toy)")
+    options.add_single_file_options(parser)
     add("--device", default="auto", help="default: auto, which streams what does not fit")
     options.add_memory_options(parser)
     add("--resume", action="store_true", help="go on with the run in the output folder, if there is one")
@@ -103,7 +104,15 @@ def run(arguments: argparse.Namespace) -> int:
         question=arguments.question,
         output=arguments.output,
     )
-    base = Base(arguments.model, arguments.dtype, arguments.device, options.max_memory(arguments), arguments.quantize)
+    base = Base(
+        arguments.model,
+        arguments.dtype,
+        arguments.device,
+        options.max_memory(arguments),
+        arguments.quantize,
+        arguments.config,
+        arguments.companion,
+    )
     reporting = Reporting(
         samples=arguments.samples,
         sample_prompts=arguments.sample_prompt,

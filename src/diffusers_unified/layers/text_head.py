@@ -4,6 +4,11 @@ from torch import Tensor, nn
 
 from .matmul import linear
 
+NO_TEXT_HEAD = (
+    "This model came from a file without the text head, so it generates images but cannot think or answer. Load it "
+    "with the head's companion file, or with a `config` that has the head, such as the publisher's repository."
+)
+
 
 class TextHead(nn.Linear):
     output_axis = -1
@@ -13,6 +18,13 @@ class TextHead(nn.Linear):
 
     def forward(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:
         return linear(hidden, self.weight if tokens is None else self.weight[tokens])
+
+
+class AbsentTextHead(nn.Module):
+    """Takes the place of a head, or of its norm, for which the checkpoint has no weights."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        raise ValueError(NO_TEXT_HEAD)
 
 
 def logits_of(head: nn.Module, hidden: Tensor, tokens: list[int] | None) -> Tensor:

@@ -83,8 +83,8 @@ class StreamedTable:
 
     def __init__(self, store: WeightStore, root: nn.Module, unit: Unit) -> None:
         self.store = store
-        self.weight = unit.weights[0]
-        self.slots = Slots(root, [self.weight.name])
+        self.weights = unit.weights  # a packed table has several, each with an entry for every row
+        self.slots = Slots(root, [weight.name for weight in self.weights])
         module: Any = root.get_submodule(unit.module)
         module.padding_idx = None  # it matters only to gradients, and would lie outside the small table
         module.register_forward_pre_hook(self._before)
@@ -93,10 +93,10 @@ class StreamedTable:
     def _before(self, _: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
         distinct, local_ids = arguments[0].unique(return_inverse=True)
         rows = distinct.tolist()
-        size = self.weight.stored.shape[0]
+        size = self.weights[0].stored.shape[0]
         if rows and not 0 <= rows[0] <= rows[-1] < size:
             raise IndexError(f"Token ids from {rows[0]} to {rows[-1]} were looked up in a table of {size} rows.")
-        self.slots.bind([self.store.read_rows(self.weight, rows)])
+        self.slots.bind([self.store.read_rows(weight, rows) for weight in self.weights])
         return (local_ids,)
 
     def _after(self, *_: object) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..checkpoints.excerpt import Excerpt
+from ..checkpoints.excerpt import IndirectTensor
 from ..checkpoints.header import CheckpointError, StoredTensor
 from .units import Unit, Weight
 
@@ -100,7 +100,7 @@ def _adjoining(weights: Sequence[Weight]) -> list[tuple[list[int], int]]:
 
     for index in sorted(range(len(weights)), key=position):
         weight = weights[index]
-        can_join = lands_in_place(weight) and not isinstance(weight.stored, Excerpt)
+        can_join = lands_in_place(weight) and not isinstance(weight.stored, IndirectTensor)
         if can_join and end == position(index):
             run, size = runs[-1]
             runs[-1] = ([*run, index], size + weight.nbytes)
@@ -186,7 +186,7 @@ class Reader:
 
     def _read(self, stored: StoredTensor, start: int, size: int, region: memoryview) -> int:
         """Read those bytes of `stored` into `region`, and return where in it they begin."""
-        if isinstance(stored, Excerpt):  # in short ranges, which direct reads would widen to whole pages
+        if isinstance(stored, IndirectTensor):  # in short ranges, which direct reads would widen to whole pages
             with self._named_errors(stored.file), self._opened(stored.file, direct=False) as stream:
                 stored.read_into(stream, start, region[:size])
             return 0

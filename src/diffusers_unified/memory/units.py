@@ -138,7 +138,7 @@ def _packed_values(layer: nn.Module, leaf: str) -> int | None:
     """`Weight.packed` for a parameter of the layer."""
     if leaf not in getattr(layer, "streamed_parts", ()):
         return None
-    if leaf != "weight":
+    if leaf != "weight" or isinstance(layer, nn.Embedding):
         return 0
     quantized = cast(nn.Linear, layer)
     return quantized.in_features * quantized.out_features
@@ -161,9 +161,14 @@ def _unit_keys(model: nn.Module, plan: ModelPlan) -> dict[str, _UnitKey]:
             share = float((module.top_k or parent.top_k) / len(module))
             for index, expert in enumerate(module):
                 claim(expert, _UnitKey(f"{name}.{index}", Kind.EXPERT, share))
-        kind = Kind.TABLE if type(module) is nn.Embedding else Kind.DENSE
+        kind = Kind.TABLE if _is_table(module) else Kind.DENSE
         keys.setdefault(name, _UnitKey(name, kind))
     return keys
+
+
+def _is_table(module: nn.Module) -> bool:
+    """Another subclass may do more than look rows up."""
+    return type(module) is nn.Embedding or (isinstance(module, nn.Embedding) and hasattr(module, "streamed_parts"))
 
 
 def _output_axis(module: nn.Module) -> int | None:

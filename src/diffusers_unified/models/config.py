@@ -6,6 +6,7 @@ from typing import Any, Self
 from transformers import PreTrainedConfig
 
 from ..checkpoints.settings import Settings
+from ..quantization.repack_record import RECORD_KEY
 
 MAX_LAYERS = 256
 MAX_EXPERTS = 2**15  # in all layers: each is a module, built before any tensor can show the config to be wrong
@@ -22,8 +23,9 @@ class CheckedConfig(PreTrainedConfig):
         cls.checked(stored.origin, **values)
         if "dtype" in stored or "torch_dtype" in stored:
             values["dtype"] = stored.dtype()
-        if "quantization_config" in stored:
-            values["quantization_config"] = stored.get("quantization_config", dict)
+        for key in ("quantization_config", RECORD_KEY):
+            if key in stored:
+                values[key] = stored.get(key, dict)
         return super().from_dict(values, **options)
 
     @classmethod

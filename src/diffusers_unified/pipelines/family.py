@@ -17,6 +17,7 @@ from ..engine.job import Job
 from ..engine.params import GenerationParams, Task, Think
 from ..engine.sizes import Size
 from ..layers.sharding_plan import ShardingPlan
+from ..loading.single_file_layout import SingleFileLayout
 from ..loading.source import ModelSource
 from ..memory.forecast import Workload
 from ..parallel.config import ParallelConfig
@@ -54,6 +55,7 @@ class Family(ABC, Generic[Pipeline]):
         pipeline_class: Its config has `image_size` and `base_model`, and its main model is `transformer`.
         component_classes: Those that a saved folder may name, besides ours, diffusers' and transformers'.
         config_checks: For a component's class name, a check of its config before anything is built from that.
+        single_file: How its single files, such as ComfyUI's, name their tensors, if it has any.
     """
 
     name: ClassVar[str]
@@ -62,6 +64,7 @@ class Family(ABC, Generic[Pipeline]):
     card: ClassVar[CardInfo]
     component_classes: ClassVar[tuple[type, ...]] = ()
     config_checks: ClassVar[Mapping[str, Callable[[Settings], None]]] = {}
+    single_file: ClassVar[SingleFileLayout | None] = None
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline

@@ -4,7 +4,6 @@ This is the part that knows of pipelines. Weights are placed and read by `load`,
 """
 
 import inspect
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,12 +19,14 @@ from ..loading.empty import set_dtype
 from ..loading.loader import load
 from ..loading.options import LoadOptions, refuse_unknown_options
 from ..loading.sharding import Sharding
+from ..loading.single_file_source import SingleFiles, SingleFileSource
 from ..loading.source import INDEX_FILE, ModelSource
 from ..memory.budget import CPU
 from ..memory.device_map import DISK, Place, as_device_map
 from ..memory.forecast import reserved_bytes
 from ..parallel.devices import rank_budget
 from ..quantization.config import QuantizationConfig
+from ..quantization.repack_record import has_text_head
 from .calibration import calibrate_pipeline
 from .family import Family
 from .registry import FAMILIES, family_of
@@ -70,7 +71,7 @@ def open_pipeline(
     source = family.open_source(repository, folder, given)
     built = family.build(source, given)
     pipeline = family.pipeline_class(**{**built, **given})
-    pipeline.register_to_config(_name_or_path=os.fspath(repository.name))
+    pipeline.register_to_config(_name_or_path=repository.model_name)
 
     models = {name: part for name, part in built.items() if isinstance(part, nn.Module) and name not in given}
     checkpoint_dtype = family.checkpoint_dtype(source)
@@ -81,7 +82,21 @@ def open_pipeline(
     if given.get("system_prompt") is None:
         downloads = {prompt.setting: prompt for prompt in family.downloadable_prompts(source)}
     set_state(pipeline, PipelineState(folder, prompt_finder=PromptFinder(downloads, repository)))
+    if isinstance(repository, SingleFiles):
+        source = _single_file_source(repository, source, pipeline, given)
     return EmptyPipeline(pipeline, models, source, replacements)
+
+
+def _single_file_source(
+    repository: SingleFiles, config_source: ModelSource, pipeline: DiffusionPipeline, given: Mapping[str, object]
+) -> SingleFileSource:
+    if "transformer" in given:
+        raise ValueError(f"{repository.model_name} is the transformer. Remove `transformer`, or use from_pretrained.")
+    source = SingleFileSource(repository, config_source)
+    source.describe_in_config(pipeline.transformer)
+    if "think" not in given and not has_text_head(pipeline.transformer):
+        pipeline.register_to_config(think=False)
+    return source
 
 
 def fill_pipeline(empty: EmptyPipeline, options: LoadOptions) -> DiffusionPipeline:

@@ -22,6 +22,7 @@ from .loading import BUILTIN_MODEL, fill_pipeline, open_pipeline
 from .offloading import OffloadingChecks
 from .registry import family_of
 from .saving import save_pipeline
+from .single_file import open_single_files
 from .state import StepCaching
 
 
@@ -73,6 +74,42 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
         repository = Repository.take_from(name, options)
         parallel_config = options.pop("parallel_config", None)
         load_options = LoadOptions.take_from(dtype, device_map, max_memory, options, parallel_config)
+        expected_class = None if cls is UnifiedPipeline else cls
+        return fill_pipeline(open_pipeline(repository, load_options, options, expected_class), load_options)
+
+    @classmethod
+    def from_single_file(
+        cls,
+        pretrained_model_link_or_path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        *,
+        config: str | os.PathLike[str] | None = None,
+        dtype: DTypeArgument = None,
+        device_map: DeviceMapArgument = None,
+        max_memory: MaxMemoryArgument = None,
+        **options: Any,
+    ) -> "UnifiedPipeline":
+        """Load a file of ComfyUI's, of SenseNova's or in GGUF. It is read in place, and its weights stay packed.
+
+        Args:
+            pretrained_model_link_or_path: A path, a file's address on the Hub, or "owner/repository/file". A list also
+                has companion files, such as the VAE. The family and the format come from the header.
+            config: A folder or a Hub id, for what the files lack: the config, the tokenizer, the VAE, the vision tower
+                and the text head. By default, the publisher's repository, of which only those parts are downloaded.
+            dtype: For the computing and the weights that are not packed, as in `from_pretrained`.
+            device_map: As in `from_pretrained`.
+            max_memory: As in `from_pretrained`.
+            **options: As in `from_pretrained`. `revision` and `subfolder` are those of `config`.
+
+        Returns:
+            The pipeline of the file's family. Without a text head, it generates images but cannot think or answer.
+
+        Example:
+            >>> pipe = UnifiedPipeline.from_single_file("sensenova_u1.6_int8.safetensors", device_map="auto")
+        """
+        hub = Repository.take_from("", options)
+        parallel_config = options.pop("parallel_config", None)
+        load_options = LoadOptions.take_from(dtype, device_map, max_memory, options, parallel_config)
+        repository = open_single_files(pretrained_model_link_or_path, config, hub)
         expected_class = None if cls is UnifiedPipeline else cls
         return fill_pipeline(open_pipeline(repository, load_options, options, expected_class), load_options)
 

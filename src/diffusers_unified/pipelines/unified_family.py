@@ -33,12 +33,14 @@ from ..engine.sizes import Size, on_grid, requested_size, size_with_area, warn_i
 from ..engine.template import PromptTemplate
 from ..engine.text_job import TextJob
 from ..layers.sharding_plan import ShardingPlan
+from ..layers.text_head import NO_TEXT_HEAD
 from ..loading.source import INDEX_FILE, DiffusersSource, ModelSource, PublishedSource
 from ..lora.adapters import adaptable_layers
 from ..lora.dialects import read_fitting_adapter
 from ..memory.forecast import Workload
 from ..parallel.ranks import Ranks
 from ..parallel.sharding import Shard, shard_unified
+from ..quantization.repack_record import has_text_head
 from ..quantization.stored import check_quantization
 from .callbacks import bind_callback, register_call
 from .family import Arguments, Family
@@ -139,6 +141,9 @@ class UnifiedFamily(Family[UnifiedPipeline]):
             raise ValueError(f"{self.name} has no image guidance. Remove image_guidance_scale.")
         return Guidance.from_params(params, self.resolve_guidance_scale(params))
 
+    def supports(self, task: Task) -> bool:
+        return super().supports(task) and (task is Task.IMAGE or has_text_head(self.pipeline.transformer))
+
     def workload(self, size: Size) -> Workload:
         config = self.pipeline.config
         return Workload(
@@ -205,6 +210,9 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         if think is None:
             think = self.pipeline.config.think if params.task is Task.IMAGE else False
         request = read_request(params, think, self.can_edit, self.inputs, self.name, self.default_system_prompt)
+        decodes = params.task is not Task.IMAGE or request.think or params.self_correct
+        if decodes and not has_text_head(self.pipeline.transformer):
+            raise ValueError(NO_TEXT_HEAD)
         self.check_request(request)
         return request
 

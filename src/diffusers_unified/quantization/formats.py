@@ -18,7 +18,6 @@ from .rounding import round_groups
 
 Parts = Mapping[str, Tensor]  # a layer's stored tensors, by the name of their parameter
 TILE = 32  # the outputs that are stored together
-_BLOCK_VALUES = 2**20  # unpacked at a time on a CPU, where a large fresh tensor costs more than its matmul
 _LOW_NIBBLES = 0x0F0F0F0F0F0F0F0F
 
 
@@ -35,6 +34,7 @@ class Format(ABC):
 
     stored_names: ClassVar[Mapping[str, str]] = {}  # where a checkpoint's name is not the parameter's
     resident_parts: ClassVar[tuple[str, ...]] = ()  # too small to be worth a read of their own
+    block_values: ClassVar[int] = 2**20  # unpacked at a time on a CPU, where a large fresh tensor is slow
 
     @abstractmethod
     def layout(self) -> dict[str, Tensor]:
@@ -57,7 +57,7 @@ class Format(ABC):
 
     def multiply_unpacked(self, inputs: Tensor, parts: Parts) -> Tensor:
         upcast = inputs.to(matmul_dtype(inputs))
-        blocks = [linear(upcast, self.unpack(parts, rows, upcast.dtype)) for rows in self._row_blocks(inputs)]
+        blocks = [linear(upcast, self.unpack(parts, rows, upcast.dtype)) for rows in self.row_blocks(inputs)]
         outputs = blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
         return outputs.to(inputs.dtype)
 
@@ -65,15 +65,15 @@ class Format(ABC):
         """The gradient of the inputs of `multiply`."""
         upcast = gradient.to(matmul_dtype(gradient))
         total = upcast.new_zeros(len(upcast), self.inputs)
-        for rows in self._row_blocks(gradient):
+        for rows in self.row_blocks(gradient):
             total.addmm_(upcast[:, rows], self.unpack(parts, rows, upcast.dtype))
         return total.to(gradient.dtype)
 
-    def _row_blocks(self, operand: Tensor) -> Iterator[slice]:
+    def row_blocks(self, operand: Tensor) -> Iterator[slice]:
         """The rows to unpack at a time, for a matmul on the operand's device."""
         step = self.outputs
         if operand.is_cpu:
-            step = TILE * max(1, _BLOCK_VALUES // (TILE * self.inputs))
+            step = TILE * max(1, self.block_values // (TILE * self.inputs))
         return (slice(start, min(start + step, self.outputs)) for start in range(0, self.outputs, step))
 
 

@@ -13,6 +13,7 @@ from ..registration import LIBRARY
 from .config import GROUP_SIZES, QuantizationConfig
 from .formats import Format, Int4, Int8
 from .layers import replace_linear, stored_names
+from .repack_record import adopt_recorded
 from .repacks import find_repack
 from .svdquant import SvdQuant
 from .unstacking import unstacked
@@ -39,6 +40,7 @@ def check_quantization(config: Settings) -> None:
 
 def adopt_formats(model: nn.Module, stored: Mapping[str, StoredTensor]) -> None:
     """Whatever is not recognised stays as it is, for `check_match` to name."""
+    adopt_recorded(model, stored)
     for name, layer in stacked_layers(model).items():
         if any(f"{name}.0.down_proj.{scales}" in stored for scales in _NATIVE_SCALES):
             model.set_submodule(name, unstacked(layer))

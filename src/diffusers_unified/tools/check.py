@@ -101,7 +101,7 @@ class Checkup:
         verified = 0
         with tqdm(total=total, desc="Reading every weight", unit="B", unit_scale=True, delay=2, disable=None) as bar:
             for file in sorted(files):
-                name = file.relative_to(folder).as_posix()
+                name = file.relative_to(folder).as_posix() if file.is_relative_to(folder) else file.name
                 try:
                     found = scan(file, bar.update, keep_cached=total < free_bytes(CPU))
                 except OSError as error:

@@ -194,8 +194,10 @@ def convert_checkpoint(
 def _describe_task(conversion: Conversion, shard_size: int | str | None) -> list[object]:
     """A conversion carries on only from one with the same description."""
     stamps = []
-    if conversion.source.repository.is_local:
-        stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in conversion.bytes_by_file()]
+    source = conversion.source
+    for file in conversion.bytes_by_file():
+        if source.repository.is_local or not file.is_relative_to(source.folder):  # the Hub's folder names the commit
+            stamps.append((str(file), file.stat().st_size, file.stat().st_mtime_ns))
     options = conversion.options
     dtype = str(options.dtype_of("default")).removeprefix("torch.")
     quantization = vars(options.quantization) if options.quantization else None

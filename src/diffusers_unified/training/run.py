@@ -24,6 +24,7 @@ from ..lora.writing import PEFT_WEIGHTS
 from ..memory.available import shares_host_memory
 from ..memory.budget import CPU, Budget, DeviceName, format_bytes, parse_bytes, parse_device
 from ..pipelines import loading
+from ..pipelines.single_file import model_repository
 from .batches import ExampleStream, check_records
 from .cache import ImageCache
 from .card import adapter_card, sample_file
@@ -52,6 +53,11 @@ class Base:
     device: str = "auto"
     max_memory: Mapping[torch.device, int] | Mapping[DeviceName, int | str] | None = None
     quantize: str | None = None
+    config: str | None = None  # these two go with a single file
+    companions: Sequence[str] = ()
+
+    def repository(self) -> Repository:
+        return model_repository(self.name or loading.BUILTIN_MODEL, None, self.config, self.companions)
 
     def identity(self) -> dict[str, object]:
         """By the last part of its name, so that the model may move between a run and its resumption."""
@@ -239,7 +245,7 @@ def _check_model(
     is_resumed: bool,
 ) -> int:
     """Returns the memory that a step needs."""
-    empty = loading.open_pipeline(Repository(base.name or loading.BUILTIN_MODEL), LoadOptions.parse(base.dtype))
+    empty = loading.open_pipeline(base.repository(), LoadOptions.parse(base.dtype))
     pipeline = empty.pipeline
     objective = objective_of(pipeline)
     if output.resolve().is_relative_to(empty.source.folder.resolve()):
@@ -271,7 +277,7 @@ def _load(base: Base, accelerator: Accelerator, needed: int) -> DiffusionPipelin
         device = parse_device(base.device)
     budget = _weight_budget(base, Budget.free(needed, device), accelerator.num_processes)
     options = LoadOptions.parse(base.dtype, device or "auto", budget, base.quantize)
-    pipeline = loading.load_pipeline(Repository(base.name or loading.BUILTIN_MODEL), options)
+    pipeline = loading.load_pipeline(base.repository(), options)
     pipeline.set_progress_bar_config(desc="Sampling", leave=False, delay=2)
     return pipeline
 

@@ -25,13 +25,14 @@ from ...models.hunyuan_image_3.config import HunyuanImage3Config, check_processo
 from ...models.hunyuan_image_3.model import HunyuanImage3Model
 from ...models.hunyuan_image_3.vae import AutoencoderKLHunyuanImage3
 from ...models.hunyuan_image_3.vision import HunyuanImage3VisionModel
+from ...quantization.repack_record import has_text_head
 from ..components import load_tokenizer
 from ..family import Arguments, CardInfo
 from ..objective import Memoize, recompute
 from ..state import state_of
 from ..system_prompts import OfficialPrompt
 from ..unified_family import UnifiedFamily
-from . import system_prompt
+from . import single_file, system_prompt
 from .buckets import list_buckets, nearest_bucket
 from .diffusion_head import HunyuanImage3Head
 from .images import ImageEncoder, encode_latents
@@ -58,8 +59,9 @@ class HunyuanImage3Family(UnifiedFamily):
     objective_class = HunyuanImage3Objective
     inputs = InputRules(think_modes=(False, True, "recaption"), max_images=3, composites_transparency=False)
     thinking_tokens = 2048
-    published_prefixes = {"transformer": "", "vae": "vae.", "image_encoder": "vision_model."}
-    unused_prefixes = ("vision_model.head.",)
+    single_file = single_file.LAYOUT
+    published_prefixes = single_file.prefixes
+    unused_prefixes = single_file.unused_prefixes
     config_checks = {
         "AutoencoderKLHunyuanImage3": check_vae,
         "HunyuanImage3VisionModel": check_tower,
@@ -170,9 +172,9 @@ class HunyuanImage3Family(UnifiedFamily):
         return not self._is_base_model
 
     def size_for(self, request: Request) -> Size | None:
-        """The model chooses, unless it starts from an image, whose shape is then kept."""
+        """The model chooses with its text head, unless it starts from an image, whose shape is then kept."""
         if not request.starts:
-            return None
+            return None if has_text_head(self.pipeline.transformer) else super().size_for(request)
         image = request.starts[0].image
         buckets = list_buckets(self.pipeline.config.image_size, with_later=False)
         return buckets[nearest_bucket(buckets, Size(image.height, image.width))]

@@ -30,7 +30,7 @@ from ..objective import Memoize, recompute
 from ..state import state_of
 from ..system_prompts import OfficialPrompt
 from ..unified_family import UnifiedFamily
-from . import releases, system_prompt
+from . import releases, single_file, system_prompt
 from .diffusion_head import SenseNovaU1Head
 from .images import embed_image, resize_input
 from .interleaved import AnswerSpec, InterleavedJob
@@ -48,6 +48,7 @@ class SenseNovaU1Family(UnifiedFamily):
     tasks = frozenset(Task)
     pipeline_class = SenseNovaU1Pipeline
     objective_class = SenseNovaU1Objective
+    single_file = single_file.LAYOUT
     # With more images, an edit's share of the pixels falls under the least area.
     inputs = InputRules(think_modes=(False, True), max_images=64)
     thinks_greedily = True
