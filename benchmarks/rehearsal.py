@@ -99,7 +99,7 @@ def write_sparse_int4(original: Path, folder: Path) -> None:
         places = conversion.lay_out(staging, None)
         for weight in conversion.copied_weights:
             _copy_real_bytes(weight.name, weight.stored, places[weight.name])
-        conversion.write_small_files(staging, folder)
+        conversion.write_small_files(staging, folder, repo_id=None)
 
 
 def write_sparse_w4a8(original: Path, file: Path) -> None:

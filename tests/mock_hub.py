@@ -91,6 +91,8 @@ class Handler(BaseHTTPRequestHandler):
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
                     hub.repositories[match[1]][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del hub.repositories[match[1]][line["value"]["path"]]
             commit = hub.commit(match[1])
             return self.reply({"commitUrl": f"{hub.url}/{match[1]}/commit/{commit}", "commitOid": commit})
         return self.reply({})

@@ -16,8 +16,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from diffusers_unified.cli.main import main
 from diffusers_unified.lora import writing
+from diffusers_unified.pipelines.card_text import LOCATION_PLACEHOLDER
 from diffusers_unified.training import loop, run
-from diffusers_unified.training.card import LOCATION_PLACEHOLDER
 from diffusers_unified.training.folders import FolderReader
 from diffusers_unified.training.run import Base, Reporting, train
 from diffusers_unified.training.settings import OPTIMIZERS, TrainingSettings
@@ -127,7 +127,7 @@ def test_the_last_checkpoints_are_kept_and_each_resumes(data, tmp_path, sensenov
     make(output, {"checkpoint-8/notes.txt": "mine", "checkpoint-1/adapter_model.safetensors": "another's"})
     assert main(command(data, output, *options, "--steps", 11)) == 0
     kept = {folder.name: len(list(folder.iterdir())) for folder in output.glob("checkpoint-*")}
-    assert kept == {"checkpoint-1": 1, "checkpoint-8": 1, "checkpoint-10": 3, "checkpoint-11": 3}
+    assert kept == {"checkpoint-1": 1, "checkpoint-8": 1, "checkpoint-10": 4, "checkpoint-11": 4}
     sensenova.load_lora_weights(output / "checkpoint-10")
     branch = shutil.copytree(output / "checkpoint-10", tmp_path / "branch")
     assert main(command(data, branch, "--resume", "--steps", 11)) == 0

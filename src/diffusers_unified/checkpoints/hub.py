@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 LICENCE_FILES = ("LICENSE*", "NOTICE*", "Notice*")
 # Two of the publishers' Python files hold their system prompts. They are parsed, never run.
-_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", *LICENCE_FILES, "utils.py", "system_prompt.py")
+_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", *LICENCE_FILES, "README.md", "utils.py", "system_prompt.py")
 
 _Result = TypeVar("_Result")
 
@@ -171,6 +171,17 @@ class Repository:
                 "Check the name, the connection and the disk space. For a gated repository, accept its terms on its "
                 "page on the Hub, and then run `hf auth login`."
             ) from error
+
+
+class HubRepository(Repository):
+    """An id that was read from a file. It is never taken for a local path, even where such a path exists."""
+
+    @property
+    def is_local(self) -> bool:
+        return False
+
+    def open(self) -> Path:
+        return self.download(_SMALL_FILES) / (self.subfolder or "")
 
 
 def _download_or_find_snapshot(name: str, **options: Any) -> str:

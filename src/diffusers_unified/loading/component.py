@@ -7,20 +7,25 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
+from torch import nn
+
 from ..checkpoints.hub import Repository
 from ..checkpoints.settings import Settings
-from ..memory.budget import Budget
+from ..layers.model_plan import plan_of
+from ..memory.budget import CPU, Budget
 from ..memory.forecast import Workload, reserved_bytes
 from ..memory.plan import DoesNotFit, minimum_bytes, total_bytes
 from ..memory.units import Unit
 from ..quantization.config import SVDQUANT
 from ..registration import LIBRARY
 from .empty import Model, empty_from_saved, set_dtype
+from .link import LinkedSource, saved_source
 from .loader import list_weights, load
 from .options import DeviceMapArgument, DTypeArgument, LoadOptions, MaxMemoryArgument, refuse_unknown_options
 from .source import INDEX_FILE, DiffusersSource
 
 _AUXILIARY_SHARE = 32  # an auxiliary model gets this fraction of the spare room
+_FOLDER_ATTRIBUTE = "_loaded_from"
 _TYPICAL_CALL = Workload(image_tokens=4096, branches=2)
 
 
@@ -59,13 +64,32 @@ class CheckedLoading:
         if load_options.quantization and load_options.quantization.format == SVDQUANT:
             raise ValueError("Calibration needs the whole pipeline. Use UnifiedPipeline.from_pretrained.")
 
-        source = DiffusersSource(repository, repository.open())
+        source = saved_source(repository, repository.open())
         model = _empty_component(cls, source.folder, load_options)
-        if load_options.max_memory is not None and load_options.module_devices is None:
-            load_options = _with_share_of_budget(cls, source, load_options)
         activation_bytes = reserved_bytes(model.config, model.dtype.itemsize, _TYPICAL_CALL)
+        if load_options.module_devices is None:
+            if load_options.max_memory is not None:
+                load_options = _with_share_of_budget(cls, source, load_options)
+            elif isinstance(source, LinkedSource) and not load_options.automatic and not plan_of(model).auxiliary:
+                # diffusers' loader refuses device_map="auto", and a link is made for models too large to copy.
+                load_options = replace(load_options, automatic=True, device=load_options.device or CPU)
+                activation_bytes += _sibling_bytes(source, load_options)
         load({"": model}, source, load_options, activation_bytes=activation_bytes)
+        if repository.subfolder and not repository.is_local:
+            _download_index(repository, source.folder)
+        setattr(model, _FOLDER_ATTRIBUTE, source.folder)
         return model
+
+
+def folder_of(model: nn.Module | None) -> Path | None:
+    """Where `from_pretrained` found the model's config."""
+    return getattr(model, _FOLDER_ATTRIBUTE, None)
+
+
+def _download_index(repository: Repository, folder: Path) -> None:
+    """It has the defaults of a pipeline that is built on this model."""
+    parent = Path(repository.subfolder or "").parent.as_posix()
+    replace(repository, subfolder=parent).download([INDEX_FILE], folder.parent)
 
 
 def _empty_component(model_class: type[Model], folder: Path, options: LoadOptions) -> Model:
@@ -76,10 +100,9 @@ def _empty_component(model_class: type[Model], folder: Path, options: LoadOption
 
 def _with_share_of_budget(model_class: type[Model], source: DiffusersSource, options: LoadOptions) -> LoadOptions:
     """diffusers' loader opens the components one at a time, and hands each the whole of `max_memory`."""
-    siblings = _sibling_classes(source.folder)
+    siblings = _sibling_classes(source)
     if not siblings:
         return options
-    source.fetch([""])
     units = {source.folder.name: _units_of(model_class, source.folder, options)}
     for name, sibling_class in siblings.items():
         units[name] = _units_of(sibling_class, source.folder.parent / name, replace(options, quantization=None))
@@ -87,8 +110,20 @@ def _with_share_of_budget(model_class: type[Model], source: DiffusersSource, opt
     return options.with_budget(share_of(source.folder.name, units, whole))
 
 
-def _sibling_classes(folder: Path) -> dict[str, type[Model]]:
-    """Our other models in the saved pipeline that `folder` is part of."""
+def _sibling_bytes(source: DiffusersSource, options: LoadOptions) -> int:
+    """The room that the pipeline's other models take, if diffusers loads them after this one."""
+    total = 0
+    for name, sibling_class in _sibling_classes(source).items():
+        sibling = _empty_component(sibling_class, source.folder.parent / name, options)
+        total += sum(weight.nbytes for weight in sibling.parameters())
+    return total
+
+
+def _sibling_classes(source: DiffusersSource) -> dict[str, type[Model]]:
+    """Our other models in the saved pipeline that this one is part of. By a Hub id, a model is opened on its own."""
+    if not source.repository.is_local:
+        return {}
+    folder = source.folder
     index = Settings.read(folder.parent / INDEX_FILE, optional=True).values
     if folder.name not in index:
         return {}
@@ -102,7 +137,7 @@ def _sibling_classes(folder: Path) -> dict[str, type[Model]]:
 
 def _units_of(model_class: type[Model], folder: Path, options: LoadOptions) -> list[Unit]:
     model = _empty_component(model_class, folder, options)
-    return list_weights({"": model}, DiffusersSource(Repository(folder), folder), options).units
+    return list_weights({"": model}, saved_source(Repository(folder), folder), options).units
 
 
 def share_of(component: str, units: Mapping[str, Sequence[Unit]], budget: Budget) -> Budget:

@@ -65,6 +65,9 @@ class LoraMixin:
         """The defaults of the pipeline that an adapter changes, in a family that has distilled ones."""
         return {}
 
+    def _save_adapter_card(self, folder: Path, weight_name: str | None) -> None:
+        """The pipeline knows its base model and its licence."""
+
     @classmethod
     def lora_state_dict(cls, pretrained_model_name_or_path_or_dict: Adapter, **options: Any) -> dict[str, Tensor]:
         """Read an adapter without loading it.
@@ -315,6 +318,7 @@ class LoraMixin:
         refuse_if_sharded(self.transformer, "save an adapter")
         updates = writing.read_updates(self._adapted, names[0])
         writing.write_adapter(folder, updates, weight_name, self.config.base_model)
+        self._save_adapter_card(folder, weight_name)
 
     def _adapter_names(self) -> list[str]:
         return list(getattr(self._adapted, "peft_config", ()))

@@ -3,7 +3,6 @@
 This is the part that knows of pipelines. Weights are placed and read by `load`, in the package `loading`.
 """
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +15,7 @@ from ..checkpoints.folder import refuse_other_format
 from ..checkpoints.hub import Repository
 from ..checkpoints.settings import Settings, shown
 from ..loading.empty import set_dtype
+from ..loading.link import weights_location
 from ..loading.loader import load
 from ..loading.options import LoadOptions, refuse_unknown_options
 from ..loading.sharding import Sharding
@@ -28,7 +28,9 @@ from ..parallel.devices import rank_budget
 from ..quantization.config import QuantizationConfig
 from ..quantization.repack_record import has_text_head
 from .calibration import calibrate_pipeline
+from .constructing import construct, named_arguments
 from .family import Family
+from .inheritance import record_checkpoint
 from .registry import FAMILIES, family_of
 from .state import PipelineState, set_state, state_of
 from .system_prompts import PromptFinder
@@ -60,17 +62,23 @@ def open_pipeline(
 ) -> EmptyPipeline:
     """From the small files alone."""
     folder = repository.open()
-    family = find_family(repository, folder)
-    if expected_class is not None and not issubclass(family.pipeline_class, expected_class):
+    family = find_family(repository, folder, expected_class)
+    pipeline_class = family.pipeline_class
+    if expected_class is not None and issubclass(expected_class, pipeline_class):
+        pipeline_class = expected_class  # the user's subclass
+    elif expected_class is not None and not issubclass(pipeline_class, expected_class):
         raise ValueError(f"{repository.name} is a {family.name} checkpoint. Load it with UnifiedPipeline.")
 
     replacements = replacements or {}
-    accepted = inspect.signature(family.pipeline_class).parameters
+    accepted = {*named_arguments(family.pipeline_class), *named_arguments(pipeline_class)}
     refuse_unknown_options({name: value for name, value in replacements.items() if name not in accepted})
     given = {name: value for name, value in replacements.items() if name in accepted}
     source = family.open_source(repository, folder, given)
     built = family.build(source, given)
-    pipeline = family.pipeline_class(**{**built, **given})
+    location = None if isinstance(repository, SingleFiles) else weights_location(folder / "transformer")
+    if location is not None:
+        built["base_model"] = location.hub_id  # a saved pipeline's own setting names what it was made from
+    pipeline = construct(pipeline_class, family, folder, {**built, **given})
     pipeline.register_to_config(_name_or_path=repository.model_name)
 
     models = {name: part for name, part in built.items() if isinstance(part, nn.Module) and name not in given}
@@ -81,7 +89,8 @@ def open_pipeline(
     downloads = {}
     if given.get("system_prompt") is None:
         downloads = {prompt.setting: prompt for prompt in family.downloadable_prompts(source)}
-    set_state(pipeline, PipelineState(folder, prompt_finder=PromptFinder(downloads, repository)))
+    cache = Repository("", cache_dir=repository.cache_dir, local_files_only=repository.local_files_only)
+    set_state(pipeline, PipelineState(folder, prompt_finder=PromptFinder(downloads, cache), location=location))
     if isinstance(repository, SingleFiles):
         source = _single_file_source(repository, source, pipeline, given)
     return EmptyPipeline(pipeline, models, source, replacements)
@@ -132,6 +141,8 @@ def fill_pipeline(empty: EmptyPipeline, options: LoadOptions) -> DiffusionPipeli
         set_state(pipeline, replace(state_of(pipeline), main_device=plan.device))
     if sharding is not None and sharding.ranks.world.rank:
         pipeline.set_progress_bar_config(disable=True)
+    if "transformer" in empty.models:
+        record_checkpoint(pipeline)
     return pipeline
 
 
@@ -149,7 +160,7 @@ def is_pipeline(folder: Path) -> bool:
     return any(entry.model_type == model_type for entry in FAMILIES)
 
 
-def find_family(repository: Repository, folder: Path) -> type[Family]:
+def find_family(repository: Repository, folder: Path, subclass: type | None = None) -> type[Family]:
     """From the config, never from the name."""
     if (folder / INDEX_FILE).exists():
         settings = Settings.read(folder / INDEX_FILE)
@@ -167,6 +178,8 @@ def find_family(repository: Repository, folder: Path) -> type[Family]:
             f"{repository.name} has neither config.json nor {INDEX_FILE}. Give a checkpoint's folder."
         )
     found = settings.get(key, str)
+    if subclass is not None and found == subclass.__name__:  # release 0.1.0 saved a subclass under its own name
+        found = next((base.__name__ for base in subclass.__mro__ if base.__name__ in entries), found)
     if found not in entries:
         raise ValueError(
             f"{settings.origin} has the {key} {shown(found)}. Supported are {', '.join(map(repr, entries))}. "

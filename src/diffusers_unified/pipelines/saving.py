@@ -4,7 +4,8 @@ import copy
 import json
 import os
 import shutil
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ import torch
 from accelerate.utils import align_module_device
 from diffusers import DiffusionPipeline
 from diffusers.utils.torch_utils import unwrap_module
-from huggingface_hub import create_repo, upload_folder
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
@@ -28,12 +28,54 @@ from ..memory.streaming import ANCHOR, exclusive, read_streamed, stores_of
 from ..models.layerwise_casting import is_cast_to_8_bits
 from ..quantization.layers import stored_names
 from ..quantization.stored import under_parameter_names
+from ..registration import LIBRARY
+from .card_text import CARD_FILE, is_users_card, write_card
 from .model_card import model_card
-from .registry import family_of
+from .pushing import Destination
+from .registry import FAMILIES, family_of
 from .state import state_of
 
 SHARD_SIZE = "5GB"
-_HUB_OPTIONS = ("repo_id", "private", "token", "commit_message", "create_pr", "variant")
+_HUB_OPTIONS = ("repo_id", "private", "token", "commit_message", "create_pr")
+_PIPELINE_FILE = "pipeline.py"
+_IMPORT = '"""For diffusers\' loader in a program that has not imported diffusers_unified."""\n\nfrom {} import {}\n'
+
+
+class PushesWithCard:
+    """Goes before `DiffusionPipeline`, whose own `push_to_hub` replaces the card with an empty one."""
+
+    save_pretrained: Callable[..., None]
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        commit_message: str | None = None,
+        private: bool | None = None,
+        token: str | None = None,
+        create_pr: bool = False,
+        safe_serialization: bool = True,
+        variant: str | None = None,
+        subfolder: str | None = None,
+    ) -> str:
+        """Upload the pipeline with a card that names its base model, its licence and this repository.
+
+        Args:
+            repo_id: The repository, which is created if need be. A card that someone wrote there stays.
+            commit_message, private, token, create_pr, subfolder: As in diffusers.
+            safe_serialization: Must be True, as weights are only saved as safetensors.
+            variant: Must be None.
+
+        Returns:
+            The address of the commit.
+
+        Example:
+            >>> pipe.push_to_hub("me/my-pipeline", private=True)
+        """
+        destination = Destination(repo_id, private, token, commit_message, create_pr, subfolder)
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            self.save_pretrained(folder, safe_serialization, variant=variant)
+            return _push(self, folder, destination)
 
 
 def save_pipeline(
@@ -44,7 +86,7 @@ def save_pipeline(
     hub: dict[str, Any],
 ) -> None:
     for name, value in hub.items():
-        if name not in _HUB_OPTIONS or (name == "variant" and value):
+        if name not in _HUB_OPTIONS and (name != "variant" or value):
             raise TypeError(f"save_pretrained() does not support the argument {name!r}.")
     if pipeline.get_list_adapters():
         raise ValueError(
@@ -65,10 +107,16 @@ def save_pipeline(
     with exclusive(pipeline):
         _write_folder(pipeline, target, shard_size)
     if push:
-        token = hub.get("token")
-        repo = create_repo(hub.get("repo_id", target.name), token=token, private=hub.get("private"), exist_ok=True)
-        options: dict[str, Any] = {name: hub.get(name) for name in ("commit_message", "create_pr")}
-        upload_folder(repo_id=repo.repo_id, folder_path=target, token=token, **options)
+        options: dict[str, Any] = {name: hub.get(name) for name in _HUB_OPTIONS}
+        options["repo_id"] = options["repo_id"] or target.name
+        _push(pipeline, target, Destination(**options))
+
+
+def _push(pipeline: DiffusionPipeline, folder: Path, destination: Destination) -> str:
+    destination = destination.create()
+    if not is_users_card(folder / CARD_FILE):
+        write_card(model_card(pipeline, destination.repo_id), folder / CARD_FILE)
+    return destination.upload(folder)
 
 
 def _streamed_files(pipeline: DiffusionPipeline) -> set[Path]:
@@ -88,9 +136,9 @@ def check_target(folder: str | os.PathLike[str]) -> Path:
 
 def refuse_to_replace_other_files(pipeline: DiffusionPipeline, target: Path) -> None:
     """Components' folders are replaced whole, which is only safe over an earlier save of this kind."""
-    class_name = type(pipeline).__name__
+    class_name = family_of(pipeline).pipeline_class.__name__
     earlier_index = Settings.read(target / INDEX_FILE, optional=True)
-    if earlier_index.values.get("_class_name") == class_name:
+    if earlier_index.values.get("_class_name") in (class_name, type(pipeline).__name__):
         return
     for name in (INDEX_FILE, *pipeline.components):
         entry = target / name
@@ -144,7 +192,7 @@ def write_config(model: Model, folder: Path) -> None:
         model.save_config(folder)
 
 
-def write_small_files(pipeline: DiffusionPipeline, staging: Path, target: Path) -> None:
+def write_small_files(pipeline: DiffusionPipeline, staging: Path, target: Path, card: str) -> None:
     """Without them, neither the pipeline nor any of its models loads."""
     models = models_of(pipeline)
     for name, component in pipeline.components.items():
@@ -155,12 +203,28 @@ def write_small_files(pipeline: DiffusionPipeline, staging: Path, target: Path) 
     original = state_of(pipeline).folder
     if original is not None:
         copy_files(original, LICENCE_FILES, staging)
-    if not (target / "README.md").exists():
-        model_card(pipeline).save(staging / "README.md")
+    if not is_users_card(target / CARD_FILE):
+        write_card(card, staging / CARD_FILE)
+    family = family_of(pipeline)
     index = json.loads(pipeline.to_json_string())
     index.pop("_name_or_path", None)  # a local path is of no use to whoever gets the folder, and is private
-    index |= family_of(pipeline).settings_to_save()
+    index["_class_name"] = family.pipeline_class.__name__  # nobody else has the user's subclass
+    index |= family.settings_to_save()
+    _write_imports(index, staging, target)
     (staging / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_imports(index: dict[str, Any], staging: Path, target: Path) -> None:
+    """What makes the folder a community pipeline. Our own loader never runs these files."""
+    class_name = index["_class_name"]
+    if not any(class_name in entry.exports for entry in FAMILIES):
+        return
+    if not (target / _PIPELINE_FILE).exists():
+        (staging / _PIPELINE_FILE).write_text(_IMPORT.format(LIBRARY, class_name), encoding="utf-8")
+    # Before diffusers runs pipeline.py, it refuses a repository that lacks a file named after a component's library.
+    for name, entry in index.items():
+        if isinstance(entry, list) and entry[:1] == [LIBRARY]:
+            (staging / name / f"{LIBRARY}.py").write_text(_IMPORT.format(LIBRARY, entry[1]), encoding="utf-8")
 
 
 def copy_files(source: Path, patterns: Iterable[str], target: Path) -> None:
@@ -183,4 +247,4 @@ def _write_folder(pipeline: DiffusionPipeline, target: Path, shard_size: int | s
             for name, place in lay_out_weights(model, staging / component, shard_size).items():
                 write_tensor(place, _fused_weight(model, name))
                 progress.update(place.nbytes)
-        write_small_files(pipeline, staging, target)
+        write_small_files(pipeline, staging, target, model_card(pipeline))

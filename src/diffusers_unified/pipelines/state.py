@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from diffusers import DiffusionPipeline
 
+from ..checkpoints.location import HubLocation
 from ..engine.step_cache import TAYLOR, StepCacheSettings
 from .system_prompts import PromptFinder
 
@@ -18,6 +19,7 @@ class PipelineState:
     main_device: torch.device | None = None  # of several GPUs, where diffusers would name the first component's
     prompt_finder: PromptFinder = field(default_factory=PromptFinder)
     step_cache: StepCacheSettings | None = None
+    location: HubLocation | None = None  # of its weights, if they came from the Hub
 
 
 def state_of(pipeline: DiffusionPipeline) -> PipelineState:

@@ -1,8 +1,10 @@
 """The public pipeline. Each call gathers its arguments, and runs the job that the family makes of them."""
 
+import inspect
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from diffusers import DiffusionPipeline
 from torch import Tensor
@@ -12,21 +14,23 @@ from ..checkpoints.hub import Repository
 from ..engine.arguments import Generators
 from ..engine.output import UnifiedOutput
 from ..engine.params import GenerationParams, ImageInput, Levels, Prompt, StepCallback, Task, Think
-from ..loading.options import DeviceMapArgument, DTypeArgument, LoadOptions, MaxMemoryArgument
+from ..loading.options import DeviceMapArgument, DTypeArgument, LoadOptions, MaxMemoryArgument, parse_dtype
 from ..lora.mixin import LoraMixin
 from ..parallel.ranks import refuse_if_sharded
 from ..registration import LIBRARY
+from .adapter_card import save_adapter_card
 from .callbacks import CallAttributes
 from .calling import run_call
+from .inheritance import is_component, settings_in
 from .loading import BUILTIN_MODEL, fill_pipeline, open_pipeline
 from .offloading import OffloadingChecks
 from .registry import family_of
-from .saving import save_pipeline
+from .saving import PushesWithCard, save_pipeline
 from .single_file import open_single_files
 from .state import StepCaching
 
 
-class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCaching, CallAttributes):
+class UnifiedPipeline(OffloadingChecks, PushesWithCard, DiffusionPipeline, LoraMixin, StepCaching, CallAttributes):
     """Generates and edits images, thinks and chats, all with one transformer.
 
     Open one with `from_pretrained`, which returns the subclass of the checkpoint's family. Then call it for images,
@@ -112,6 +116,41 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
         repository = open_single_files(pretrained_model_link_or_path, config, hub)
         expected_class = None if cls is UnifiedPipeline else cls
         return fill_pipeline(open_pipeline(repository, load_options, options, expected_class), load_options)
+
+    @classmethod
+    def from_pipe(cls, pipeline: DiffusionPipeline, **options: Any) -> Self:
+        """Make a pipeline that shares the weights of another. Unlike in diffusers, they keep their dtype.
+
+        Args:
+            pipeline: Its components and its present defaults are used.
+            **options: Replacements for those, the arguments of a subclass, and a `dtype` to cast the shared weights to.
+
+        Returns:
+            A pipeline of this class, or of the other's class if this is `UnifiedPipeline`.
+
+        Example:
+            >>> quick = SenseNovaU1Pipeline.from_pipe(pipe, num_inference_steps=4)
+        """
+        pipeline_class = type(pipeline) if cls is UnifiedPipeline else cls
+        family = family_of(pipeline)
+        if not issubclass(pipeline_class, family.pipeline_class):
+            raise ValueError(f"A {cls.__name__} cannot run {family.name}. Use {family.pipeline_class.__name__}.")
+        dtype = parse_dtype(options.pop("dtype", options.pop("torch_dtype", None)))
+        accepted = inspect.signature(pipeline_class).parameters
+        settings = {name: value for name, value in settings_in(pipeline.config).items() if name not in options}
+        known = {**pipeline.components, **settings}
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+        arguments = {name: value for name, value in known.items() if takes_any or name in accepted}
+        shared = pipeline_class(**{**arguments, **options})
+        settings = {name: value for name, value in settings.items() if name in shared.config}
+        shared.register_to_config(**settings, _name_or_path=pipeline.name_or_path)
+        return shared if dtype is None else shared.to(dtype=dtype)
+
+    @property
+    def components(self) -> dict[str, Any]:
+        """As in diffusers, also for a subclass whose `__init__` does not list the defaults."""
+        names = [name for name, entry in self.config.items() if is_component(entry) and name in vars(self)]
+        return {name: getattr(self, name) for name in names}
 
     def save_pretrained(
         self,
@@ -316,3 +355,6 @@ class UnifiedPipeline(OffloadingChecks, DiffusionPipeline, LoraMixin, StepCachin
 
     def _adapter_defaults_for(self, file_name: str) -> dict[str, float]:
         return family_of(self).adapter_defaults(file_name)
+
+    def _save_adapter_card(self, folder: Path, weight_name: str | None) -> None:
+        save_adapter_card(self, folder, weight_name)

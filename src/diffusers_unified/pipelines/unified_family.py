@@ -34,6 +34,7 @@ from ..engine.template import PromptTemplate
 from ..engine.text_job import TextJob
 from ..layers.sharding_plan import ShardingPlan
 from ..layers.text_head import NO_TEXT_HEAD
+from ..loading.link import saved_source
 from ..loading.source import INDEX_FILE, DiffusersSource, ModelSource, PublishedSource
 from ..lora.adapters import adaptable_layers
 from ..lora.dialects import read_fitting_adapter
@@ -277,7 +278,7 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         if isinstance(replacements.get("transformer"), str | os.PathLike):
             raise ValueError(f"A Nunchaku file replaces the transformer of FLUX.1, which {repository.name} is not.")
         if (folder / INDEX_FILE).exists():
-            return DiffusersSource(repository, folder)
+            return saved_source(repository, folder)
         return PublishedSource(repository, folder, cls.published_prefixes, cls.unused_prefixes)
 
     @classmethod

@@ -16,17 +16,21 @@ from .. import __version__
 from ..checkpoints.folder import Tensors
 from ..checkpoints.header import StoredTensor
 from ..checkpoints.hub import LICENCE_FILES, Repository
+from ..checkpoints.location import hub_location
 from ..checkpoints.settings import Settings
 from ..checkpoints.transfer import Journal, Shards, Transfer, in_reading_order, run_transfers
 from ..checkpoints.writing import check_disk_space, lay_out_shards, publish
 from ..loading import causal_lm
+from ..loading.link import LinkedSource
 from ..loading.loader import Models, list_weights
 from ..loading.options import LoadOptions
 from ..loading.source import INDEX_FILE, ModelSource
 from ..loading.transformers_source import TransformersSource
 from ..memory.units import Weight
 from ..pipelines import loading, saving
-from ..pipelines.model_card import language_model_card
+from ..pipelines.card_text import CARD_FILE, is_users_card, write_card
+from ..pipelines.model_card import language_model_card, model_card
+from ..pipelines.pushing import Destination
 from ..quantization.config import QuantizationConfig
 from ..quantization.packing import Packing, WeightQuantizer
 from ..registration import LIBRARY
@@ -61,7 +65,7 @@ class Conversion(ABC):
         """Create the new files, and return the place of each weight in them."""
 
     @abstractmethod
-    def write_small_files(self, folder: Path, target: Path) -> None: ...
+    def write_small_files(self, folder: Path, target: Path, repo_id: str | None) -> None: ...
 
     @property
     def copied_weights(self) -> list[Weight]:
@@ -96,8 +100,8 @@ class PipelineConversion(Conversion):
 
     def __init__(self, repository: Repository, options: LoadOptions) -> None:
         self.empty = loading.open_pipeline(repository, options)
-        if repository.hub_id:
-            self.empty.pipeline.register_to_config(base_model=repository.hub_id)
+        if isinstance(self.empty.source, LinkedSource):
+            self.empty.source.fetch(self.empty.models)  # shards are fetched in turn only from the folder's repository
         super().__init__(self.empty.models, self.empty.source, options)
 
     def check_target(self, target: Path) -> None:
@@ -113,8 +117,8 @@ class PipelineConversion(Conversion):
                 places[f"{component}.{name}"] = place
         return places
 
-    def write_small_files(self, folder: Path, target: Path) -> None:
-        saving.write_small_files(self.empty.pipeline, folder, target)
+    def write_small_files(self, folder: Path, target: Path, repo_id: str | None) -> None:
+        saving.write_small_files(self.empty.pipeline, folder, target, model_card(self.empty.pipeline, repo_id))
 
 
 class LanguageModelConversion(Conversion):
@@ -147,10 +151,13 @@ class LanguageModelConversion(Conversion):
         folder.mkdir(parents=True, exist_ok=True)
         return lay_out_shards(folder, "model", shapes, shard_size or saving.SHARD_SIZE)
 
-    def write_small_files(self, folder: Path, target: Path) -> None:
-        saving.copy_files(self.source.folder, _TOKENIZER_FILES, folder)
-        if not (target / "README.md").exists():
-            language_model_card(self.model, self.source.repository.hub_id).save(folder / "README.md")
+    def write_small_files(self, folder: Path, target: Path, repo_id: str | None) -> None:
+        original = self.source.folder
+        saving.copy_files(original, _TOKENIZER_FILES, folder)
+        if not is_users_card(target / CARD_FILE):
+            location = hub_location(original)
+            card = language_model_card(self.model, original, location.hub_id if location else None, repo_id)
+            write_card(card, folder / CARD_FILE)
         saving.write_config(self.model, folder)
         for file in list(target.glob(_WEIGHT_FILES)):  # an earlier conversion's index would hide a new single file
             file.unlink()
@@ -161,6 +168,7 @@ def convert_checkpoint(
     folder: str | os.PathLike[str],
     options: LoadOptions | None = None,
     shard_size: int | str | None = None,
+    destination: Destination | None = None,
 ) -> None:
     """The folder that loading with `options` and saving would give. Called again after an interruption, it carries on.
 
@@ -168,14 +176,10 @@ def convert_checkpoint(
     """
     options = options or LoadOptions()
     root = repository.open()
-    target = Path(os.path.expanduser(folder)).absolute()
-    if target.resolve().is_relative_to(root.resolve()):
-        raise ValueError(f"{target} is inside the checkpoint that is being converted. Choose a folder outside it.")
-    if target.exists() and not target.is_dir():
-        raise NotADirectoryError(f"{target} is a file. Give a folder.")
-
+    target = check_output(folder, root)
     conversion_class = PipelineConversion if loading.is_pipeline(root) else LanguageModelConversion
     conversion = conversion_class(repository, options)
+    destination = destination and destination.create()  # a refusal comes before hours of work
     staging = target / ".partial"
     journal = Journal(staging, _describe_task(conversion, shard_size))
     if journal.done != _MOVING_IN:
@@ -186,9 +190,22 @@ def convert_checkpoint(
             conversion.source.fetch(conversion.models)
             conversion = conversion_class(repository, options)
         _write_staged(conversion, journal, staging, target, shard_size)
+        conversion.write_small_files(staging / "new", target, destination.repo_id if destination else None)
+        journal.record(_MOVING_IN, set())
     publish(staging / "new", target, conversion.marker)
     journal.file.unlink()
     shutil.rmtree(staging)
+    if destination is not None:
+        destination.upload(target)
+
+
+def check_output(folder: str | os.PathLike[str], checkpoint: Path) -> Path:
+    target = Path(os.path.expanduser(folder)).absolute()
+    if target.resolve().is_relative_to(checkpoint.resolve()):
+        raise ValueError(f"{target} is inside the checkpoint that is being converted. Choose a folder outside it.")
+    if target.exists() and not target.is_dir():
+        raise NotADirectoryError(f"{target} is a file. Give a folder.")
+    return target
 
 
 def _describe_task(conversion: Conversion, shard_size: int | str | None) -> list[object]:
@@ -223,8 +240,6 @@ def _write_staged(
     source = conversion.source
     shards = Shards(source.repository, source.folder, staging / "downloads", set(remote_sizes))
     run_transfers(conversion.transfers(places), shards, journal)
-    conversion.write_small_files(staging / "new", target)
-    journal.record(_MOVING_IN, set())
 
 
 def _calibrate_once(conversion: Conversion, config: QuantizationConfig, journal: Journal) -> dict[str, Tensor]:

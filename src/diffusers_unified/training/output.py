@@ -9,6 +9,7 @@ from pathlib import Path
 from diffusers import DiffusionPipeline
 
 from ..lora.writing import PEFT_WEIGHTS
+from ..pipelines.card_text import CARD_FILE, is_users_card
 from .loop import Trainer
 from .state import STATE_FILE
 
@@ -65,7 +66,7 @@ def check_output(output: Path) -> None:
                 (Path(trial) / folder.relative_to(existing)).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise OSError(f"{folder} cannot be written ({error.strerror}). Choose another with -o.") from None
-    for name in (*_CHECKPOINT_FILES, "README.md"):
+    for name in (*_CHECKPOINT_FILES, CARD_FILE):
         if (output / name).is_dir():
             raise IsADirectoryError(f"{output / name} is a folder, where the run saves a file. Choose another with -o.")
 
@@ -84,6 +85,8 @@ def remove_old_checkpoints(output: Path, keep: int) -> None:
     """Only the files that a run wrote are removed."""
     ours = [path for path in list_checkpoints(output) if (path / STATE_FILE).is_file() and not path.is_symlink()]
     for folder in ours[:-keep]:
+        if not is_users_card(folder / CARD_FILE):
+            (folder / CARD_FILE).unlink(missing_ok=True)
         for name in _CHECKPOINT_FILES:
             (folder / name).unlink(missing_ok=True)
         with suppress(OSError):  # the user has put something there

@@ -24,10 +24,11 @@ from ..lora.writing import PEFT_WEIGHTS
 from ..memory.available import shares_host_memory
 from ..memory.budget import CPU, Budget, DeviceName, format_bytes, parse_bytes, parse_device
 from ..pipelines import loading
+from ..pipelines.card_text import CARD_FILE, write_card
 from ..pipelines.single_file import model_repository
 from .batches import ExampleStream, check_records
 from .cache import ImageCache
-from .card import adapter_card, sample_file
+from .card import sample_file, training_card
 from .footprint import step_bytes
 from .images import byte_count
 from .loop import Trainer
@@ -150,7 +151,7 @@ def train(
         for index, sample in enumerate(samples):
             if sample.image:
                 save_png(sample.image, output / sample_file(index))
-        adapter_card(pipeline, settings, records, samples, reader.trigger, repository).save(output / "README.md")
+        write_card(training_card(pipeline, settings, records, samples, reader.trigger, repository), output / CARD_FILE)
         if repository:
             files = [PEFT_WEIGHTS, "adapter_config.json", "README.md", *map(sample_file, range(len(samples)))]
             Repository(repository).ask_hub(

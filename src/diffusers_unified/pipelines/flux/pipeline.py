@@ -25,17 +25,19 @@ from ...models.flux.nunchaku_layers import NunchakuLinear
 from ...models.flux.sharding import shard_attention
 from ...parallel.ranks import ranks_of, refuse_if_sharded
 from ..calling import run_alone
+from ..inheritance import inherits_defaults
 from ..offloading import OffloadingChecks
-from ..saving import save_pipeline
+from ..saving import PushesWithCard, save_pipeline
 from ..state import StepCaching
 from . import adapters
 from .adapters import AdapterSource
 from .job import FluxJob
 
 
-class FluxPipeline(StepCaching, OffloadingChecks, diffusers.FluxPipeline):
+class FluxPipeline(StepCaching, OffloadingChecks, PushesWithCard, diffusers.FluxPipeline):
     """FLUX.1 dev and schnell. It has diffusers' name, so that the folders it saves are diffusers' own."""
 
+    @inherits_defaults
     def __init__(
         self,
         scheduler: SchedulerMixin,

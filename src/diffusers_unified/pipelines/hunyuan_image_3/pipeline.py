@@ -6,6 +6,7 @@ from transformers import ImageProcessingMixin, PreTrainedTokenizerBase
 from ...models.hunyuan_image_3.model import HunyuanImage3Model
 from ...models.hunyuan_image_3.vae import AutoencoderKLHunyuanImage3
 from ...models.hunyuan_image_3.vision import HunyuanImage3VisionModel
+from ..inheritance import inherits_defaults
 from ..saved_settings import FORMAT_VERSION, check_format_version
 from ..unified import UnifiedPipeline
 
@@ -25,6 +26,7 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
 
     model_cpu_offload_seq = "image_encoder->transformer->vae"
 
+    @inherits_defaults
     def __init__(
         self,
         transformer: HunyuanImage3Model,

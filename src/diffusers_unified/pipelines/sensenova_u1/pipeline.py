@@ -12,6 +12,7 @@ from ...engine.output import UnifiedOutput
 from ...engine.params import GenerationParams, ImageInput, Levels, Prompt, StepCallback, Task, Think
 from ...models.sensenova_u1.model import SenseNovaU1Model
 from ..calling import run_call
+from ..inheritance import inherits_defaults
 from ..saved_settings import FORMAT_VERSION, check_format_version
 from ..unified import UnifiedPipeline
 
@@ -33,6 +34,7 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
 
     model_cpu_offload_seq = "transformer"
 
+    @inherits_defaults
     def __init__(
         self,
         transformer: SenseNovaU1Model,
