@@ -121,7 +121,7 @@ def inpaint_with_late_guidance(name, degrees):
     """Only the first rank's callback turns guidance on, with a branch that no rank has prefilled."""
 
     def callback(pipe, *_):
-        if _rank() == 0:
+        if degrees is None or _rank() == 0:
             pipe.guidance_scale = 3.0
 
     options = {"image": tiny.photo(64, 32), "mask_image": torch.arange(64).expand(32, 64) > 20, "strength": 0.75}

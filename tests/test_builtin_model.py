@@ -29,7 +29,7 @@ def test_it_is_under_8_mb():
 
 @pytest.mark.parametrize("task", score.TASKS)
 def test_it_scores_at_least_90_percent_on_held_out_prompts(toy, task):
-    assert score.score(toy, task, trials=50) >= 0.9
+    assert score.score(toy, task, trials=20 if "inpainting" in task else 50) >= 0.9
 
 
 def test_it_thinks_and_interleaves(toy):

@@ -175,6 +175,8 @@ def test_mistakes_are_named_before_the_model_runs(pipe, options, message):
 def test_likely_mistakes_get_a_warning(pipe):
     with pytest.warns(UserWarning, match="no white"):
         assert torch.equal(draw(pipe, image=IMAGE, mask_image=torch.zeros(32, 64))[0], to_tensor(IMAGE))
+    with pytest.warns(UserWarning, match="set it upright"):
+        draw(pipe, image=IMAGE, mask_image=RIGHT_HALF.T)
     with pytest.warns(UserWarning, match="an image for each prompt"):
         draw(pipe, ["a", "b"], image=[IMAGE, IMAGE], strength=0.5)
 

@@ -6,7 +6,7 @@ that is computing wants the same scale, and they take turns between passes.
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from weakref import WeakKeyDictionary
 
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -40,22 +40,23 @@ class _Turns:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._threads = 0
+        self._threads: list[int] = []
         self._scale = 1.0
         self._scaling = ExitStack()
 
     def enter(self, model: nn.Module, scale: float) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._threads == 0 or self._scale == scale)
-            if self._threads == 0:
+            self._changed.wait_for(lambda: not self._threads or self._scale == scale)
+            if not self._threads:
                 self._scaling.enter_context(scaled_adapters(model, scale))
                 self._scale = scale
-            self._threads += 1
+            self._threads.append(threading.get_ident())
 
     def leave(self) -> None:
         with self._changed:
-            self._threads -= 1
-            if self._threads == 0:
+            with suppress(ValueError):  # Ctrl-C may have ended its wait after a pause
+                self._threads.remove(threading.get_ident())
+            if not self._threads:
                 self._scaling.close()
                 self._changed.notify_all()
 

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import adaptive_max_pool2d, interpolate
 
-from .arguments import whole_number
+from .arguments import warn, whole_number
 from .image_input import to_tensor
 from .limits import check_pixels
 from .sizes import Size
@@ -27,6 +27,8 @@ class StartImage:
     @classmethod
     def masked(cls, image: Image.Image, mask: Image.Image, height: int | None, width: int | None) -> "StartImage":
         """The result has the size that is asked for, on the token grid or not, and by default the image's."""
+        if mask.size != image.size and mask.size == (image.height, image.width):
+            warn("`mask_image` has the image's width as its height, and is stretched. If it is turned, set it upright.")
         size = _result_size(image, height, width)
         check_pixels(size.width, size.height)
         # Unlike smoother filters, this one spreads no grey into what was black.
