@@ -73,7 +73,7 @@ def test_labels_lists_of_captions_and_unused_images(dataset, tmp_path):
 
 
 def test_datasets_on_the_hub(dataset, tmp_path, hub):
-    dataset.to_parquet(tmp_path / "table" / "data" / "train-00000-of-00001.parquet")
+    dataset.to_parquet(tmp_path / "table" / "train-00000-of-00001.parquet")
     files = {"train/0.png": TARGETS[0], "train/1.png": TARGETS[1], "test/2.png": None}
     make(tmp_path / "files", {**files, "train/0.txt": TEXTS[0], "train/1.txt": TEXTS[1], "files.py": "1 / 0"})
     make(tmp_path / "script", {"script.py": f"open({str(tmp_path / 'ran')!r}, 'w')"})

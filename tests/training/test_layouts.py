@@ -75,10 +75,12 @@ def test_a_column_is_used_or_reported(tmp_path):
 
 
 def test_kohyas_tags_follow_the_caption_and_a_foreign_metadata_json_is_only_reported(tmp_path):
-    make(tmp_path, {"a.png": None, "metadata.json": json.dumps({"a.png": {"caption": "a fox", "tags": "red, snow"}})})
+    make(tmp_path, {"a.png": None, "metadata.json": json.dumps({"a.png": {"caption": " a fox ", "tags": "red, snow"}})})
     assert survey(tmp_path).records[0].prompt == "a fox, red, snow"
     found = survey(make(tmp_path, {"a.txt": "one", "metadata.json": '{"camera": "x"}'}))
     assert found.records[0].prompt == "one" and "1 table(s) (metadata.json)" in str(found)
+    with pytest.raises(ValueError, match=r"no caption.*metadata\.json, line 1 is not valid JSON"):
+        survey(make(tmp_path, {"a.txt": "", "metadata.json": '[{"image": "a.png", "prompt": "fox"},]'}))
 
 
 @pytest.mark.parametrize("captions", [{}, {"a.v2.txt": "fox", "b.txt": "fox"}], ids=["option", "files"])

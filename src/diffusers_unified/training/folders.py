@@ -124,16 +124,21 @@ class FolderReader(Reader):
         tables = [file for file in listing.files if file.name.lower() in metadata.NAMES]
         described = {table.parent for table in tables}
         for file in listing.files:  # many programs write a file of this name, so it must look like a table
-            is_candidate = file.name.lower() == "metadata.json" and file.parent not in described
-            if is_candidate and metadata.is_table(file, columns.header_names):
+            if file.name.lower() != "metadata.json" or file.parent in described:
+                continue
+            if reason := metadata.why_no_table(file, columns.header_names):
+                survey.warnings.append(reason)
+            else:
                 tables.append(file)
-        if tables or any(listing.caption_files(image) for image in listing.images):
+        if tables or self.default_caption is not None or any(map(listing.caption_files, listing.images)):
             return tables
 
         # Nothing else describes the images, so a single table of any name is meant.
-        beside = [file for file in listing.files if file.parent == self.folder]
-        tables = [file for file in beside if metadata.is_table(file, columns.header_names)]
-        if len(tables) != 1 or self.default_caption is not None:
+        beside = [
+            file for file in listing.files if file.parent == self.folder and file.suffix.lower() in metadata.SUFFIXES
+        ]
+        tables = [file for file in beside if not metadata.why_no_table(file, columns.header_names)]
+        if len(tables) != 1:
             return []
         survey.details.append(f"The examples are those of {tables[0].name!r}.")
         return tables

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..checkpoints.settings import shown
 from ..checkpoints.text import read_text
-from .columns import column_key
+from .columns import column_key, tidy
 
 NAMES = ("metadata.jsonl", "metadata.csv")
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json")
@@ -29,15 +29,13 @@ def read_cells(file: Path, header_names: Set[str]) -> Iterator[tuple[str, Mappin
         yield from _json_records(file, text)
 
 
-def is_table(file: Path, header_names: Set[str]) -> bool:
-    """Whether the file starts as a table of examples does."""
-    if file.suffix.lower() not in SUFFIXES:
-        return False
+def why_no_table(file: Path, header_names: Set[str]) -> str | None:
+    """None if the file starts as a table of examples does."""
     try:
-        _, cells = next(read_cells(file, header_names))
-    except (ValueError, StopIteration):
-        return False
-    return not header_names.isdisjoint(cells)
+        _, cells = next(read_cells(file, header_names), (None, {}))
+    except ValueError as error:
+        return str(error)
+    return f"{file} has no column of images. Name it with --image-column." if header_names.isdisjoint(cells) else None
 
 
 def _json_records(file: Path, text: str) -> Iterator[tuple[str, Mapping[str, object]]]:
@@ -76,7 +74,8 @@ def _listed(value: object) -> list[object]:
     for path, entry in value.items():
         record = {"file_name": path, **entry}
         if isinstance(record.get("tags"), str) and isinstance(record.get("caption", ""), str):
-            record["caption"] = ", ".join(filter(None, [record.get("caption"), record.pop("tags")]))
+            parts = [tidy(record.get("caption", "")), tidy(record.pop("tags"))]
+            record["caption"] = ", ".join(filter(None, parts))
         records.append(record)
     return records
 
