@@ -175,6 +175,12 @@ def test_a_bad_link_is_named(linked, changes, message):
         UnifiedPipeline.from_pretrained(linked)
 
 
+def test_weights_beside_a_link_are_not_passed_over(linked):
+    shutil.copy(BUILTIN_MODEL / "transformer" / "model.safetensors", linked / "transformer")
+    with pytest.raises(ValueError, match="has weights beside it"):
+        DiffusionPipeline.from_pretrained(linked)
+
+
 def test_a_snapshots_path_is_linked_by_its_id(hub, tmp_path):
     hub.publish("maker/cached", BUILTIN_MODEL)
     folder = link(snapshot_download("maker/cached"), tmp_path / "linked")

@@ -171,6 +171,8 @@ def saved_source(repository: Repository, folder: Path) -> DiffusersSource:
     links = {}
     for file in sorted([*folder.glob(LINK_FILE), *folder.glob(f"*/{LINK_FILE}")]):
         component = "" if file.parent == folder else file.parent.name
+        if any(file.parent.glob("*.safetensors")):
+            raise ValueError(f"{file} has weights beside it. Delete the link to use them, or them to use the link.")
         links[component] = Link.read(file)
     return LinkedSource(repository, folder, links) if links else DiffusersSource(repository, folder)
 
