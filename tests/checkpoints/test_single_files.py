@@ -6,11 +6,13 @@ import shutil
 import gguf
 import pytest
 import torch
+from diffusers import DiffusionPipeline
 from safetensors.torch import load_file, save_file
 
 from diffusers_unified import HunyuanImage3Pipeline, UnifiedPipeline, streaming_stats, training_loss
 from diffusers_unified.cli.main import main
 from diffusers_unified.engine.params import GenerationParams, Task
+from diffusers_unified.memory.buffers import DIRECT_VARIABLE
 from diffusers_unified.pipelines.registry import family_of
 from diffusers_unified.quantization.embedding import QuantizedEmbedding
 from diffusers_unified.quantization.layers import quantized_layers
@@ -44,7 +46,8 @@ def with_weights(name, weights):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_case_holds_resident_and_at_half_the_files_size(case, configs):
+def test_a_case_holds_resident_and_at_half_the_files_size(case, configs, monkeypatch):
+    monkeypatch.setenv(DIRECT_VARIABLE, "1")  # as for a real file, and unaligned tensors then land unaligned
     size = file_of(case).stat().st_size
     resident = load(file_of(case), configs[case])
     check(case, resident)
@@ -71,9 +74,9 @@ def test_converted_and_saved_folders_stay_packed(case, configs, tmp_path):
     assert main(["convert", str(file_of(case)), str(tmp_path / "converted"), *options]) == 0
     weights = [load_file(tmp_path / name / "transformer" / "model.safetensors") for name in ("saved", "converted")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-    for name in ("saved", "converted"):
-        pipe = tiny.load(tmp_path / name)
-        assert quantized_layers(pipe.transformer).keys() == quantized_layers(original.transformer).keys()
+    saved = tiny.load(tmp_path / "saved")
+    assert quantized_layers(saved.transformer).keys() == quantized_layers(original.transformer).keys()
+    pipe = DiffusionPipeline.from_pretrained(tmp_path / "converted", dtype=torch.float32)
     assert_same(draw(pipe), draw(original))
     assert ask(pipe, do_sample=False).token_ids == ask(original, do_sample=False).token_ids
 
@@ -382,7 +385,10 @@ def test_a_cut_or_foreign_file_gets_one_line_with_the_cause(configs, tmp_path, c
     assert "holds HunyuanImage-3.0, but" in refusal()
 
 
-def test_arguments_that_do_not_go_together(configs):
+def test_arguments_that_do_not_go_together(configs, tmp_path):
+    save_file({"text_model.weight": torch.ones(1)}, tmp_path / "clip")
+    with pytest.raises(ValueError, match=r"clip do not match.*1 unexpected \(text_model"):
+        load([file_of(INT8), tmp_path / "clip"], configs[INT8])
     with pytest.raises(ValueError, match="each hold a whole model"):
         load([file_of(INT8), file_of(GGUF)], configs[INT8])
     with pytest.raises(ValueError, match="do not match its config"):

@@ -54,7 +54,7 @@ class SingleFileSource(ModelSource):
     def describe_in_config(self, transformer: nn.Module) -> None:
         """Record in its config which layers of the empty transformer stay packed, and which have no weights."""
         encodings = _packed_layers(transformer, self._in_files(_TRANSFORMER))
-        borrowed = set()
+        borrowed: set[str] = set()
         for names in self._shards(_TRANSFORMER).values():
             borrowed.update(_module_of(self._local_name(_TRANSFORMER, name) or "") for name in names)
         absent = tuple(module for module in self._lacking_head() if module not in borrowed)
@@ -68,8 +68,8 @@ class SingleFileSource(ModelSource):
                 stored |= {f"{_module_of(name)}.{leaf}": part for leaf, part in packed_parts(name, tensor).items()}
             else:
                 stored[name] = unpacked_on_reading(name, tensor)
-        first = next(iter(self._in_files(component).values()), None)
-        return match_by_name(model, stored, first.stored.file if first else self.component_folder(component))
+        files = dict.fromkeys(str(tensor.stored.file) for tensor in self._in_files(component).values())
+        return match_by_name(model, stored, " and ".join(files) or self.component_folder(component))
 
     def lacks_weights(self, components: Iterable[str]) -> bool:
         return not all(file.exists() for file in self._borrowed_files(components))

@@ -105,7 +105,7 @@ class PublishedSource(ModelSource):
         return max(fitting or self.prefixes, key=lambda component: len(self.prefixes[component]))
 
 
-def match_by_name(model: nn.Module, stored: Tensors, origin: Path, prefix: str = "") -> Tensors:
+def match_by_name(model: nn.Module, stored: Tensors, origin: Path | str, prefix: str = "") -> Tensors:
     """`ModelSource.match` for tensors that are named after the model's parameters, behind `prefix`."""
     without_prefix = {name.removeprefix(prefix): tensor for name, tensor in stored.items()}
     adopt_formats(model, without_prefix)

@@ -35,7 +35,7 @@ class RepackRecord:
                 f"These weights are packed in format {version}, but this diffusers-unified reads up to {_VERSION}. "
                 "Upgrade diffusers-unified."
             )
-        encodings = {}
+        encodings: dict[str, Encoding] = {}
         for entry in record.get("encodings", list, []):
             if not isinstance(entry, dict):
                 raise record.refusal("encodings", "a list of JSON objects")
