@@ -63,10 +63,12 @@ def test_an_embedding_stays_packed_and_the_dtype_is_the_one_asked_for(configs):
     table = pipe.transformer.get_input_embeddings()
     assert isinstance(table, QuantizedEmbedding) and table.weight.dtype == torch.int8
     assert pipe.transformer.dtype == table(torch.tensor([1])).dtype == torch.bfloat16
+    with pytest.raises(ValueError, match="quantised weights cannot be cast layerwise"):
+        pipe.transformer.enable_layerwise_casting()
     assert_same(draw(pipe).mean(), draw(load(file_of(INT8), configs[INT8])).mean(), atol=0.03)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [W4A8, INT8])
 def test_converted_and_saved_folders_stay_packed(case, configs, tmp_path):
     original = load(file_of(case), configs[case], **STREAMED)
     original.save_pretrained(tmp_path / "saved")

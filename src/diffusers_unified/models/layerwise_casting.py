@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from ..layers.model_plan import repeated_blocks
 from ..memory.streaming import streaming_of
+from ..quantization.layers import quantized_layers
 
 # Rounding a router would change which experts run, and an adapter's small values would round to zero.
 _ALWAYS_SKIPPED = (r"\.gate$", r"\.(lora|lokr|hada)_")
@@ -38,7 +39,7 @@ class LayerwiseCasting:
             >>> pipe.transformer.enable_layerwise_casting(storage_dtype=torch.float8_e4m3fn)
         """
         model = cast(PreTrainedModel, self)
-        if streaming_of(model) or getattr(model.config, "quantization_config", None):
+        if streaming_of(model) or quantized_layers(model):
             raise ValueError(
                 "Streamed or quantised weights cannot be cast layerwise. Load the model without max_memory and "
                 "quantization_config, or use `quantization_config` alone to make its weights smaller."
