@@ -304,6 +304,8 @@ def test_the_commands_take_a_file(configs, comfy_files, tmp_path, capsys):
     plan = json.loads(capsys.readouterr().out)
     assert plan["quantized"] and plan["weight_bytes"] < 1.1 * file_of(GGUF).stat().st_size
     assert main(["check", *model, "--size", "32x32", "--steps", "1"]) == 0
+    assert main(["convert", *model, str(tmp_path / "link"), "--link"]) == 2
+    assert "model.gguf is not. Remove --link" in capsys.readouterr().err
     (tmp_path / "data").mkdir()
     tiny.photo(32, 32).save(tmp_path / "data" / "a.png")
     training = [

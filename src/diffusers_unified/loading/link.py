@@ -186,7 +186,9 @@ def link_to(source: ModelSource, component: str) -> Link:
         return Link(checkpoint, component, source.prefixes, source.unused_prefixes)
     if isinstance(source, DiffusersSource):
         return Link(checkpoint, component)
-    raise ValueError(f"A link leads to a checkpoint's folder, which {source.repository.name} is not. Remove --link.")
+    raise ValueError(
+        f"A link leads to a checkpoint's folder, which {source.repository.model_name} is not. Remove --link."
+    )
 
 
 def weights_location(model_folder: Path) -> HubLocation | None:
