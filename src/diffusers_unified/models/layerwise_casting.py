@@ -54,8 +54,9 @@ class LayerwiseCasting:
 
 def is_cast_to_8_bits(model: nn.Module) -> bool:
     for layer in model.modules():
-        is_hooked = isinstance(layer, nn.Linear) and "forward" in vars(layer)
-        if is_hooked and layer.weight.is_floating_point() and layer.weight.itemsize == 1:
+        if not isinstance(layer, nn.Linear) or "forward" not in vars(layer):  # diffusers' hook replaces it
+            continue
+        if layer.weight.is_floating_point() and layer.weight.itemsize == 1:
             return True
     return False
 
