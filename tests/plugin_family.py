@@ -72,7 +72,7 @@ class MosaicModel(UnifiedModel):
     def position(self, index, offset):
         return (offset,)
 
-    def forward(self, *, batch):
+    def forward_batch(self, batch):
         angles = rotary_angles(batch.positions[:, 0], self.config.hidden_size // self.config.num_attention_heads, 1e4)
         return self.run_layers(self.layers, batch, Rotary.from_angles([angles]))
 

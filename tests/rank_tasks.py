@@ -159,3 +159,11 @@ def command(folder, *arguments, typed=""):
     output, sys.stdin = io.StringIO(), io.StringIO(typed if _rank() == 0 else "")
     with contextlib.chdir(own), contextlib.redirect_stdout(output):
         return main(list(map(str, arguments))), output.getvalue()
+
+
+def generate_tokens(name, loading=None):
+    """transformers' `generate`, greedy and then sampled. Each rank has a seed of its own."""
+    model = load(name, **loading or {}).transformer
+    input_ids = torch.tensor([[5, 6, 7, 8], [9, 10, 11, 12]])
+    torch.manual_seed(int(os.environ.get("RANK", 0)))
+    return [model.generate(input_ids, max_new_tokens=4, do_sample=samples).tolist() for samples in (False, True)]

@@ -36,7 +36,7 @@ def parameters(name, function):
 
 
 def members(name, cls, inherited_from=None):
-    is_component = name.endswith(("Model", "Config")) or name.startswith("Autoencoder")
+    is_component = name.endswith(("Model", "Config", "Generation")) or name.startswith("Autoencoder")
     is_component = is_component and name not in ("ParallelConfig", "QuantizationConfig")
     yield from [name] if is_component else parameters(name, cls.__init__)
     if dataclasses.is_dataclass(cls) and not is_component:

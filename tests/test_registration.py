@@ -9,7 +9,13 @@ assert AutoHfQuantizer.supports_quant_method({"quant_method": "diffusers_unified
 assert diffusers.SenseNovaU1Pipeline is diffusers_unified.SenseNovaU1Pipeline
 assert diffusers.HunyuanImage3Pipeline is diffusers_unified.HunyuanImage3Pipeline
 assert diffusers.pipelines.diffusers_unified is diffusers_unified
-assert not any("diffusers_unified" in type(finder).__module__ for finder in sys.meta_path)
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+path = "tests/data/checkpoints/sensenova-u1-dense"
+model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(path))
+assert isinstance(model, diffusers_unified.SenseNovaU1Model)
+assert isinstance(AutoProcessor.from_pretrained(path), diffusers_unified.SenseNovaU1Processor)
+waiting = [finder.module for finder in sys.meta_path if "diffusers_unified" in type(finder).__module__]
+assert not set(waiting) & set(sys.modules), waiting
 print("registered")
 """
 

@@ -26,7 +26,15 @@ if TYPE_CHECKING:
     from .models.sensenova_u1.model import SenseNovaU1Model as SenseNovaU1Model
     from .parallel.config import ParallelConfig as ParallelConfig
     from .pipelines.hunyuan_image_3.pipeline import HunyuanImage3Pipeline as HunyuanImage3Pipeline
+    from .pipelines.hunyuan_image_3.text_side import (
+        HunyuanImage3ForConditionalGeneration as HunyuanImage3ForConditionalGeneration,
+    )
+    from .pipelines.hunyuan_image_3.text_side import HunyuanImage3Processor as HunyuanImage3Processor
     from .pipelines.sensenova_u1.pipeline import SenseNovaU1Pipeline as SenseNovaU1Pipeline
+    from .pipelines.sensenova_u1.text_side import (
+        SenseNovaU1ForConditionalGeneration as SenseNovaU1ForConditionalGeneration,
+    )
+    from .pipelines.sensenova_u1.text_side import SenseNovaU1Processor as SenseNovaU1Processor
     from .pipelines.unified import UnifiedPipeline as UnifiedPipeline
     from .quantization.config import QuantizationConfig as QuantizationConfig
     from .training.loss import training_loss as training_loss

@@ -13,6 +13,9 @@ from types import ModuleType
 
 LIBRARY = "diffusers_unified"
 _AUTO_PIPELINES = "diffusers.pipelines.auto_pipeline"
+AUTO_CONFIG = "transformers.models.auto.configuration_auto"
+AUTO_MODEL = "transformers.models.auto.modeling_auto"
+AUTO_PROCESSOR = "transformers.models.auto.processing_auto"
 
 
 def register(public_names: Sequence[str]) -> None:
@@ -21,6 +24,13 @@ def register(public_names: Sequence[str]) -> None:
     _once_imported("diffusers", lambda: _add_names(names))
     _once_imported(_AUTO_PIPELINES, lambda: _add_auto_pipelines(names))
     _once_imported("transformers.quantizers.auto", lambda: import_module(f"{LIBRARY}.quantization.quantizer"))
+    _once_imported(AUTO_CONFIG, lambda: _auto_classes().register_configs())
+    _once_imported(AUTO_MODEL, lambda: _auto_classes().register_models())
+    _once_imported(AUTO_PROCESSOR, lambda: _auto_classes().register_processors())
+
+
+def _auto_classes() -> ModuleType:
+    return import_module(f"{LIBRARY}.pipelines.auto_classes")
 
 
 def _once_imported(module: str, action: Callable[[], object]) -> None:

@@ -189,3 +189,10 @@ def test_only_the_first_rank_reads_and_prints_a_chat(tmp_path):
     arguments = "chat", "-m", tiny.CHECKPOINTS / tiny.SENSENOVA, "--max-new-tokens", 4
     first, second = on_ranks(2, rank_tasks.command, tmp_path, *arguments, typed="a fox\na dog\n")
     assert first[0] == 0 and first[1].count("\n") >= 2 and second == (0, "")
+
+
+@pytest.mark.parametrize("degrees", [{"sequence": 2}, {"tensor": 2}], ids=label)
+def test_transformers_generate_gives_every_rank_the_same_tokens(name, degrees):
+    first, second = on_ranks(2, rank_tasks.generate_tokens, name, {"parallel_config": degrees})
+    assert first == second
+    assert first[0] == rank_tasks.generate_tokens(name)[0]

@@ -9,16 +9,8 @@ from torch import Tensor
 
 from ..layers.attention import KVCache, PackedAttention, Run, Segment
 from ..layers.forward_batch import ForwardBatch, Stage
+from ..layers.forward_batch import ImageTokens as ImageTokens
 from ..models.unified import UnifiedModel
-
-
-@dataclass(frozen=True, eq=False)
-class ImageTokens:
-    """Tokens that are already embedded and all see each other. They are equal only to themselves."""
-
-    embeddings: Tensor  # (tokens, hidden size)
-    offsets: Tensor  # (tokens, axes) on the CPU, relative to the position where the image starts
-
 
 Item = int | ImageTokens  # a token id, or an image
 

@@ -17,6 +17,14 @@ class Stage(StrEnum):
     DENOISING = "denoising"
 
 
+@dataclass(frozen=True, eq=False)
+class ImageTokens:
+    """Tokens that are already embedded and all see each other. They are equal only to themselves."""
+
+    embeddings: Tensor  # (tokens, hidden size)
+    offsets: Tensor  # (tokens, axes) on the CPU, relative to the position where the image starts
+
+
 @dataclass(frozen=True)
 class ForwardBatch:
     """The tokens of any number of sequences, packed one after another with no padding.

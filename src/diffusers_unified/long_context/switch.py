@@ -5,7 +5,7 @@ import logging
 import os
 import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -91,7 +91,9 @@ class _UnifiedHook:
     def before_pass(
         self, _: nn.Module, arguments: tuple, options: dict[str, object]
     ) -> tuple[tuple, dict[str, object]]:
-        batch = cast(ForwardBatch, options["batch"])
+        batch = options.get("batch")
+        if not isinstance(batch, ForwardBatch):  # a call with `input_ids`, which comes back with a batch
+            return arguments, options
         if isinstance(batch.attention, PackedAttention) and batch.attention.causal is None:
             batch = replace(batch, attention=PackedAttention(batch.attention.segments, self.prefill))
         return arguments, {"batch": batch}

@@ -1,7 +1,7 @@
 """What every family's config must satisfy, whether it is a publisher's or a saved one."""
 
 from dataclasses import fields
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from transformers import PreTrainedConfig
 
@@ -15,9 +15,14 @@ MAX_HEADS = 2**10
 
 
 class CheckedConfig(PreTrainedConfig):
+    published_model_type: ClassVar[str]
+    keys_to_ignore_at_inference = ["past_key_values", "cache"]  # `Trainer` would gather them with the logits
+
     @classmethod
     def from_dict(cls, config_dict: dict[str, object], **options: Any) -> Any:
         """Read only our keys: transformers acts on many others, such as a `num_labels` that it counts up to."""
+        if config_dict.get("model_type") == cls.published_model_type:
+            config_dict = cls.from_published(Settings(config_dict, "config.json")).to_dict()
         stored = Settings(config_dict, "The transformer's config.json")
         values = {name: config_dict[name] for name in cls._declared_types() if name in stored}
         cls.checked(stored.origin, **values)
@@ -27,6 +32,11 @@ class CheckedConfig(PreTrainedConfig):
             if key in stored:
                 values[key] = stored.get(key, dict)
         return super().from_dict(values, **options)
+
+    @classmethod
+    def from_published(cls, settings: Settings) -> "CheckedConfig":
+        """From the publisher's config.json."""
+        raise NotImplementedError
 
     @classmethod
     def checked(cls, origin: str, **values: object) -> Self:

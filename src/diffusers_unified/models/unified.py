@@ -5,9 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from ..layers.compiling import compile_blocks, for_layers
 from ..layers.forward_batch import ForwardBatch
@@ -15,9 +13,10 @@ from ..layers.model_plan import ModelPlan, repeated_blocks
 from ..layers.rotary import Rotary
 from ..loading.component import CheckedLoading
 from .layerwise_casting import LayerwiseCasting
+from .text.language_model import LanguageModel
 
 
-class UnifiedModel(LayerwiseCasting, CheckedLoading, PreTrainedModel):
+class UnifiedModel(LayerwiseCasting, CheckedLoading, LanguageModel):
     """A language model that also denoises. It keeps no state: caches belong to the `attention` of each pass.
 
     Methods other than `forward` carry `apply_forward_hook`, so that a model offloaded as a whole is fetched for them.
@@ -43,24 +42,12 @@ class UnifiedModel(LayerwiseCasting, CheckedLoading, PreTrainedModel):
         """
         compile_blocks(repeated_blocks(self), **{"dynamic": True, **options})
 
-    def position(self, index: int, offset: int) -> tuple[int, ...]:
-        """The position of a sequence's item number `index`, which has `offset` tokens before it."""
-        raise NotImplementedError
-
     def grid_offsets(self, rows: int, columns: int) -> Tensor:
         """(rows * columns, axes) on the CPU: an image's positions, relative to the `position` where it starts."""
         raise NotImplementedError
 
-    @apply_forward_hook
-    def embed_text(self, token_ids: Tensor) -> Tensor:
-        return self.get_input_embeddings()(token_ids)
-
-    def forward(self, *, batch: ForwardBatch) -> Tensor:
-        """The last layer's output, (tokens, hidden size). Offloading, sparse attention and sharding hook this call."""
-        raise NotImplementedError
-
     def run_layers(self, layers: nn.ModuleList, batch: ForwardBatch, rotary: Rotary, *arguments: object) -> Tensor:
-        """For `forward`. Each layer is called with (hidden, rotary, attention, *arguments, output rows or None)."""
+        """For `forward_batch`. A layer is called with (hidden, rotary, attention, *arguments, output rows or None)."""
         hidden = batch.hidden
         indexes = range(len(layers))[batch.layers]
         with for_layers(batch.attention, indexes) as attentions:
@@ -71,7 +58,3 @@ class UnifiedModel(LayerwiseCasting, CheckedLoading, PreTrainedModel):
                 output_rows = batch.output_rows if index == indexes[-1] else None
                 hidden = layer(hidden, rotary, attention, *arguments, output_rows)
         return hidden
-
-    def predict_text(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:
-        """The last layer's output -> the logits of `tokens`, or of the whole vocabulary."""
-        raise NotImplementedError

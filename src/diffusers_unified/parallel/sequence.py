@@ -25,9 +25,11 @@ class TokenSplit:
     def _before(
         self, _: nn.Module, arguments: tuple[object, ...], options: dict[str, ForwardBatch]
     ) -> tuple[tuple[object, ...], dict[str, ForwardBatch]]:
-        batch = options["batch"]
-        tokens = len(batch.hidden)
         self.lengths = None
+        batch = options.get("batch")
+        if batch is None:  # a call with `input_ids`, which comes back with a batch
+            return arguments, options
+        tokens = len(batch.hidden)
         if batch.stage is not Stage.DENOISING or tokens < self.group.size:
             return arguments, {"batch": replace(batch, attention=LocalHeads(batch.attention, self.group))}
         self.lengths = self.group.lengths(tokens)

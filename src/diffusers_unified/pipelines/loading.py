@@ -124,7 +124,7 @@ def fill_pipeline(empty: EmptyPipeline, options: LoadOptions) -> DiffusionPipeli
         local_budget = rank_budget(device, options.max_memory, options.automatic, activation_bytes)
         options = options.with_budget(local_budget)
     if options.module_devices is not None:
-        options = replace(options, module_devices=_with_component_names(options.module_devices, empty.models))
+        options = replace(options, module_devices=with_component_names(options.module_devices, empty.models))
 
     plan = load(
         empty.models,
@@ -188,7 +188,7 @@ def find_family(repository: Repository, folder: Path, subclass: type | None = No
     return entries[found].family_class()
 
 
-def _with_component_names(places: Mapping[str, Place], models: Mapping[str, nn.Module]) -> dict[str, Place]:
+def with_component_names(places: Mapping[str, Place], models: Mapping[str, nn.Module]) -> dict[str, Place]:
     """A map may name the transformer's modules alone. Other components then go to the first device in it."""
 
     def is_complete(name: str) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..registration import LIBRARY
 
@@ -11,6 +11,14 @@ if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
 
     from .family import Family
+
+
+class TextClasses(NamedTuple):
+    """The names of the exports that transformers' Auto classes return."""
+
+    config: str
+    model: str
+    processor: str
 
 
 @dataclass(frozen=True)
@@ -21,12 +29,14 @@ class FamilyEntry:
         pipeline_name: The `_class_name` in the model_index.json of a saved pipeline.
         model_type: The `model_type` in the publisher's config.json, if the publisher has a layout of its own.
         exports: The module of each class that the package offers at its top level.
+        text_classes: For a family that is also a model of transformers.
     """
 
     family: "str | type[Family]"
     pipeline_name: str
     model_type: str | None = None
     exports: Mapping[str, str] = field(default_factory=dict)
+    text_classes: TextClasses | None = None
 
     def family_class(self) -> "type[Family]":
         if not isinstance(self.family, str):
@@ -46,7 +56,12 @@ FAMILIES = [
             "HunyuanImage3Model": ".models.hunyuan_image_3.model",
             "HunyuanImage3Pipeline": ".pipelines.hunyuan_image_3.pipeline",
             "HunyuanImage3VisionModel": ".models.hunyuan_image_3.vision",
+            "HunyuanImage3ForConditionalGeneration": ".pipelines.hunyuan_image_3.text_side",
+            "HunyuanImage3Processor": ".pipelines.hunyuan_image_3.text_side",
         },
+        text_classes=TextClasses(
+            "HunyuanImage3Config", "HunyuanImage3ForConditionalGeneration", "HunyuanImage3Processor"
+        ),
     ),
     FamilyEntry(
         ".pipelines.sensenova_u1.family:SenseNovaU1Family",
@@ -56,7 +71,10 @@ FAMILIES = [
             "SenseNovaU1Config": ".models.sensenova_u1.config",
             "SenseNovaU1Model": ".models.sensenova_u1.model",
             "SenseNovaU1Pipeline": ".pipelines.sensenova_u1.pipeline",
+            "SenseNovaU1ForConditionalGeneration": ".pipelines.sensenova_u1.text_side",
+            "SenseNovaU1Processor": ".pipelines.sensenova_u1.text_side",
         },
+        text_classes=TextClasses("SenseNovaU1Config", "SenseNovaU1ForConditionalGeneration", "SenseNovaU1Processor"),
     ),
     # It exports nothing: an exported pipeline is also installed on `diffusers`, where ours would replace its own base.
     FamilyEntry(".pipelines.flux.family:FluxFamily", pipeline_name="FluxPipeline"),

@@ -200,6 +200,8 @@ def write_small_files(pipeline: DiffusionPipeline, staging: Path, target: Path, 
             write_config(models[name], staging / name)
         elif component is not None:
             component.save_pretrained(staging / name)
+    if isinstance(models["transformer"], PreTrainedModel):
+        write_config(models["transformer"], staging)  # where transformers' Auto classes look
     original = state_of(pipeline).folder
     if original is not None:
         copy_files(original, LICENCE_FILES, staging)

@@ -16,6 +16,7 @@ class HunyuanImage3Config(CheckedConfig):
     """Names follow the publisher's. A size of the experts is one number, or a list with one for each layer."""
 
     model_type = "hunyuan_image_3"
+    published_model_type = "hunyuan_image_3_moe"
 
     vocab_size: int = 133120
     hidden_size: int = 4096
@@ -37,6 +38,10 @@ class HunyuanImage3Config(CheckedConfig):
     vision_hidden_size: int = 1152
     cfg_distilled: bool = False
     use_meanflow: bool = False
+
+    # The configs of the VAE and the vision tower, in a model that holds them itself.
+    vae_settings: dict | None = None
+    tower_settings: dict | None = None
 
     def of_layer(self, name: str, layer: int) -> int:
         value = getattr(self, name)

@@ -1,10 +1,12 @@
 """HunyuanImage-3.0: one mixture-of-experts transformer that decodes text and predicts the flow of VAE latents."""
 
+from collections.abc import Mapping, Sequence
+
 import torch
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
 
-from ...layers.forward_batch import ForwardBatch, Stage
+from ...layers.forward_batch import ForwardBatch, ImageTokens, Stage
 from ...layers.group import group
 from ...layers.matmul import Linear
 from ...layers.model_plan import ModelPlan
@@ -15,9 +17,15 @@ from ...layers.timestep import TimestepEmbedder
 from ..unified import UnifiedModel
 from .config import HunyuanImage3Config
 from .decoder import HunyuanImage3Layer
+from .encoders import ImageEncoders
 from .latents import LatentEmbedder, VelocityHead
 
 _TIME_SCALE = 1000
+
+
+def diagonal(tokens: int) -> Tensor:
+    """The offsets of tokens that are not in a grid."""
+    return torch.arange(tokens, device="cpu")[:, None].repeat(1, 2)
 
 
 class HunyuanImage3Model(UnifiedModel):
@@ -30,6 +38,8 @@ class HunyuanImage3Model(UnifiedModel):
     config_class = HunyuanImage3Config
     _no_split_modules = ["HunyuanImage3Layer", "LatentEmbedder", "VelocityHead"]
     _keep_in_fp32_modules_strict = ["wg"]
+    image_input_names = ("pixel_values", "image_sizes", "tower_pixel_values", "tower_shapes")
+    image_encoders: ImageEncoders | None = None  # lent by the pipeline, whose components they are
 
     def __init__(self, config: HunyuanImage3Config) -> None:
         super().__init__(config)
@@ -55,6 +65,9 @@ class HunyuanImage3Model(UnifiedModel):
 
     def get_input_embeddings(self) -> nn.Module:
         return self.model.wte
+
+    def set_input_embeddings(self, embeddings: nn.Module) -> None:
+        self.model.wte = embeddings
 
     @property
     def model_plan(self) -> ModelPlan:
@@ -117,11 +130,48 @@ class HunyuanImage3Model(UnifiedModel):
         """The vision tower's output -> tokens."""
         return self.vision_aligner.layers(features.to(next(self.vision_aligner.parameters()).dtype))
 
-    def forward(self, *, batch: ForwardBatch) -> Tensor:
+    def image_tokens(
+        self, latents: Tensor, separator: Tensor, features: Tensor, feature_grid: Sequence[int]
+    ) -> list[ImageTokens]:
+        """An input image: its noise level, and then its latents, the separator's token and the tower's features."""
+        device = latents.device
+        clean = torch.zeros(1, device=device)
+        parts = [self.embed_latents(latents, clean)[0], self.embed_text(separator), self.embed_vision(features)]
+        offsets = diagonal(sum(map(len, parts)))
+        features_start = len(parts[0]) + 1
+        for start, (rows, columns) in ((0, latents.shape[2:]), (features_start, feature_grid)):
+            offsets[start : start + rows * columns] = start + self.grid_offsets(rows, columns)
+        joint = torch.cat([part.to(device) for part in parts])
+        return [ImageTokens(self.embed_time(clean), diagonal(1)), ImageTokens(joint, offsets)]
+
+    def embed_input_images(
+        self, images: Sequence[Tensor], token_ids: Sequence[Tensor], inputs: Mapping[str, Tensor]
+    ) -> list[list[ImageTokens]]:
+        encoders = self.image_encoders
+        if encoders is None:
+            raise ValueError(
+                "This transformer has no VAE and no vision tower, so it reads no images. "
+                "Load a whole checkpoint, with AutoModelForImageTextToText or UnifiedPipeline."
+            )
+        # A model at a time, so that one that is offloaded is fetched once.
+        grids = inputs["tower_shapes"]
+        all_features = list(map(encoders.features, inputs["tower_pixel_values"].chunk(len(grids)), grids))
+        all_latents = [encoders.latents(pixels, self) for pixels in images]
+        embedded = []
+        for ids, latents, features, grid in zip(token_ids, all_latents, all_features, grids.tolist(), strict=True):
+            separator_index = min(1 + latents[0, 0].numel(), len(ids) - 1)  # the caller refuses too few ids
+            embedded.append(self.image_tokens(latents, ids[separator_index][None], features, grid))
+        return embedded
+
+    def forward_batch(self, batch: ForwardBatch) -> Tensor:
         by_y, by_x = rotary_angles(batch.positions, self.config.head_dim, self.config.rope_theta_2d).unbind(1)
         angles = torch.stack([by_y[:, 0::2], by_x[:, 1::2]], dim=-1).flatten(1)  # frequencies alternate between axes
         rotary = Rotary.from_angles([angles])
         return self.run_layers(self.model.layers, batch, rotary)
+
+    @apply_forward_hook
+    def norm_text(self, hidden: Tensor) -> Tensor:
+        return self.model.ln_f(hidden)
 
     @apply_forward_hook
     def predict_text(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:

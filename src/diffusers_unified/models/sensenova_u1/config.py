@@ -10,6 +10,7 @@ class SenseNovaU1Config(CheckedConfig):
     """Names follow the publisher's. `gen_` values are those of the pathway that denoises; 0 experts means dense."""
 
     model_type = "sensenova_u1"
+    published_model_type = "neo_chat"
 
     vocab_size: int = 151936
     hidden_size: int = 4096

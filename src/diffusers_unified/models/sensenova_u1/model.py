@@ -1,12 +1,13 @@
 """SenseNova-U1: a Qwen3 language model with a second set of weights that denoises pixels."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor, nn
 
-from ...layers.forward_batch import ForwardBatch, Stage
+from ...layers.forward_batch import ForwardBatch, ImageTokens, Stage
 from ...layers.group import group
 from ...layers.model_plan import ModelPlan
 from ...layers.rotary import Rotary, rotary_angles
@@ -50,6 +51,15 @@ class SenseNovaU1Model(UnifiedModel):
 
     def get_input_embeddings(self) -> nn.Module:
         return self.language_model.model.embed_tokens
+
+    def set_input_embeddings(self, embeddings: nn.Module) -> None:
+        self.language_model.model.embed_tokens = embeddings
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.language_model.lm_head
+
+    def set_output_embeddings(self, head: nn.Module) -> None:
+        self.language_model.lm_head = head
 
     @property
     def model_plan(self) -> ModelPlan:
@@ -106,6 +116,16 @@ class SenseNovaU1Model(UnifiedModel):
         imagenet_deviation = pixels.new_tensor([0.229, 0.224, 0.225])[:, None, None]
         return self.vision_model.embeddings((pixels - imagenet_mean) / imagenet_deviation)
 
+    def image_tokens(self, pixels: Tensor) -> ImageTokens:
+        """`pixels` is one input image, (3, height, width), nominally in [0, 1]."""
+        grid = self.embed_image(pixels[None])[0]
+        return ImageTokens(grid.flatten(0, 1), self.grid_offsets(*grid.shape[:2]))
+
+    def embed_input_images(
+        self, images: Sequence[Tensor], token_ids: Sequence[Tensor], inputs: Mapping[str, Tensor]
+    ) -> list[list[ImageTokens]]:
+        return [[self.image_tokens(pixels)] for pixels in images]
+
     @apply_forward_hook
     def embed_noisy_image(self, pixels: Tensor, time: Tensor) -> Tensor:
         """`time` is (1,) or (n,), from 0 for noise to 1 for the image. Returns (n, rows, columns, hidden size)."""
@@ -116,13 +136,17 @@ class SenseNovaU1Model(UnifiedModel):
             condition = condition + self.fm_modules.noise_scale_embedder(time.new_full((1,), level)).to(grid.device)
         return grid + condition[:, None, None]
 
-    def forward(self, *, batch: ForwardBatch) -> Tensor:
+    def forward_batch(self, batch: ForwardBatch) -> Tensor:
         config = self.config
         time = rotary_angles(batch.positions[:, 0], config.head_dim // 2, config.rope_theta_text)
         space = rotary_angles(batch.positions[:, 1:], config.head_dim // 4, config.rope_theta_hw)
         rotary = Rotary.from_angles([time, space[:, 0], space[:, 1]])
         pathway = GENERATION if batch.stage is Stage.DENOISING else UNDERSTANDING
         return self.run_layers(self.language_model.model.layers, batch, rotary, pathway)
+
+    @apply_forward_hook
+    def norm_text(self, hidden: Tensor) -> Tensor:
+        return self.language_model.model.norm(hidden)
 
     @apply_forward_hook
     def predict_text(self, hidden: Tensor, tokens: list[int] | None = None) -> Tensor:

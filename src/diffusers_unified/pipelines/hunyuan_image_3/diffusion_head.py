@@ -11,15 +11,10 @@ from ...engine.diffusion_head import DiffusionHead, NoisyTokens
 from ...layers.attention import Run
 from ...memory.available import free_bytes, shares_host_memory
 from ...memory.streaming import make_room
-from ...models.hunyuan_image_3.model import HunyuanImage3Model
+from ...models.hunyuan_image_3.model import HunyuanImage3Model, diagonal
 from ...models.hunyuan_image_3.vae import AutoencoderKLHunyuanImage3
 
 logger = logging.getLogger(__name__)
-
-
-def diagonal(tokens: int) -> Tensor:
-    """The offsets of tokens that are not in a grid."""
-    return torch.arange(tokens, device="cpu")[:, None].repeat(1, 2)
 
 
 @dataclass(frozen=True)

@@ -41,8 +41,7 @@ from .pipeline import HunyuanImage3Pipeline
 from .template import HunyuanImage3Template, SizeTokens
 
 _THINK_BY_TASK = {"think_recaption": True, "think": True, "recaption": "recaption"}
-_SYSTEM_PROMPT_MODES: dict[Think, str] = {False: "image", "recaption": "recaption", True: "think"}
-_TOWER_SIZES = (
+TOWER_SIZES = (
     "hidden_size",
     "intermediate_size",
     "num_attention_heads",
@@ -50,7 +49,7 @@ _TOWER_SIZES = (
     "num_patches",
     "patch_size",
 )
-_PROCESSOR_KEYS = ("image_mean", "image_std", "max_num_patches", "patch_size", "resample", "rescale_factor")
+PROCESSOR_KEYS = ("image_mean", "image_std", "max_num_patches", "patch_size", "resample", "rescale_factor")
 
 
 class HunyuanImage3Family(UnifiedFamily):
@@ -85,7 +84,7 @@ class HunyuanImage3Family(UnifiedFamily):
     def published_models(cls, config: Settings) -> Arguments:
         tower = config.section("vit")
         tower_config = Siglip2VisionConfig(
-            **{key: tower.size(key) for key in _TOWER_SIZES},
+            **{key: tower.size(key) for key in TOWER_SIZES},
             hidden_act=tower.get("hidden_act", str),
             layer_norm_eps=tower.get("layer_norm_eps", float),
             vision_use_head=False,
@@ -105,7 +104,7 @@ class HunyuanImage3Family(UnifiedFamily):
         generation.require("drop_think", False)
         generation.require("bot_task", *_THINK_BY_TASK, "image", "auto", "img_ratio")
         processor = config.section("vit_processor")
-        processor_options = {key: processor.values[key] for key in _PROCESSOR_KEYS if key in processor}
+        processor_options = {key: processor.values[key] for key in PROCESSOR_KEYS if key in processor}
         return {
             "feature_extractor": Siglip2ImageProcessorPil(**processor_options),
             "tokenizer": load_tokenizer(PreTrainedTokenizerFast, folder),
@@ -130,7 +129,7 @@ class HunyuanImage3Family(UnifiedFamily):
             )
         if isinstance(arguments.get("system_prompt"), dict):
             prompts = Settings(arguments, origin).section("system_prompt")
-            for mode in _SYSTEM_PROMPT_MODES.values():
+            for mode in system_prompt.MODES.values():
                 prompts.get(mode, str)
 
     @classmethod
@@ -183,10 +182,8 @@ class HunyuanImage3Family(UnifiedFamily):
         return encode_latents(runner, self.pipeline.vae, image, recompute)
 
     def default_system_prompt(self, task: Task, think: Think) -> str:
-        prompt = self.pipeline.config.system_prompt
-        if prompt is None:
-            return state_of(self.pipeline).prompt_finder.text_or_fallback(system_prompt.UNIFIED)
-        return prompt if isinstance(prompt, str) else prompt[_SYSTEM_PROMPT_MODES[think]]
+        finder = state_of(self.pipeline).prompt_finder
+        return system_prompt.choose_system_prompt(self.pipeline.config.system_prompt, finder, think)
 
     def system_prompt_origin(self, text: str) -> str:
         return system_prompt.UNIFIED.origin_of(text)

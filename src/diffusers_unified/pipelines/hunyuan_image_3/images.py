@@ -8,29 +8,27 @@ from torch import Tensor
 from transformers import ImageProcessingMixin
 
 from ...engine.image_input import cover_and_crop, to_tensor
-from ...engine.prefix import ImageTokens, Item
+from ...engine.prefix import Item
 from ...engine.runner import ModelRunner
 from ...engine.sizes import Size
-from ...memory.streaming import make_room
+from ...models.hunyuan_image_3.encoders import mean_latents
 from ...models.hunyuan_image_3.vae import AutoencoderKLHunyuanImage3
 from ...models.hunyuan_image_3.vision import HunyuanImage3VisionModel
 from ..objective import Memoize
 from .buckets import nearest_bucket
-from .diffusion_head import diagonal
 from .template import SizeTokens
+
+
+def crop_to_bucket(image: Image.Image, sizes: SizeTokens) -> Image.Image:
+    buckets = sizes.buckets
+    return cover_and_crop(image, buckets[nearest_bucket(buckets, Size(image.height, image.width))])
 
 
 def encode_latents(
     runner: ModelRunner, vae: AutoencoderKLHunyuanImage3, image: Image.Image, memoize: Memoize
 ) -> Tensor:
-    """The posterior's mean, where the publisher samples: every item of a batch can then share the image."""
-
-    @torch.no_grad()
     def encode() -> list[Tensor]:
-        make_room(runner.model, vae.decoding_bytes(image.height, image.width), runner.device)
-        pixels = to_tensor(image)[None].to(runner.device) * 2 - 1
-        posterior = vae.encode(pixels).latent_dist
-        return [(posterior.mode().float() - vae.config.shift_factor) * vae.config.scaling_factor]
+        return [mean_latents(vae, to_tensor(image).to(runner.device), runner.model)]
 
     return memoize("latents", image, encode)[0].to(runner.device)
 
@@ -68,27 +66,15 @@ class ImageEncoder:
         return features.to(self.runner.device), grid.tolist()
 
     def _run_vae(self, image: Image.Image) -> Tensor:
-        buckets = self.sizes.buckets
-        bucket = buckets[nearest_bucket(buckets, Size(image.height, image.width))]
-        cropped = cover_and_crop(image, bucket)
-        return encode_latents(self.runner, self.vae, cropped, self.memoize)
+        return encode_latents(self.runner, self.vae, crop_to_bucket(image, self.sizes), self.memoize)
 
     def _embed(self, latents: Tensor, features: Tensor, feature_grid: list[int]) -> list[Item]:
-        model = self.runner.model
-        device = self.runner.device
         codec = self.sizes.codec
         rows, columns = latents.shape[2:]
-        clean = torch.zeros(1, device=device)  # the noise level of an input image
-        separator = torch.tensor([codec.control("<joint_img_sep>")], device=device)
-        parts = [model.embed_latents(latents, clean)[0], model.embed_text(separator), model.embed_vision(features)]
-        offsets = diagonal(sum(map(len, parts)))
-        features_start = len(parts[0]) + 1
-        for start, grid in ((0, [rows, columns]), (features_start, feature_grid)):
-            offsets[start : start + grid[0] * grid[1]] = start + model.grid_offsets(*grid)
+        separator = torch.tensor([codec.control("<joint_img_sep>")], device=self.runner.device)
         factor = self.vae.config.ffactor_spatial
         return [
             *self.sizes.announce(Size(rows * factor, columns * factor)),
-            ImageTokens(model.embed_time(clean), diagonal(1)),
-            ImageTokens(torch.cat([part.to(device) for part in parts]), offsets),
+            *self.runner.model.image_tokens(latents, separator, features, feature_grid),
             codec.control("<eoi>"),
         ]

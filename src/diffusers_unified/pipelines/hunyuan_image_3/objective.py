@@ -6,9 +6,9 @@ from torch import Tensor
 
 from ...engine.prefix import ImageTokens
 from ...engine.sizes import Size, on_grid
+from ...models.hunyuan_image_3.model import diagonal
 from ..objective import Objective
 from .buckets import list_buckets, nearest_bucket
-from .diffusion_head import diagonal
 from .images import encode_latents
 
 

@@ -3,12 +3,16 @@
 from diffusers import SchedulerMixin
 from transformers import ImageProcessingMixin, PreTrainedTokenizerBase
 
+from ...models.hunyuan_image_3.encoders import ImageEncoders
 from ...models.hunyuan_image_3.model import HunyuanImage3Model
 from ...models.hunyuan_image_3.vae import AutoencoderKLHunyuanImage3
 from ...models.hunyuan_image_3.vision import HunyuanImage3VisionModel
 from ..inheritance import inherits_defaults
 from ..saved_settings import FORMAT_VERSION, check_format_version
+from ..text_defaults import set_generation_defaults
 from ..unified import UnifiedPipeline
+
+_IMAGE_READERS = ("transformer", "vae", "image_encoder")
 
 
 class HunyuanImage3Pipeline(UnifiedPipeline):
@@ -67,3 +71,12 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
             base_model=base_model,
             format_version=FORMAT_VERSION,
         )
+        set_generation_defaults(transformer, tokenizer, "<|endoftext|>", text_sampling)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """The transformer borrows the encoders, so that its own `generate` and `forward` can read images."""
+        super().__setattr__(name, value)
+        if name in _IMAGE_READERS:
+            transformer, vae, tower = map(vars(self).get, _IMAGE_READERS)
+            if transformer is not None:
+                transformer.image_encoders = None if vae is None or tower is None else ImageEncoders(vae, tower)

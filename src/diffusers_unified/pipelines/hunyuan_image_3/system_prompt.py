@@ -5,8 +5,10 @@ from pathlib import Path
 from ...checkpoints.constants import read_text_constant
 from ...checkpoints.pinned import PinnedText
 from ...checkpoints.settings import Settings
-from ..system_prompts import OfficialPrompt
+from ...engine.params import Think
+from ..system_prompts import OfficialPrompt, PromptFinder
 
+MODES: dict[Think, str] = {False: "image", "recaption": "recaption", True: "think"}
 _CONSTANTS = {
     "en_unified": "unified_system_prompt_en",
     "en_vanilla": "t2i_system_prompt_en_vanilla",
@@ -49,3 +51,10 @@ def read_official(folder: Path, generation: Settings) -> str | dict[str, str] | 
                 found[mode] = text
         return found if len(found) == len(_DYNAMIC) else None
     return read(wanted) if wanted in _CONSTANTS else ""
+
+
+def choose_system_prompt(setting: str | dict[str, str] | None, finder: PromptFinder, think: Think) -> str:
+    """`setting` is a text, one for each of `MODES`, or None for the official one."""
+    if setting is None:
+        return finder.text_or_fallback(UNIFIED)
+    return setting if isinstance(setting, str) else setting[MODES[think]]

@@ -27,12 +27,15 @@ def fit_area(size: Size, cell: int, least_area: int, most_area: int) -> Size:
     return Size(height, width)
 
 
-def resize_input(image: Image.Image, cell: int, least_area: int, most_area: int) -> Tensor:
+def fit_image(image: Image.Image, cell: int, least_area: int, most_area: int) -> Image.Image:
     size = fit_area(Size(image.height, image.width), cell, least_area, most_area)
-    return to_tensor(image.resize((size.width, size.height), Image.Resampling.BICUBIC))
+    return image.resize((size.width, size.height), Image.Resampling.BICUBIC)
+
+
+def resize_input(image: Image.Image, cell: int, least_area: int, most_area: int) -> Tensor:
+    return to_tensor(fit_image(image, cell, least_area, most_area))
 
 
 def embed_image(runner: ModelRunner, pixels: Tensor) -> ImageTokens:
     """`pixels` is (3, height, width), nominally in [0, 1]."""
-    grid = runner.model.embed_image(pixels[None].to(runner.device))[0]
-    return ImageTokens(grid.flatten(0, 1), runner.model.grid_offsets(*grid.shape[:2]))
+    return runner.model.image_tokens(pixels.to(runner.device))

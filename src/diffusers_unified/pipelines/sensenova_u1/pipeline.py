@@ -14,6 +14,7 @@ from ...models.sensenova_u1.model import SenseNovaU1Model
 from ..calling import run_call
 from ..inheritance import inherits_defaults
 from ..saved_settings import FORMAT_VERSION, check_format_version
+from ..text_defaults import set_generation_defaults
 from ..unified import UnifiedPipeline
 
 
@@ -81,6 +82,7 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
             base_model=base_model,
             format_version=FORMAT_VERSION,
         )
+        set_generation_defaults(transformer, tokenizer, "<|im_end|>", text_sampling)
 
     def generate_interleaved(
         self,

@@ -1,0 +1,1 @@
+"""A unified model as a language model of transformers: padded batches, its caches and `generate`."""
