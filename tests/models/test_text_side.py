@@ -12,7 +12,7 @@ import transformers
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForImageTextToText, AutoProcessor, DynamicCache
 
-from diffusers_unified import enable_sparse_attention, streaming_stats
+from diffusers_unified import chunked_lm_loss, enable_sparse_attention, streaming_stats
 from tests import tiny
 
 SYSTEM = {"role": "system", "content": "Answer."}
@@ -249,6 +249,12 @@ def test_what_generate_cannot_do_is_refused_by_name(options, cause):
     inputs = encode(processor_of(tiny.SENSENOVA), chat("why", tiny.photo(64, 64)))
     with pytest.raises((TypeError, ValueError), match=cause):
         model_of(tiny.SENSENOVA).generate(**{**inputs, **GREEDY, **options})
+
+
+def test_the_chunked_loss_is_refused():
+    input_ids = torch.tensor([[5, 6, 7, 8]])
+    with pytest.raises(ValueError, match="Call the model with `labels`"):
+        chunked_lm_loss(model_of(tiny.SENSENOVA), input_ids=input_ids, labels=input_ids)
 
 
 def test_packed_positions_are_refused():

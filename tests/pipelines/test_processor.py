@@ -1,5 +1,6 @@
 """The processor lays a chat out as `generate_text` does."""
 
+import json
 import pickle
 from functools import cache
 from unittest import mock
@@ -89,6 +90,22 @@ def test_an_answer_follows_the_prompt_that_it_would_be_generated_after(name):
 def test_refusals(messages, options, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         ids_of(processor_of(tiny.SENSENOVA), messages, **options)
+
+
+def test_the_first_format_opens(name, folder):
+    settings = {
+        tiny.SENSENOVA: {"cell_size": 32, "min_pixels": 1024, "max_pixels": 4096},
+        tiny.HUNYUAN: {
+            "tower_settings": {"max_num_patches": 16},
+            "image_size": 256,
+            "cell_size": 16,
+            "instruct": True,
+            "system_prompt": "Answer.",
+        },
+    }
+    stored = {**settings[name], "processor_class": type(processor_of(name)).__name__, "format_version": 1}
+    (folder / "processor_config.json").write_text(json.dumps(stored))
+    assert AutoProcessor.from_pretrained(folder).to_dict() == stored
 
 
 def test_a_later_format_is_refused(tmp_path):

@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy, pad
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from .interface import is_unified
 from .patterns import check_count
 
 _IGNORED = -100
@@ -31,6 +32,8 @@ def chunked_lm_loss(model: PreTrainedModel, *, labels: Tensor, chunk_size: int =
         >>> chunked_lm_loss(model, input_ids=input_ids, labels=input_ids).backward()
     """
     check_count("chunk_size", chunk_size)
+    if is_unified(model):
+        raise ValueError("chunked_lm_loss does not support a unified model. Call the model with `labels`.")
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
         raise ValueError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
     tokens = inputs.get("input_ids")

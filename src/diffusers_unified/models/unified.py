@@ -24,7 +24,6 @@ class UnifiedModel(LayerwiseCasting, CheckedLoading, LanguageModel):
 
     _supports_sdpa = True
     supports_gradient_checkpointing = True
-    gradient_checkpointing = False
 
     @property
     def model_plan(self) -> ModelPlan:

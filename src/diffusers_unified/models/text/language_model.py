@@ -35,6 +35,7 @@ class LanguageModel(PreTrainedModel, GenerationMixin):
         image_input_names: What the family's processor returns for the images, besides their places in the text.
     """
 
+    gradient_checkpointing = False
     input_modalities = ("image", "text")
     image_input_names: ClassVar[tuple[str, ...]] = ("pixel_values", "image_sizes")
 
@@ -211,7 +212,7 @@ class LanguageModel(PreTrainedModel, GenerationMixin):
         return self.embed_text(input_ids.to(self._input_device))
 
     def _open_cache(self, cache: Cache | None, use_cache: bool, batch_size: int) -> tuple[Cache | None, list[Row]]:
-        replays_layers = self.is_gradient_checkpointing and self.training and torch.is_grad_enabled()
+        replays_layers = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
         if cache is None and (replays_layers or not use_cache):
             return None, [Row(NoCache()) for _ in range(batch_size)]
         if replays_layers:
