@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 from diffusers import DiffusionPipeline
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 
 from diffusers_unified.cli.main import main
 from tests import tiny
@@ -74,6 +74,15 @@ def test_offline_with_a_cache_that_another_loader_filled(hub, tmp_path):
     with pytest.raises(OSError, match=r"model-00005-of-00016\.safetensors is missing"):
         tiny.load("maker/model", local_files_only=True, **cache)
     assert hub.requests == []
+
+
+def test_offline_mode_with_a_cache_that_has_no_listing(tmp_path, monkeypatch):
+    cached, commit = tmp_path / "models--maker--model", "0" * 40
+    tiny.copy(tiny.SENSENOVA, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit, encoding="utf-8")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert torch.equal(draw(tiny.load("maker/model", cache_dir=tmp_path)), draw(tiny.load(tiny.SENSENOVA)))
 
 
 @pytest.fixture

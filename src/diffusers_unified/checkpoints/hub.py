@@ -8,7 +8,13 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from huggingface_hub import get_cached_repo_tree, hf_hub_download, parse_safetensors_file_metadata, snapshot_download
+from huggingface_hub import (
+    get_cached_repo_tree,
+    hf_hub_download,
+    is_offline_mode,
+    parse_safetensors_file_metadata,
+    snapshot_download,
+)
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, HFValidationError, IncompleteSnapshotError
 from huggingface_hub.utils import validate_repo_id
 
@@ -151,7 +157,8 @@ class Repository:
             force_download=self.force_download,
             allow_patterns=[(subfolder / pattern).as_posix() for pattern in patterns],
             cache_dir=self.cache_dir,
-            local_files_only=self.local_files_only,
+            # Given a commit whose listing is not cached, snapshot_download asks the Hub even in offline mode.
+            local_files_only=self.local_files_only or is_offline_mode(),
         )
         return Path(snapshot)
 
