@@ -1,11 +1,11 @@
 """diffusers' own offloading, where it does not clash with ours."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from ..memory.streaming import stores_of
+from ..memory.streaming import Pipeline, stores_of
 from ..parallel.ranks import refuse_if_sharded
 from .saving import models_of
 
@@ -37,7 +37,7 @@ class OffloadingChecks:
 
     def _refuse_second_offloading(self) -> None:
         refuse_if_sharded(self.transformer, "be offloaded, though `max_memory` streams each rank's part")
-        if stores_of(self):
+        if stores_of(cast(Pipeline, self)):
             raise ValueError(
                 "This pipeline streams its weights. To offload it, load it without max_memory or device_map."
             )
