@@ -20,7 +20,22 @@ SIZES = {
 }
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
+_LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+    "head_dim": 16,
+}
 _OWN = {
+    "gemma3_text": _SLIDING,
+    "gemma4_text": {"global_head_dim": 16, "hidden_size_per_layer_input": 0, **_SLIDING},
+    "olmo3": _SLIDING,
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], **_ROUTED},
+    "qwen3_next": {"shared_expert_intermediate_size": 16, **_ROUTED, **_LINEAR},
+    "qwen3_5_text": _LINEAR,
+    "qwen3_5_moe_text": {"shared_expert_intermediate_size": 16, **_ROUTED, **_LINEAR},
     "granite": {"attention_multiplier": 0.2, "logits_scaling": 3.0},
     "granitemoe": {"attention_multiplier": 0.2, "logits_scaling": 3.0, **_EXPERTS},
     "granitemoeshared": {"shared_intermediate_size": 16, **_EXPERTS},

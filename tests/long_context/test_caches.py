@@ -4,10 +4,10 @@ import random
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, Gemma3Config, Gemma3ForConditionalGeneration
 
 from diffusers_unified import InfLLMCache, SnapKVCache, StreamingLLMCache, enable_sparse_attention
-from diffusers_unified.long_context import inf_llm, snap_kv, streaming_llm
+from diffusers_unified.long_context import bounded, inf_llm, snap_kv
 from diffusers_unified.long_context.cache import Context
 from diffusers_unified.long_context.rotation import INTERLEAVED, Rotation
 from tests.long_context.language_models import build, generate, left_padded, snapshot, tokens
@@ -40,6 +40,46 @@ def test_a_full_budget_gives_the_dense_models_tokens(family):
         assert_same(generate(model, ids, 3, past_key_values=kind(model)), dense, 1e-3)
 
 
+def test_snapkv_cuts_the_global_layers_and_leaves_the_sliding_ones_their_window():
+    model, (prompt, later) = build("gemma3_text", "eager"), tokens(68).split(64, dim=1)
+
+    def go_on(cache):
+        steps = [(later[:, [step]], torch.tensor([[64 + step]])) for step in range(4)]
+        return [model(token, position_ids=place, past_key_values=cache).logits for token, place in steps]
+
+    by_hand = DynamicCache(config=model.config)
+    stock = model(prompt, past_key_values=by_hand, output_attentions=True)
+    votes = stock.attentions[1][0, :, -8:].unflatten(0, (2, -1)).sum((1, 2))
+    votes[:, -8:] = torch.inf
+    kept, layer = votes.topk(24).indices.sort().values[None, :, :, None], by_hand.layers[1]
+    layer.keys, layer.values = layer.keys.take_along_dim(kept, 2), layer.values.take_along_dim(kept, 2)
+
+    cache = SnapKVCache(model, capacity=24, window=8, kernel_size=1, prompt_length=64)
+    assert_same(model(prompt, past_key_values=cache).logits, stock.logits)
+    assert_same(go_on(cache), go_on(by_hand))
+
+
+@each_cache
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_next"])
+def test_mixed_layers_take_beams_chunks_and_a_reset(kind, family):
+    model, ids = build(family), tokens(40)
+    cache = kind(model)
+    assert_same(generate(model, ids, num_beams=2, past_key_values=cache), generate(model, ids, num_beams=2), 1e-3)
+    cache.reset()
+    assert_same(read(model, ids, cache, [17, 1, 22]), model(ids).logits, 1e-3)
+    small = kind(model, **SMALL[kind])
+    assert_different(read(model, ids, small, [38, 1, 1]), model(ids).logits)
+    assert small.nbytes
+
+
+@each_cache
+def test_a_model_with_a_vision_tower_makes_its_masks_outside_the_decoder(kind):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = Gemma3Config(text_config=build("gemma3_text").config.to_dict(), vision_config=vision)
+    model, ids = Gemma3ForConditionalGeneration(config).eval(), left_padded([tokens(40), tokens(30)])
+    assert_same(generate(model, ids, past_key_values=kind(model)), generate(model, ids), 1e-3)
+
+
 @each_cache
 def test_a_forward_pass_takes_the_cache_under_either_name(kind):
     model, ids = build(), tokens(60)
@@ -66,7 +106,7 @@ def test_scaled_rotary_embeddings_are_followed(kind, rope):
 def test_streaming_llm_shows_each_token_the_sink_and_window_as_one_short_text(seed, monkeypatch):
     """With one layer, a key depends on nothing but its token and position."""
     rng = random.Random(seed)
-    monkeypatch.setattr(streaming_llm, "ROWS", rng.choice([5, 256]))
+    monkeypatch.setattr(bounded, "ROWS", rng.choice([5, 256]))
     sink, window, ids = rng.choice([0, 1, 7]), rng.choice([1, 2, 16]), tokens(90, seed)
     model = build(("llama", "glm", "phi3")[seed % 3], num_hidden_layers=1, max_position_embeddings=24)
     logits = read(model, ids, StreamingLLMCache(model, sink=sink, window=window), random_sizes(rng, 90))

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
 
 IMPLEMENTATION = "diffusers_unified_long_context"
+# Hybrids that hand keyword arguments down to their attention function, though they do not declare it.
+_UNDECLARED = ("bamba", "granitemoehybrid", "jamba", "nemotron_h", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next")
 _SUPPORTED = "Long context is for causal language models of transformers, such as Llama, Mistral, Qwen or Granite"
 
 
@@ -47,7 +49,7 @@ def _unsupported_reason(model: PreTrainedModel, decoder: PreTrainedModel) -> str
     causal = getattr(decoder.config, "is_causal", True) and all(layer.is_causal for layer in layers)
     if model.config.is_encoder_decoder or not causal:
         return "it has attention that is not causal"
-    if not layers or not decoder.is_backend_compatible():
+    if not layers or not (decoder.is_backend_compatible() or decoder.config.model_type in _UNDECLARED):
         return "it has no layers that use transformers' attention interface"
     if getattr(decoder.config, "attn_logit_softcapping", None):
         return "it caps its attention scores"
@@ -67,7 +69,7 @@ def attend(
     dropout: float = 0.0,  # in this place, as kvpress wraps every attention function and passes it by position
     *,
     sparse_prefill: SparsePrefill | None = None,
-    row_attention: Callable[..., Callable[..., Tensor]] | None = None,
+    row_attention: Callable[..., Callable[..., Tensor] | None] | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     mask = attention_mask
@@ -78,11 +80,9 @@ def attend(
         causal = partial(attend_causally, scale=scale)
     else:
         causal = partial(sparse_prefill, cast(int, module.layer_idx), scale=scale)
-    if row_attention is not None:
-        if not isinstance(mask, CausalMask):
-            raise ValueError("This cache cannot follow a custom mask. Give a 2-D `attention_mask`, or none.")
-        attend_row = row_attention(module.layer_idx, mask, scale, causal)
-        return _by_rows(attend_row, mask, queries, keys, values), None
+    attend_row = row_attention(module.layer_idx, mask, scale, causal) if row_attention else None
+    if attend_row is not None:
+        return _by_rows(attend_row, cast(CausalMask, mask), queries, keys, values), None
 
     if isinstance(mask, CausalMask):
         long = sparse_prefill is not None and sparse_prefill.applies(queries.shape[2], mask.end)

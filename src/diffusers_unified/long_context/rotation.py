@@ -5,22 +5,31 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-# Models in which every layer rotates alike and nothing else reads positions. True: neighbouring channels are a pair.
+# Models in which every layer of a kind rotates alike, and nothing else reads positions.
+# True: neighbouring channels are a pair.
 INTERLEAVED = {
+    "gemma3_text": False,
+    "gemma4_text": False,
     "glm": True,
     "glm4": True,
     "glm4_moe": False,
     "granite": False,
     "granitemoe": False,
     "granitemoeshared": False,
+    "lfm2": False,
+    "lfm2_moe": False,
     "llama": False,
     "mistral": False,
     "mixtral": False,
+    "olmo3": False,
     "phi3": False,
     "qwen2": False,
     "qwen2_moe": False,
     "qwen3": False,
+    "qwen3_5_moe_text": False,
+    "qwen3_5_text": False,
     "qwen3_moe": False,
+    "qwen3_next": False,
 }
 
 
