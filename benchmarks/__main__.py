@@ -70,6 +70,10 @@ COMMANDS = {
     ],
     "gpu": [Command("benchmarks.gpu -o {folder}/gpu-report.md", small="--small --device {device}")],
     "memory": [Command("benchmarks.full_size_plans {releases}")],
+    "other-models": [
+        Command("benchmarks.architectures", small="mixtral"),
+        Command("benchmarks.architectures --fp8", small="mixtral"),
+    ],
     "builtin-model": [Command("builtin_model.score", small="--trials 2")],
     "quantization": [
         Command("benchmarks.quantized_quality experts {book}", peer="bitsandbytes"),

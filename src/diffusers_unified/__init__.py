@@ -8,7 +8,7 @@ from .pipelines.registry import FAMILIES
 
 if TYPE_CHECKING:
     from .engine.output import UnifiedOutput as UnifiedOutput
-    from .loading.causal_lm import load_streamed as load_streamed
+    from .loading.streamed import load_streamed as load_streamed
     from .long_context.inf_llm import InfLLMCache as InfLLMCache
     from .long_context.loss import chunked_lm_loss as chunked_lm_loss
     from .long_context.search import search_attention_patterns as search_attention_patterns
@@ -55,7 +55,7 @@ _MODULES = {
     "chunked_lm_loss": ".long_context.loss",
     "disable_sparse_attention": ".long_context.switch",
     "enable_sparse_attention": ".long_context.switch",
-    "load_streamed": ".loading.causal_lm",
+    "load_streamed": ".loading.streamed",
     "search_attention_patterns": ".long_context.search",
     "streaming_stats": ".memory.streaming",
     "training_loss": ".training.loss",

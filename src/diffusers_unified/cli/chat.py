@@ -2,13 +2,15 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from . import distributed, options
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
+
+Messages = list[dict[str, str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..pipelines.loading import is_pipeline
+    from .language_model import start_chat
+
+    repository = options.repository(arguments)
+    if is_pipeline(repository.open()):
+        _chat_with_pipeline(arguments)
+    else:
+        _converse(arguments, start_chat(repository, arguments), _read_questions())
+
+
+def _chat_with_pipeline(arguments: argparse.Namespace) -> None:
     from ..engine.params import GenerationParams, Task
 
     first_call = GenerationParams(
@@ -32,27 +45,34 @@ def run(arguments: argparse.Namespace) -> None:
 
     from .printing import Printer
 
-    messages: list[dict[str, str]] = []
-    questions = _shared_questions(pipeline) if arguments.question is None else [arguments.question]
-    for question in questions:
+    def answer(messages: Messages) -> str:
         printer = Printer(pipeline.tokenizer, sys.stdout, keep_special=bool(arguments.think))
+        return pipeline.generate_text(
+            messages,
+            arguments.image,
+            think=arguments.think,
+            system_prompt=arguments.system_prompt,
+            max_new_tokens=arguments.max_new_tokens,
+            generator=generator,
+            streamer=printer if distributed.is_first() else None,
+        ).texts[0]
+
+    _converse(arguments, answer, _shared_questions(pipeline))
+
+
+def _converse(arguments: argparse.Namespace, answer: Callable[[Messages], str], typed: Iterator[str]) -> None:
+    """`answer` prints the text that it returns."""
+    messages: Messages = []
+    for question in typed if arguments.question is None else [arguments.question]:
         asked = [*messages, {"role": "user", "content": question}]
         try:
-            answer = pipeline.generate_text(
-                asked,
-                arguments.image,
-                think=arguments.think,
-                system_prompt=arguments.system_prompt,
-                max_new_tokens=arguments.max_new_tokens,
-                generator=generator,
-                streamer=printer if distributed.is_first() else None,
-            ).texts[0]
+            text = answer(asked)
         except ValueError as error:
             if arguments.question is not None or not sys.stdin.isatty():
                 raise
             print(f"error: {error}", file=sys.stderr)  # one bad question must not end the conversation
         else:
-            without_thought = answer.rpartition("</think>")[2].strip()
+            without_thought = text.rpartition("</think>")[2].strip()
             messages = [*asked, {"role": "assistant", "content": without_thought}]
 
 

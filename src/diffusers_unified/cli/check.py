@@ -10,12 +10,13 @@ from . import options
 from .mistakes import describe_mistake
 
 if TYPE_CHECKING:
+    from ..checkpoints.hub import Repository
     from .report import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", help="folder, single file or Hub id (default: the built-in toy)")
+    add("model", nargs="?", help="folder, single file or Hub id; a language model too (default: the built-in toy)")
     options.add_single_file_options(parser)
     add("--size", type=options.size, metavar="WxH", help="of the picture (default: 256x256, or the model's if less)")
     add("--steps", type=options.positive, default=2, metavar="N", help="default: %(default)s")
@@ -28,6 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ..engine.sizes import Size
     from ..pipelines.loading import BUILTIN_MODEL
     from ..tools.check import PROMPT, Checkup
+    from ..tools.check_language_model import LanguageModelCheckup
     from .image_files import choose_output, save_image
     from .report import Report, describe_machine, describe_peak
 
@@ -37,7 +39,13 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.size:
         width, height = arguments.size
         size = Size(height, width)
-    checkup = Checkup(options.repository(arguments), options.load_options(arguments), size, arguments.steps)
+    repository = options.repository(arguments)
+    checkup_class = Checkup
+    if _is_language_model(repository):
+        if size or output:
+            raise ValueError(f"{model} writes only text, so it makes no picture. Remove --size and -o.")
+        checkup_class = LanguageModelCheckup
+    checkup = checkup_class(repository, options.load_options(arguments), size, arguments.steps)
     report = Report(model)
     failed = []
     print("```")
@@ -61,6 +69,15 @@ def run(arguments: argparse.Namespace) -> int:
         record = {"model": arguments.model, "seed": 0, "prompt": PROMPT, "num_inference_steps": arguments.steps}
         save_image(checkup.image, output, {**record, "width": checkup.image.width, "height": checkup.image.height})
     return 1 if failed else 0
+
+
+def _is_language_model(repository: "Repository") -> bool:
+    from ..pipelines.loading import is_pipeline
+
+    try:
+        return not is_pipeline(repository.open())
+    except (OSError, ValueError):  # the report's first stage will say what is wrong
+        return False
 
 
 def _print_choices(describe: Callable[[], list[str]], report: "Report") -> None:

@@ -25,6 +25,9 @@ class ModelPlan:
             read ahead in the order of their definition. Otherwise the model's `_no_split_modules` are streamed whole.
         stream_embeddings: Whether an embedding may be streamed as just the rows that are looked up.
         auxiliary: The model runs once or twice a call, as a VAE does, so its weights are not worth caching.
+        auxiliary_modules: The names of the modules of which that is true, such as a language model's vision tower.
+        meta_state_dict: `state_dict()` shows streamed weights on the meta device rather than refuse, as diffusers'
+            adapter loaders need.
         default_format: Chooses each layer's format when the user names no modules to quantise.
         sharding: How the model is split between ranks. Without it, the model runs on one.
     """
@@ -34,8 +37,13 @@ class ModelPlan:
     stream_leaves: bool = False
     stream_embeddings: bool = True
     auxiliary: bool = False
+    auxiliary_modules: tuple[str, ...] = ()
+    meta_state_dict: bool = False
     default_format: FormatRule | None = None
     sharding: ShardingPlan | None = None
+
+    def is_auxiliary(self, module: str) -> bool:
+        return self.auxiliary or any(f"{module}.".startswith(f"{name}.") for name in self.auxiliary_modules)
 
     def stage_of(self, module: str) -> Stage | None:
         for pattern, stage in self.stages.items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..layers.forward_batch import Stage
 from .available import is_integrated
@@ -70,6 +71,10 @@ def attention_operations(config: object, workload: Workload) -> int:
 
 
 def _size(config: object, name: str) -> int:
+    """The largest, if it differs from layer to layer."""
+    holder: Any = config
+    if name in (getattr(config, "per_layer_attributes", None) or ()):
+        return max(_size(layer, name) for layer in holder.per_layer_config)
     size = getattr(config, name, 0)
     return size if isinstance(size, int) else 0
 

@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..checkpoints.derived import DerivedTensor
 from ..checkpoints.excerpt import IndirectTensor
 from ..checkpoints.header import CheckpointError, StoredTensor
 from .units import Unit, Weight
@@ -87,6 +88,8 @@ def _tensor_at(memory: memoryview, offset: int, weight: Weight) -> Tensor:
 
 def lands_in_place(weight: Weight) -> bool:
     """Whether the file's bytes can be used where they land. If not, they pass through a staging buffer."""
+    if isinstance(weight.stored, DerivedTensor):
+        return False
     return weight.stored.dtype == weight.dtype and weight.stored.offset % weight.dtype.itemsize == 0
 
 
@@ -168,6 +171,8 @@ class Reader:
 
     def copy(self, stored: StoredTensor, target: Tensor) -> Tensor:
         """Into a contiguous tensor of any dtype on any device, a chunk at a time."""
+        if isinstance(stored, DerivedTensor):
+            return target.copy_(stored.assemble(self._read_source).reshape(target.shape))
         if not hasattr(self._thread_local, "staging"):
             self._thread_local.staging = host_bytes(self.layout.span(self.staging_bytes))
         staging = self._thread_local.staging
@@ -183,6 +188,12 @@ class Reader:
             first = start // itemsize
             flat[first : first + len(values)].copy_(values)
         return target
+
+    def _read_source(self, stored: StoredTensor) -> Tensor:
+        if stored.file not in self._fingerprints:  # a derived tensor names only the file of its first source
+            with self._named_errors(stored.file):
+                self._fingerprints[stored.file] = _Fingerprint.of(stored.file)
+        return self.copy(stored, torch.empty(stored.shape, dtype=stored.dtype, device="cpu"))
 
     def _read(self, stored: StoredTensor, start: int, size: int, region: memoryview) -> int:
         """Read those bytes of `stored` into `region`, and return where in it they begin."""

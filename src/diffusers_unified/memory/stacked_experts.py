@@ -12,12 +12,13 @@ from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
 
 from ..checkpoints.header import StoredTensor
+from ..layers.experts import Experts
 from .binding import ExpertFeed
+from .expert_updates import ExpertUpdate, add_updates
 from .plan import PlacementPlan
 from .streamed_tensor import StreamedTensor
 from .units import Kind, Unit, Weight, join
@@ -45,7 +46,8 @@ def stacked_layers(model: nn.Module) -> dict[str, StackedLayer]:
     """The modules that use the experts interface in a way that we can serve."""
     layers = {}
     for name, module in model.named_modules():
-        if hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", False):
+        is_stacked = hasattr(module, "is_transposed") and not isinstance(module, Experts)
+        if is_stacked and not getattr(module, "has_post_expert_norm", False):
             layers[name] = cast(StackedLayer, module)
     return layers
 
@@ -61,6 +63,11 @@ def stacked_parameters(model: nn.Module) -> set[str]:
     for name, layer in stacked_layers(model).items():
         names.update(f"{name}.{leaf}" for leaf in matrices(layer))
     return names
+
+
+def experts_per_token(config: object) -> int:
+    counts = (getattr(config, name, None) for name in ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"))
+    return next((count for count in counts if isinstance(count, int) and count), 1)
 
 
 def expert_number(stored_name: str) -> int:
@@ -97,7 +104,7 @@ def list_expert_units(model: PreTrainedModel, stored: ParameterSources, prefix: 
             for (position, expert), part in sorted(expert_parts(stored[f"{name}.{leaf}"]).items()):
                 rows = slice(position * part.shape[0], (position + 1) * part.shape[0])
                 by_expert[expert].append(Weight(join(prefix, f"{name}.{leaf}"), part, dtype, (expert, rows)))
-        top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+        top_k = experts_per_token(model.config.get_text_config())
         for expert, weights in by_expert.items():
             module = join(prefix, f"{name}.{expert}")
             units.append(Unit(module, tuple(weights), Kind.EXPERT, share=top_k / len(by_expert)))
@@ -117,15 +124,12 @@ def use_streamed_experts(models: Mapping[str, PreTrainedModel], plan: PlacementP
             model.set_experts_implementation(IMPLEMENTATION)
 
 
-def streamed_experts_forward(layer: StackedLayer, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+def streamed_experts_forward(
+    layer: StackedLayer, hidden: Tensor, chosen: Tensor, weights: Tensor, updates: Sequence[ExpertUpdate] = ()
+) -> Tensor:
     """The operations and their order are those of transformers' grouped implementation, so the bits are too."""
     if not hasattr(layer, "expert_feed"):
         return grouped_mm_experts_forward(layer, hidden, chosen, weights)
-    if parametrize.is_parametrized(cast(nn.Module, layer)):
-        raise ValueError(
-            "An adapter on stacked experts (peft's `target_parameters`) cannot be streamed. Load the model with a "
-            "`quantization_config`, and name gate_up_proj and down_proj in `target_modules`."
-        )
     origin = hidden.device
     device = layer.expert_feed.store.plan.device  # it differs from `origin` in a layer on a second GPU
     hidden = hidden.to(device)
@@ -144,8 +148,10 @@ def streamed_experts_forward(layer: StackedLayer, hidden: Tensor, chosen: Tensor
     for expert_weights, expert in zip(layer.expert_feed.weights(order), order, strict=True):
         *first, second = cast(list[Tensor], expert_weights)  # a stacked layer is streamed whole, so none is None
         inner = _project(layer, matrices(layer)[0], first, expert, inputs[expert])
+        inner = add_updates(updates, matrices(layer)[0], expert, inputs[expert], inner)
         inner = layer._apply_gate(inner) if layer.has_gate else layer.act_fn(inner)
-        outputs[expert] = _project(layer, "down_proj", [second], expert, inner)
+        output = _project(layer, "down_proj", [second], expert, inner)
+        outputs[expert] = add_updates(updates, "down_proj", expert, inner, output)
     by_expert = torch.cat([outputs[expert] for expert in routed])
     by_token = by_expert[pairs.argsort()].unflatten(0, chosen.shape)
     return (by_token * weights[..., None]).sum(dim=1).to(origin, hidden.dtype)

@@ -164,6 +164,12 @@ class WeightStore:
         self._stats.seconds_waiting += time.perf_counter() - started
         return table.to(self.plan.device)
 
+    def read_whole(self, weight: Weight) -> Tensor:
+        """In fresh memory on the device, outside the budget."""
+        target = torch.empty(weight.stored.shape, dtype=weight.dtype, device=self.plan.device)
+        self._stats.bytes_read += weight.stored.nbytes
+        return self.reader.copy(weight.stored, target)
+
     def free_device(self) -> None:
         """Drop what is cached where the computing is done. Beside a GPU, the host's cache stays."""
         if self.copy_stream is None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..layers.experts import Experts
 from ..layers.forward_batch import Stage
+from ..layers.model_plan import plan_of
 from .available import free_bytes
 from .binding import ExpertFeed, StreamedExperts, StreamedModule, StreamedTable
 from .copy_streams import copy_stream_to
@@ -173,7 +174,8 @@ def _guard(model: "PreTrainedModel | ModelMixin", streaming: Streaming, weights:
     model.save_pretrained = partial(_refuse, "be saved on its own")
     if any(hasattr(module, "expert_feed") for module in model.modules()):
         model.set_experts_implementation = partial(_refuse, "use another experts implementation")
-    model.register_state_dict_post_hook(leave_out_streamed)
+    if not plan_of(model).meta_state_dict:
+        model.register_state_dict_post_hook(leave_out_streamed)
     model.forward = _Locked(model, streaming.store)
 
 

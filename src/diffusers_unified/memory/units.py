@@ -122,7 +122,7 @@ def list_units(model: nn.Module, stored: Mapping[str, StoredTensor], prefix: str
         packed = _packed_values(modules[owner], leaf)
         is_large = packed is not None or (parameter.ndim > 1 and owner != "")
         key = keys[owner] if is_large else _UnitKey(name, Kind.SMALL)
-        if key.kind is Kind.TABLE and not plan.stream_embeddings:
+        if key.kind is Kind.TABLE and not plan.stream_embeddings and type(modules[owner]) is nn.Embedding:
             key = _UnitKey(name, Kind.SMALL)
         groups[key].append(Weight(join(prefix, name), stored[name], parameter.dtype, packed=packed))
 
@@ -130,7 +130,8 @@ def list_units(model: nn.Module, stored: Mapping[str, StoredTensor], prefix: str
     for key, weights in groups.items():
         axis = _output_axis(modules[key.module]) if key.kind is Kind.DENSE else None
         stage = plan.stage_of(key.module)
-        units.append(Unit(join(prefix, key.module), tuple(weights), key.kind, stage, plan.auxiliary, key.share, axis))
+        auxiliary = plan.is_auxiliary(key.module)
+        units.append(Unit(join(prefix, key.module), tuple(weights), key.kind, stage, auxiliary, key.share, axis))
     return units
 
 
@@ -167,8 +168,9 @@ def _unit_keys(model: nn.Module, plan: ModelPlan) -> dict[str, _UnitKey]:
 
 
 def _is_table(module: nn.Module) -> bool:
-    """Another subclass may do more than look rows up."""
-    return type(module) is nn.Embedding or (isinstance(module, nn.Embedding) and hasattr(module, "streamed_parts"))
+    """Gemma's embedding, and others of that name, only scale the rows. Another subclass may do more than look up."""
+    only_looks_up = type(module).__name__.endswith("ScaledWordEmbedding") or hasattr(module, "streamed_parts")
+    return type(module) is nn.Embedding or (isinstance(module, nn.Embedding) and only_looks_up)
 
 
 def _output_axis(module: nn.Module) -> int | None:

@@ -1,7 +1,7 @@
 """Give a transformers model a module for each expert in place of its stacked parameters, so that each can be packed."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,12 @@ from transformers import PreTrainedConfig
 
 from ..layers.experts import Experts
 from ..layers.matmul import Linear
-from ..memory.stacked_experts import matrices
+from ..memory.expert_updates import ExpertUpdate, add_updates
+from ..memory.stacked_experts import experts_per_token, matrices
+from ..memory.state import PlaceholderParameter
+
+# In `PublishedExperts`. Under the usual names, peft would adapt both these modules and the stacks.
+PROJECTIONS = ("packed_in", "packed_out")
 
 
 class StackedExperts(Protocol):
@@ -26,14 +31,12 @@ class StackedExperts(Protocol):
 
 
 class UnstackedExpert(nn.Module):
-    """Its projections have the names of the stacked parameters."""
-
-    def __init__(self, stacked: StackedExperts, activation: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, stacked: StackedExperts, activation: Callable[[Tensor], Tensor], names: Sequence[str]) -> None:
         super().__init__()
-        self.names = matrices(stacked)
+        self.names = tuple(names)
         self.activation = activation
-        for name in self.names:
-            stack = getattr(stacked, name)
+        for name, parameter in zip(names, matrices(stacked), strict=True):
+            stack = getattr(stacked, parameter)
             if stacked.is_transposed:
                 stack = stack.mT
             outputs, inputs = stack.shape[1:]
@@ -42,6 +45,61 @@ class UnstackedExpert(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         first, second = self._modules.values()
         return second(self.activation(first(hidden)))  # type: ignore[misc]
+
+
+class SplitLinear(nn.Module):
+    """A linear layer whose rows are stored as several matrices of one size."""
+
+    def __init__(self, whole: Linear, count: int) -> None:
+        super().__init__()
+        self.bias = whole.bias
+        outputs = whole.out_features // count
+        self.parts = nn.ModuleList(Linear(whole.in_features, outputs, False, "meta") for _ in range(count))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = torch.cat([part(inputs) for part in self.parts], dim=-1)
+        return outputs if self.bias is None else outputs + self.bias
+
+
+class PublishedExperts(Experts):
+    """Experts that a publisher has packed. To peft they look like the stacked layer, so that its adapters fit."""
+
+    def __init__(self, stacked: StackedExperts) -> None:
+        with torch.device("meta"):
+            super().__init__(UnstackedExpert(stacked, _Activation(stacked), PROJECTIONS) for _ in stacked.down_proj)
+        self.train(stacked.training)
+        self.top_k = experts_per_token(stacked.config)
+        self.has_gate = stacked.has_gate
+        self.is_transposed = stacked.is_transposed
+        self._stacks = {name: getattr(stacked, name).detach().to("meta") for name in matrices(stacked)}
+
+    def show_stacks(self, device: torch.device) -> None:
+        """Give peft stand-ins for the stacked parameters, to name in `target_parameters`. They are in no state dict."""
+        for name, stack in self._stacks.items():
+            vars(self)[name] = PlaceholderParameter.of(stack, device)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        if not recurse and not prefix:  # as peft asks
+            yield from ((name, vars(self)[name]) for name in self._stacks if name in vars(self))
+        yield from super().named_parameters(prefix, recurse, remove_duplicate)
+
+    def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor, updates: Sequence[ExpertUpdate] = ()) -> Tensor:
+        if not updates:
+            return super().forward(hidden, chosen, weights)
+        first, second = self._stacks
+        routed = chosen.unique().tolist()
+        total = torch.zeros_like(hidden, dtype=torch.float32)
+        for index, expert in zip(routed, self.store.fetch(self, routed), strict=True):
+            tokens, slots = (chosen == index).nonzero(as_tuple=True)
+            rows = hidden[tokens]
+            project_in, project_out = expert.children()
+            inner = add_updates(updates, first, index, rows, project_in(rows))
+            inner = cast(UnstackedExpert, expert).activation(inner)
+            output = add_updates(updates, second, index, inner, project_out(inner))
+            total.index_add_(0, tokens, output * weights[tokens, slots, None].float())
+        return total.to(hidden.dtype)
 
 
 class _Activation:
@@ -55,8 +113,8 @@ class _Activation:
 
 
 def unstacked(stacked: StackedExperts) -> Experts:
-    """The same experts as a module each, on the meta device."""
+    """The same experts as a module each, on the meta device. Projections are named after the stacked parameters."""
     with torch.device("meta"):
-        experts = Experts(UnstackedExpert(stacked, _Activation(stacked)) for _ in range(len(stacked.down_proj)))
-    experts.top_k = getattr(stacked.config, "num_experts_per_tok", None) or 1
+        experts = Experts(UnstackedExpert(stacked, _Activation(stacked), matrices(stacked)) for _ in stacked.down_proj)
+    experts.top_k = experts_per_token(stacked.config)
     return experts.train(stacked.training)

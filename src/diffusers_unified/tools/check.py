@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from ..checkpoints.derived import stored_sources
 from ..checkpoints.header import CheckpointError, StoredTensor
 from ..checkpoints.hub import Repository
 from ..checkpoints.matching import describe
@@ -37,7 +38,7 @@ from .placement import describe_placement
 PROMPT = "a red circle"
 QUESTION = "who are you?"
 _SIDE = 256
-_ANSWER_TOKENS = 16
+ANSWER_TOKENS = 16
 # These are shares of the output's norm. A chunked matmul and a GPU's grouped matmul round differently.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 
@@ -56,11 +57,11 @@ class Checkup:
         self.options = options
         self.size = size
         self.steps = steps
-        self._budget = options.budget(0) or Budget.free(0, options.device)
+        self.budget = options.budget(0) or Budget.free(0, options.device)
         self.folder: Path | None = None
         self.image: Image.Image | None = None
-        self._units: Sequence[Unit] = ()
-        self._first_layer = ""
+        self.units: Sequence[Unit] = ()
+        self.first_layer = ""
         self._pipeline: DiffusionPipeline | None = None
 
     @property
@@ -72,20 +73,20 @@ class Checkup:
         self.folder = self.repository.open()
         empty = open_pipeline(self.repository, self.options)
         empty.source.fetch(empty.models)
-        self._units = list_weights(empty.models, empty.source, self.options).units
+        self.units = list_weights(empty.models, empty.source, self.options).units
         pipeline = empty.pipeline
-        self._first_layer = f"transformer.{plan_of(pipeline.transformer).blocks[0]}.0."
+        self.first_layer = f"transformer.{plan_of(pipeline.transformer).blocks[0]}.0."
         if not self.size:
             side = min(pipeline.config.image_size, _SIDE)
             self.size = Size(side, side)
+        return f"{family_of(pipeline).name}: {self.describe_files()}"
+
+    def describe_files(self) -> str:
         stored = self._stored_tensors()
         files = {tensor.file for tensor in stored}
         dtypes = {str(tensor.dtype).removeprefix("torch.") for tensor in stored}
         nbytes = sum(tensor.nbytes for tensor in stored)
-        return (
-            f"{family_of(pipeline).name}: {len(stored):,} tensors in {len(files)} file(s), "
-            f"{format_bytes(nbytes)} of {', '.join(sorted(dtypes))}"
-        )
+        return f"{len(stored):,} tensors in {len(files)} file(s), {format_bytes(nbytes)} of {', '.join(sorted(dtypes))}"
 
     def weights(self) -> str:
         folder = self.folder or Path()
@@ -120,10 +121,10 @@ class Checkup:
         return f"{format_bytes(total)} read, all finite; {verified} of {len(files)} file(s) had a checksum to match"
 
     def layer(self) -> str:
-        self._need_files()
-        first_layer = [unit for unit in self._units if unit.module.startswith(self._first_layer)]
+        self.need_files()
+        first_layer = [unit for unit in self.units if unit.module.startswith(self.first_layer)]
         streamable = [unit for unit in first_layer if unit.kind is not Kind.SMALL]
-        room = self._budget.devices[self._budget.main] - minimum_bytes(self._units, self._budget.main)
+        room = self.budget.devices[self.budget.main] - minimum_bytes(self.units, self.budget.main)
         if self.options.max_memory is None:
             room //= 2  # the rest is for read buffers and activations
         held: list[Unit] = []
@@ -138,13 +139,13 @@ class Checkup:
         difference = float((streamed - resident).norm() / resident.norm().clamp(min=1e-30))
         found = f"streamed differs from resident by {difference:.1e} (at most {_TOLERANCES[dtype]:.0e})"
         if not difference <= _TOLERANCES[dtype]:
-            raise ValueError(f"In {self._first_layer[:-1]}, {found}.")
+            raise ValueError(f"In {self.first_layer[:-1]}, {found}.")
         held_size = format_bytes(total_bytes(held))
         layer_size = format_bytes(total_bytes(streamable))
         return f"{found}, with {held_size} of the first layer's {layer_size} resident"
 
     def load(self) -> str:
-        self._need_files()
+        self.need_files()
         self._pipeline = self._load(self.options)
         return "; ".join(f"{label.lower()} {text}" for label, text in describe_placement(self._pipeline).items())
 
@@ -164,7 +165,7 @@ class Checkup:
         pipeline = self._loaded()
         if not family_of(pipeline).supports(Task.TEXT):
             raise Skipped("this model only draws")
-        answer = pipeline.generate_text(QUESTION, max_new_tokens=_ANSWER_TOKENS, do_sample=False)
+        answer = pipeline.generate_text(QUESTION, max_new_tokens=ANSWER_TOKENS, do_sample=False)
         if not answer.texts[0].strip():
             raise ValueError(f"The answer to {QUESTION!r} is empty. Its tokens are {answer.token_ids[0]}.")
         return f"{QUESTION!r} gets {answer.texts[0]!r} ({len(answer.token_ids[0])} tokens)"
@@ -173,23 +174,27 @@ class Checkup:
         """What was chosen for the loaded model on its device, and why."""
         if self._pipeline is None:
             return []
+        return self.choices_for(self._pipeline, self._pipeline.transformer.dtype, denoises=True)
+
+    def choices_for(self, loaded: DiffusionPipeline | nn.Module, dtype: torch.dtype, denoises: bool) -> list[str]:
         streamed: list[Unit] = []
-        for store in stores_of(self._pipeline):
+        for store in stores_of(loaded):
             streamed.extend(store.plan.streamed)
-        kernels = report_kernels(self._units, streamed, self._budget.main, self._pipeline.transformer.dtype, True)
+        kernels = report_kernels(self.units, streamed, self.budget.main, dtype, denoises)
         lines = [str(kernel) for kernel in kernels]
-        if streamed and self._budget.host:
+        if streamed and self.budget.host:
             lines.append(f"host cache: unless --max-memory has cpu=SIZE, {describe_host_cache_limit()}")
         return lines
 
     def _stored_tensors(self) -> set[StoredTensor]:
         stored: set[StoredTensor] = set()
-        for unit in self._units:
-            stored.update(weight.stored for weight in unit.weights)
+        for unit in self.units:
+            for weight in unit.weights:
+                stored.update(stored_sources(weight.stored))
         return stored
 
-    def _need_files(self) -> None:
-        if not self._units:
+    def need_files(self) -> None:
+        if not self.units:
             raise Skipped("the files are not in order")
 
     def _loaded(self) -> DiffusionPipeline:
@@ -197,10 +202,13 @@ class Checkup:
             raise Skipped("the model did not load")
         return self._pipeline
 
-    def _load(self, options: LoadOptions) -> DiffusionPipeline:
+    def free_memory(self) -> None:
         gc.collect()
         if torch.accelerator.is_available():
             torch.accelerator.empty_cache()
+
+    def _load(self, options: LoadOptions) -> DiffusionPipeline:
+        self.free_memory()
         pipeline = load_pipeline(self.repository, options)
         pipeline.set_progress_bar_config(delay=2, disable=None, leave=False)
         return pipeline
@@ -212,7 +220,7 @@ class Checkup:
 
     def _first_layers_output(self, resident: Sequence[Unit]) -> tuple[Tensor, torch.dtype]:
         """Over the prompt and one step, in a model whose other layers are cut off so that they are never read."""
-        device = self._budget.main
+        device = self.budget.main
         places: dict[str, Place] = {"": DISK, **{unit.module: device for unit in resident}}
         pipeline = self._load(replace(self.options, device=device, automatic=False, module_devices=places))
         outputs: list[Tensor] = []
@@ -227,7 +235,7 @@ class Checkup:
 
         for name in plan_of(pipeline.transformer).blocks:
             del pipeline.transformer.get_submodule(name)[1:]
-        layer_name = self._first_layer.removeprefix("transformer.").removesuffix(".")
+        layer_name = self.first_layer.removeprefix("transformer.").removesuffix(".")
         pipeline.transformer.get_submodule(layer_name).register_forward_hook(keep)
         with suppress(_FirstStepDone):
             self._generate(pipeline, 1, callback_on_step_end=stop)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from .. import __version__
+from ..checkpoints.derived import DerivedTensor
 from ..checkpoints.folder import Tensors
 from ..checkpoints.header import StoredTensor
 from ..checkpoints.hub import LICENCE_FILES, Repository
@@ -130,6 +131,12 @@ class LanguageModelConversion(Conversion):
         source = TransformersSource(repository, repository.open())
         self.model = causal_lm.empty_causal_lm(source.folder, options.dtype_of(""))
         super().__init__({"": self.model}, source, options)
+        packed = [source for packing in self.quantizer.packings for source in packing.sources] if self.quantizer else []
+        if any(isinstance(stored, DerivedTensor) for stored in [*packed, *(weight.stored for weight in self.weights)]):
+            raise ValueError(
+                f"transformers rearranges the weights of {repository.name} as it loads them, which `convert` cannot. "
+                "Pass `quantization_config` to load_streamed instead."
+            )
         tied = self.model.get_expanded_tied_weights_keys(all_submodels=True)
         self.weights = [weight for weight in self.weights if weight.name not in tied]
 
