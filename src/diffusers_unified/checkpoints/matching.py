@@ -40,9 +40,9 @@ def check_match(wanted: Mapping[str, Tensor], stored: Tensors, origin: object) -
         )
 
 
-def describe(kind: str, names: Sequence[str]) -> str:
-    examples = ", ".join(map(_printable, names[:3]))
-    if len(names) > 3:
+def describe(kind: str, names: Sequence[str], most: int = 3) -> str:
+    examples = ", ".join(map(_printable, names[:most]))
+    if len(names) > most:
         examples += ", ..."
     return f"{len(names)} {kind} ({examples})"
 

@@ -1,164 +1,131 @@
-"""Read the many spellings of LoRA keys as one form."""
+"""Read the adapters of many trainers as one form. Every tensor finds its module, or the adapter is refused."""
 
 import math
-import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, field, replace
+from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from ..checkpoints.hub import Repository
 from ..checkpoints.matching import describe
-from ..checkpoints.settings import Settings, is_number, shown
+from .assembly import Misfit, Target, assemble
+from .config import AdapterConfig
 from .files import AdapterFile, read_adapter
+from .keys import readings, without_shadowed
+from .modules import weight_shape
+from .names import Location, Names
+from .updates import LayerUpdate
 
-_KEY = re.compile(
-    r"(?P<module>.+)\.(?:(?P<side>lora_A|lora_B|lora_down|lora_up|lora\.down|lora\.up)(?:\.\w+)?\.weight|alpha)"
-)
-_PREFIXES = re.compile(r"^(?:base_model\.model\.|transformer\.|diffusion_model\.)*")
-_MOST_CHOICES = 4  # groups and repeats in a pattern; each can multiply the time that a match takes
-_FLATTENED_PREFIXES = ("lora_unet_", "lora_transformer_")
-_INTERNEVO_NAMES = {  # of the framework that SenseNova-U1's publisher trains with
-    r"^language_model\.layers": "language_model.model.layers",
-    r"\.attention\.w([qkvo])(?=_|$)": r".self_attn.\1_proj",
-    r"\.feed_forward(\w*)\.w1$": r".mlp\1.gate_proj",
-    r"\.feed_forward(\w*)\.w2$": r".mlp\1.down_proj",
-    r"\.feed_forward(\w*)\.w3$": r".mlp\1.up_proj",
-}
+_MOST_LISTED = 10  # of each kind of fault
 
 
-@dataclass(frozen=True)
-class LowRankUpdate:
-    """weight += alpha / rank * up @ down"""
+@dataclass
+class _Group:
+    """The tensors of one of the trainer's layers."""
 
-    down: Tensor
-    up: Tensor
-    alpha: float
-
-    @property
-    def rank(self) -> int:
-        return len(self.down)
+    name: str
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # by role
 
 
 def read_fitting_adapter(source: Repository, weight_name: str | None, targets: Mapping[str, nn.Module]) -> AdapterFile:
     """An adapter that does not fit `targets` is refused, and one on the Hub before it is downloaded."""
-    adapter = read_adapter(source, weight_name, lambda header_only: parse_adapter(header_only, targets))
+    adapter = read_adapter(source, weight_name, partial(parse_adapter, targets=targets))
     parse_adapter(adapter, targets)
     return adapter
 
 
-def parse_adapter(adapter: AdapterFile, targets: Mapping[str, nn.Module]) -> dict[str, LowRankUpdate]:
-    """The update of each module. `targets` are the model's layers that can take one. No tensor is left unused."""
-    flattened = _flattened_names(targets)
-    by_module: dict[str, dict[str, Tensor]] = defaultdict(dict)
+def parse_adapter(adapter: AdapterFile, targets: Mapping[str, nn.Module] | Names) -> dict[str, LayerUpdate]:
+    """The update of each module. `targets` are the model's modules that have a weight."""
+    names = targets if isinstance(targets, Names) else Names(targets)
+    configs = _configs(adapter, names.components)
     faults: dict[str, list[str]] = defaultdict(list)
-    for key, tensor in adapter.tensors.items():
-        match = _KEY.fullmatch(key)
-        if match is None:
-            faults["tensor(s) that are not LoRA matrices, which cannot be applied"].append(key)
+    groups = _group_tensors(adapter, names, faults)
+    updates: dict[str, LayerUpdate] = {}
+    for location, group in groups.items():
+        component, _, inside = location.modules[0].partition(".")
+        config = configs.get(component, configs[""])
+        spellings = [location.modules[0], group.name, inside] if component in configs else [location.modules[0]]
+        try:
+            parts = _layer_updates(group, location, names, config, partial(config.scale, spellings))
+        except Misfit as fault:
+            faults[f"layer(s) {fault}"].append(group.name)
             continue
-        module = _PREFIXES.sub("", match["module"])
-        if module not in targets:
-            module = flattened.get(module) or _from_internevo(module)
-        role = _role(match["side"])
-        if module not in targets:
-            faults["key(s) that match no layer"].append(key)
-        elif role in by_module[module]:
-            faults["key(s) that repeat another"].append(key)
-        else:
-            by_module[module][role] = tensor
-
-    for module, tensors in by_module.items():
-        if "down" not in tensors or "up" not in tensors:
-            faults["layer(s) with only part of a pair"].append(module)
-        elif not _fits(tensors, targets[module]):
-            faults["layer(s) of another shape"].append(module)
-        elif "alpha" in tensors and not is_number(float(tensors["alpha"])):
-            faults["layer(s) whose alpha is not finite"].append(module)
-    if faults or not by_module:
-        summary = "; ".join(describe(kind, names) for kind, names in faults.items()) or "nothing in it"
+        if parts.keys() & updates.keys():
+            faults["layer(s) that are also named in another way"].append(group.name)
+        updates |= parts
+    if faults or not updates:
+        summary = "; ".join(describe(kind, keys, _MOST_LISTED) for kind, keys in faults.items()) or "nothing in it"
         raise ValueError(
             f"The adapter {adapter.name} ({len(adapter.tensors)} tensors) does not fit this model: it has {summary}. "
-            "Use a plain LoRA that was trained on this base model."
+            "Use a LoRA, DoRA, LoKr or LoHa that was trained on this base model."
         )
-
-    alpha_of = _configured_alpha(Settings(adapter.peft_config, f"The config of the adapter {adapter.name}"))
-    updates = {}
-    for module, tensors in by_module.items():
-        rank = len(tensors["down"])
-        alpha = float(tensors["alpha"]) if "alpha" in tensors else alpha_of(module, rank)
-        updates[module] = LowRankUpdate(tensors["down"], tensors["up"], alpha)
+    _check_whole_tensors(adapter, updates, names, configs[""])
     return updates
 
 
-def _flattened_names(targets: Mapping[str, nn.Module]) -> dict[str, str]:
-    """The module that each name with underscores for dots stands for."""
-    flattened = {}
-    for name in targets:
-        for prefix in _FLATTENED_PREFIXES:
-            flattened[prefix + name.replace(".", "_")] = name
-    return flattened
+def _configs(adapter: AdapterFile, components: tuple[str, ...]) -> dict[str, AdapterConfig]:
+    """The transformer's is under the empty name."""
+    configs = {"": AdapterConfig(adapter.peft_config, adapter.name)}
+    for component in components:
+        prefix = f"{component}."
+        values = {
+            key.removeprefix(prefix): value for key, value in adapter.peft_config.items() if key.startswith(prefix)
+        }
+        configs[component] = AdapterConfig(values, adapter.name)
+    return configs
 
 
-def _role(side: str | None) -> str:
-    """What a key holds, from the `side` group of `_KEY`."""
-    if side is None:
-        return "alpha"
-    return "down" if side.endswith(("A", "down")) else "up"
+def _group_tensors(adapter: AdapterFile, names: Names, faults: dict[str, list[str]]) -> dict[Location, _Group]:
+    groups: dict[Location, _Group] = {}
+    for key in without_shadowed(list(adapter.tensors)):
+        candidates = list(readings(key))
+        for name, role in candidates:
+            location = names.locate(name)
+            if location is not None:
+                group = groups.setdefault(location, _Group(name))
+                if role in group.tensors:
+                    faults["key(s) that repeat another"].append(key)
+                group.tensors[role] = torch.as_tensor(adapter.tensors[key])
+                break
+        else:
+            faults["key(s) that match no layer" if candidates else "tensor(s) of an unknown kind"].append(key)
+    return groups
 
 
-def _from_internevo(module: str) -> str:
-    for pattern, replacement in _INTERNEVO_NAMES.items():
-        module = re.sub(pattern, replacement, module)
-    return module
+def _layer_updates(
+    group: _Group, location: Location, names: Names, config: AdapterConfig, scale_of: Callable[[int | None], float]
+) -> dict[str, LayerUpdate]:
+    """A layer of the trainer's model may be several of ours."""
+    modules = [names.modules[name] for name in location.modules]
+    heights = [weight_shape(module)[0] for module in modules]
+    shape = (sum(heights), *weight_shape(modules[0])[1:])
+    update = assemble(group.tensors, Target(location.modules, modules[0], shape, scale_of))
+    if "down" in group.tensors and isinstance(modules[0], nn.Linear):
+        update = replace(update, initialization=config.initialization)
+    if len(modules) == 1 and not location.swaps_halves:
+        return {location.modules[0]: update}
+    rows = torch.arange(shape[0], device="cpu")
+    if location.swaps_halves:
+        rows = rows.roll(shape[0] // 2)
+    return {name: update.select(0, part) for name, part in zip(location.modules, rows.split(heights), strict=True)}
 
 
-def _fits(tensors: Mapping[str, Tensor], layer: nn.Module) -> bool:
-    if isinstance(layer, nn.Linear):  # its weight may be packed, and then has another shape
-        outputs = layer.out_features
-        inputs = [layer.in_features]
-    else:
-        outputs, *inputs = cast(nn.Conv2d, layer).weight.shape
-    down = tensors["down"]
-    up = tensors["up"]
-    if list(down.shape[1:]) != inputs or len(down) == 0:
-        return False
-    pointwise_kernel = (1,) * (len(inputs) - 1)
-    if up.shape != (outputs, len(down), *pointwise_kernel):
-        return False
-    if not down.is_floating_point() or not up.is_floating_point():
-        return False
-    return "alpha" not in tensors or tensors["alpha"].numel() == 1
-
-
-def _configured_alpha(config: Settings) -> Callable[[str, int], float]:
-    """A function that gives a module's alpha from its name and rank."""
-    default_alpha = config.get("lora_alpha", float, None)
-    uses_rslora = config.get("use_rslora", bool, False)
-    by_pattern = Settings(config.get("alpha_pattern", dict, {}), f"{config.origin} (alpha_pattern)")
-    patterns = []
-    for text in by_pattern.values:
-        pattern = _compile(text, by_pattern.origin)
-        patterns.append((pattern, by_pattern.get(text, float, default_alpha)))
-
-    def alpha_of(module: str, rank: int) -> float:
-        matching = (alpha for pattern, alpha in patterns if pattern.fullmatch(module))
-        alpha = next(matching, default_alpha)
-        if alpha is None:
-            alpha = float(rank)
-        return alpha * math.sqrt(rank) if uses_rslora else alpha
-
-    return alpha_of
-
-
-def _compile(pattern: str, origin: str) -> re.Pattern[str]:
-    """As peft matches it. Python cannot limit the time of a match, so a pattern that could take ages is refused."""
-    bare = re.sub(r"\\.", "x", pattern, flags=re.DOTALL).replace("(?:", "(")
-    risky = re.search(r"\)[*+{]|\(\?|\{\d{3}", bare) or len(re.findall(r"[*+?{(]", bare)) > _MOST_CHOICES
-    if len(pattern) <= 1000 and not risky:
-        with suppress(re.error, OverflowError):
-            return re.compile(rf"(.*\.)?({pattern})")
-    raise ValueError(f"{origin} has {shown(pattern)}, which is not a simple pattern. Use the names of the modules.")
+def _check_whole_tensors(
+    adapter: AdapterFile, updates: Mapping[str, LayerUpdate], names: Names, config: AdapterConfig
+) -> None:
+    sizes = {name: math.prod(weight_shape(module)) for name, module in names.modules.items()}
+    replaced = sum(sizes[name] for name, update in updates.items() if update.weight is not None)
+    transformer_size = sum(size for name, size in sizes.items() if name.partition(".")[0] not in names.components)
+    if 2 * replaced > transformer_size and all(update.delta is None for update in updates.values()):
+        raise ValueError(f"{adapter.name} holds most of a model's weights, and no adapter. Load it as a model.")
+    has_biases = any(getattr(names.modules[name], "bias", None) is not None for name in updates)
+    if config.trains_biases and has_biases and all(update.bias is None for update in updates.values()):
+        warnings.warn(
+            f"The config of {adapter.name} says that biases were trained, but its file has none, as peft leaves out "
+            "those of bias='lora_only'. The pipeline's save_lora_weights() saves them.",
+            stacklevel=1,
+        )

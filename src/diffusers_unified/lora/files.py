@@ -19,12 +19,14 @@ from ..checkpoints.settings import read_json, shown
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a plain LoRA is still saved as 1, which knows nothing else
 VERSION_KEY = "diffusers_unified_format_version"
 _CONFIG_NAME = "adapter_config.json"
 _PEFT_NAME = "adapter_model.safetensors"
 _DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
 _USUAL_NAMES = (_PEFT_NAME, _DIFFUSERS_NAME)
+
+Adapter = str | os.PathLike[str] | Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -35,15 +37,21 @@ class AdapterFile:
 
 
 def read_adapter(
-    source: Repository, weight_name: str | None, check: Callable[[AdapterFile], object] | None = None
+    source: Repository,
+    weight_name: str | None,
+    check: Callable[[AdapterFile], object] | None = None,
+    narrow: Callable[[list[str]], list[str]] = list,
 ) -> AdapterFile:
-    """Before a file is downloaded, `check` gets an adapter with its keys and shapes, from its header alone."""
+    """Before a file is downloaded, `check` gets an adapter with its keys and shapes, from its header alone.
+
+    `narrow` may choose among a folder's files, if no `weight_name` does.
+    """
     if source.is_local:
-        file = _find_local_file(source, weight_name)
+        file = _find_local_file(source, weight_name, narrow)
         siblings = [sibling.name for sibling in file.parent.glob("[!.]*.safetensors")]
     else:
         source, weight_name = _split_hub_path(source, weight_name)
-        file, siblings = _download(source, weight_name, check)
+        file, siblings = _download(source, weight_name, check, narrow)
     try:
         metadata = read_metadata(file)
         _check_version(file, metadata)
@@ -53,26 +61,42 @@ def read_adapter(
     return AdapterFile(tensors, _peft_config(file, metadata, siblings), _adapter_name(source, file))
 
 
+def read_adapter_argument(
+    given: Adapter,
+    options: dict[str, Any],
+    check: Callable[[AdapterFile], object] | None = None,
+    narrow: Callable[[list[str]], list[str]] = list,
+) -> AdapterFile:
+    """From the arguments of `load_lora_weights`."""
+    source = Repository.take_from("" if isinstance(given, Mapping) else given, options)
+    unknown = options.keys() - {"weight_name", "low_cpu_mem_usage", "use_safetensors"}
+    if unknown:
+        raise TypeError(f"load_lora_weights() does not support the argument {unknown.pop()!r}.")
+    if isinstance(given, Mapping):
+        return AdapterFile(dict(given), {}, "default")
+    return read_adapter(source, options.get("weight_name"), check, narrow)
+
+
 def _adapter_name(source: Repository, file: Path) -> str:
     if file.name not in _USUAL_NAMES:
         return file.stem
     return file.parent.name if source.is_local else os.fspath(source.name).rpartition("/")[2]
 
 
-def _find_local_file(source: Repository, weight_name: str | None) -> Path:
+def _find_local_file(source: Repository, weight_name: str | None, narrow: Callable[[list[str]], list[str]]) -> Path:
     path = Path(os.path.expanduser(source.name)).absolute()
     if path.is_dir():
         path /= source.subfolder or ""
         if not weight_name:
             names = sorted(file.name for file in path.glob("[!.]*.safetensors"))
-            weight_name = _choose_file(source, names)
+            weight_name = _choose_file(source, names, narrow)
         path /= weight_name
     refuse_other_format([path])
     return path
 
 
-def _choose_file(source: Repository, names: list[str]) -> str:
-    names = [name for name in names if name in _USUAL_NAMES] or names
+def _choose_file(source: Repository, names: list[str], narrow: Callable[[list[str]], list[str]]) -> str:
+    names = narrow([name for name in names if name in _USUAL_NAMES] or names)
     if len(names) != 1:
         raise ValueError(
             f"{source.name} has {len(names)} safetensors files {shown(names)}. Name one with `weight_name`, "
@@ -93,14 +117,17 @@ def _split_hub_path(source: Repository, weight_name: str | None) -> tuple[Reposi
 
 
 def _download(
-    source: Repository, weight_name: str | None, check: Callable[[AdapterFile], object] | None
+    source: Repository,
+    weight_name: str | None,
+    check: Callable[[AdapterFile], object] | None,
+    narrow: Callable[[list[str]], list[str]],
 ) -> tuple[Path, list[str]]:
     """The one file that is needed, and the names of the safetensors files in its folder on the Hub."""
     if weight_name:
         refuse_other_format([Path(weight_name)])
     config_name = Path(weight_name or _CONFIG_NAME).with_name(_CONFIG_NAME).as_posix()
     root = source.download([glob.escape(config_name)]) / (source.subfolder or "")
-    name = weight_name or _choose_file(source, source.safetensors_files(root))
+    name = weight_name or _choose_file(source, source.safetensors_files(root), narrow)
     file = root / name
     siblings = source.safetensors_files(file.parent)
     if file.name not in siblings:

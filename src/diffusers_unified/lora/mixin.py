@@ -14,15 +14,16 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from ..checkpoints.hub import Repository
 from ..memory.streaming import exclusive
 from ..parallel.ranks import refuse_if_sharded
-from . import adapters, writing
+from . import adapters, live, writing
 from .dialects import parse_adapter
-from .files import AdapterFile, read_adapter
+from .files import Adapter, AdapterFile, read_adapter_argument
+from .fitting import fit_adapter
 from .fusing import Fusion
+from .modules import base_model, whole_modules
+from .names import Names
 
-Adapter = str | os.PathLike[str] | Mapping[str, Tensor]
 AdapterWeight = float | Mapping[str, float] | None  # a mapping is diffusers' `{"transformer": weight}`
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -59,7 +60,7 @@ class LoraMixin:
 
     @property
     def _adapted(self) -> nn.Module:
-        return adapters.base_model(self.transformer)
+        return base_model(self.transformer)
 
     def _adapter_defaults_for(self, file_name: str) -> dict[str, Any]:
         """The defaults of the pipeline that an adapter changes, in a family that has distilled ones."""
@@ -82,7 +83,7 @@ class LoraMixin:
         Example:
             >>> tensors = pipe.lora_state_dict("my-style")
         """
-        return dict(_read_adapter_argument(pretrained_model_name_or_path_or_dict, options).tensors)
+        return dict(read_adapter_argument(pretrained_model_name_or_path_or_dict, options).tensors)
 
     @_between_calls
     def load_lora_weights(
@@ -92,7 +93,7 @@ class LoraMixin:
         hotswap: bool = False,
         **options: Any,
     ) -> None:
-        """Load an adapter. It joins the active ones at full strength.
+        """Load a LoRA, DoRA, LoKr or LoHa, with any whole tensors. It joins the active ones at full strength.
 
         Args:
             pretrained_model_name_or_path_or_dict: A safetensors file, a folder, a Hub id,
@@ -109,15 +110,18 @@ class LoraMixin:
             self._require_unfused(adapter_name or "")
         elif adapter_name is not None:
             self._new_adapter_name(adapter_name, "")
-        layers = adapters.adaptable_layers(self._adapted)
+        layers = Names(whole_modules(self._adapted))
         check_fit = partial(parse_adapter, targets=layers)
-        adapter = _read_adapter_argument(pretrained_model_name_or_path_or_dict, options, check_fit)
-        updates = parse_adapter(adapter, layers)
+        adapter = read_adapter_argument(pretrained_model_name_or_path_or_dict, options, check_fit)
+        fitted = fit_adapter(self._adapted, parse_adapter(adapter, layers), self._execution_device)
+        adapters.check_room(self._adapted, fitted)
         if hotswap:
             self.delete_adapters(adapter_name or "")
         name = self._new_adapter_name(adapter_name, adapter.name)
         active = self.get_active_adapters()
-        adapters.add_adapter(self._adapted, name, updates, self._execution_device)
+        adapters.add_fitted(self._adapted, name, fitted, self._execution_device)
+        if fitted.patches or not fitted.loras:
+            self._adapter_files[name] = adapter
         defaults = self._adapter_defaults_for(adapter.name)
         if defaults:
             self._adapter_defaults = {**self._adapter_defaults, name: defaults}
@@ -154,7 +158,7 @@ class LoraMixin:
     def get_active_adapters(self) -> list[str]:
         """The names of the active adapters, apart from those that are fused."""
         names = []
-        for layer in adapters.adapted_layers(self._adapted).values():
+        for _, layer in adapters.adapted_layers(self._adapted):
             names += layer.active_adapters
         return list(dict.fromkeys(names))
 
@@ -177,11 +181,8 @@ class LoraMixin:
             >>> pipe.set_lora_device(["style"], "cpu")
         """
         names = self._require_loaded(adapter_names)
-        for layer in adapters.adapted_layers(self._adapted).values():
-            for matrices in (layer.lora_A, layer.lora_B):
-                for name in names:
-                    if name in matrices:
-                        matrices[name].to(device)
+        for name in names:
+            adapters.move_adapter(self._adapted, name, device)
 
     @_between_calls
     def fuse_lora(
@@ -215,7 +216,7 @@ class LoraMixin:
         if not names:
             raise ValueError("No adapter is active, so there is nothing to fuse. Load one first.")
         self._fusion = self._fusion or Fusion()
-        self._fusion.fuse(self._adapted, names, lora_scale)
+        self._fusion.fuse(self._adapted, names, lora_scale, self._execution_device)
         self._set_active([name for name in active if name not in names])
 
     @_between_calls
@@ -256,20 +257,29 @@ class LoraMixin:
             >>> pipe.delete_adapters("style")
         """
         names = self._require_unfused(adapter_names)
+        for name in names:
+            live.check_removable(self._adapted, name)
+        self._remove(names)
+
+    def _remove(self, names: Sequence[str]) -> None:
         active = [name for name in self.get_active_adapters() if name not in names]
         for name in dict.fromkeys(names):
             adapters.remove_adapter(self._adapted, name)
+            self._adapter_files.pop(name, None)
         self._adapter_defaults = {
             name: defaults for name, defaults in self._adapter_defaults.items() if name not in names
         }
         self._set_active(active)
 
+    @_between_calls
     def unload_lora_weights(self) -> None:
         """Remove every adapter. As in diffusers, what is fused stays, and can no longer be unfused."""
+        for name in set(self._adapter_names()) - self.fused_loras:
+            live.check_removable(self._adapted, name)
         for name in self.fused_loras & self._adapter_defaults.keys():
             self._displaced_defaults = {**self._displaced_defaults, **self._adapter_defaults[name]}
         self._fusion = None
-        self.delete_adapters(self._adapter_names())
+        self._remove(self._adapter_names())
         if getattr(self._adapted, "_hf_peft_config_loaded", False):  # set by transformers' `add_adapter`
             self._adapted._hf_peft_config_loaded = False  # type: ignore[assignment]
 
@@ -285,7 +295,7 @@ class LoraMixin:
         transformer_lora_adapter_metadata: Mapping[str, Any] | None = None,
         adapter_name: str | None = None,
     ) -> None:
-        """Save a loaded adapter as a peft folder, or the given tensors as diffusers does.
+        """Save an adapter that was loaded, or made with peft, as a peft folder; or given tensors, as diffusers does.
 
         Args:
             save_directory: The folder to save into.
@@ -316,28 +326,44 @@ class LoraMixin:
         if len(names) != 1:
             raise ValueError(f"The pipeline has the adapters {names}. Load one, or choose with `adapter_name`.")
         refuse_if_sharded(self.transformer, "save an adapter")
-        updates = writing.read_updates(self._adapted, names[0])
-        writing.write_adapter(folder, updates, weight_name, self.config.base_model)
+        writing.write_adapter(folder, self._as_file(names[0]), weight_name, self.config.base_model)
         self._save_adapter_card(folder, weight_name)
+
+    def _as_file(self, name: str) -> AdapterFile:
+        model = self._adapted
+        if not live.is_plain_lora(model, name):
+            return live.peft_file(model, name)
+        pairs = live.lora_pairs(model, name)
+        if name not in self._adapter_files:
+            return writing.lora_file(pairs, whole_modules(model), name)
+        if any(pair.up.requires_grad for pair in pairs.values()):
+            raise ValueError(
+                f"{name!r} is more than a plain LoRA, and can only be saved as it was loaded, but it is being trained. "
+                "To train it further, load it with peft's PeftModel.from_pretrained(is_trainable=True)."
+            )
+        return self._adapter_files[name]
+
+    @property
+    def _adapter_files(self) -> dict[str, AdapterFile]:
+        """Those of the adapters that are more than a plain LoRA. The model keeps them, as pipelines may share it."""
+        return vars(self._adapted).setdefault("adapter_files", {})
 
     def _adapter_names(self) -> list[str]:
         return list(getattr(self._adapted, "peft_config", ()))
 
     def _set_active(self, names: Sequence[str]) -> None:
-        for layer in adapters.adapted_layers(self._adapted).values():
-            layer.set_adapter(list(names), inference_mode=True)
+        adapters.set_active(self._adapted, names)
         self._apply_defaults()
 
     @_between_calls
     def _set_enabled(self, enabled: bool) -> None:
-        for layer in adapters.adapted_layers(self._adapted).values():
-            layer.enable_adapters(enabled)
+        adapters.set_enabled(self._adapted, enabled)
         self._set_active(self.get_active_adapters())
 
     def _apply_defaults(self) -> None:
         """Give the pipeline the defaults of the adapters in effect, and restore those of the others."""
         in_effect = self.fused_loras
-        for layer in adapters.adapted_layers(self._adapted).values():
+        for _, layer in adapters.adapted_layers(self._adapted):
             if not layer.disable_adapters:
                 in_effect.update(layer.active_adapters)
         changes: dict[str, object] = {}
@@ -384,18 +410,6 @@ class LoraMixin:
         if not usable(wanted):
             raise ValueError(f"The adapter name {wanted!r} is taken, reserved by torch, or has a dot. Choose another.")
         return wanted
-
-
-def _read_adapter_argument(
-    given: Adapter, options: dict[str, Any], check: Callable[[AdapterFile], object] | None = None
-) -> AdapterFile:
-    source = Repository.take_from("" if isinstance(given, Mapping) else given, options)
-    unknown = options.keys() - {"weight_name", "low_cpu_mem_usage", "use_safetensors"}
-    if unknown:
-        raise TypeError(f"load_lora_weights() does not support the argument {unknown.pop()!r}.")
-    if isinstance(given, Mapping):
-        return AdapterFile(given, {}, "default")
-    return read_adapter(source, options.get("weight_name"), check)
 
 
 def _transformer_weight(weight: AdapterWeight) -> AdapterWeight:

@@ -23,8 +23,9 @@ class PlaceholderParameter(nn.Parameter):
     def data(self) -> Tensor:  # type: ignore[override]
         # A change to a meta tensor does nothing, so a merged adapter would vanish in silence.
         raise ValueError(
-            "A streamed weight cannot be read or changed in place, as peft's merging does. Keep the adapter beside "
-            "it, use the pipeline's fuse_lora, or load the model whole."
+            "A streamed weight cannot be read, copied or changed in place, as peft does to merge an adapter, and to "
+            "make one with DoRA, PiSSA, OLoRA or modules_to_save. Use the pipeline's fuse_lora and load_lora_weights, "
+            "or load the model whole."
         )
 
 

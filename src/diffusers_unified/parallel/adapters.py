@@ -1,58 +1,65 @@
-"""LoRA on a sharded model. An adapter is made for the whole, and each rank takes its part."""
+"""Adapters on a sharded model. An adapter is made for the whole, and each rank takes its part."""
 
-from collections.abc import Mapping
-from dataclasses import Field, replace
-from typing import Any, ClassVar, Protocol, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from .group import Group
+from .ranks import ranks_of
 from .sharding import shard_of
 
 
-class LowRankFactors(Protocol):
-    """A dataclass that holds an adapter's update of one layer."""
+@dataclass(frozen=True)
+class LayerPart:
+    """This rank's outputs (`axis` 0) or inputs (1) of a linear layer that tensor parallelism has cut."""
 
-    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+    axis: int
+    channels: Tensor
+    whole_size: int
+    group: Group
 
     @property
-    def down(self) -> Tensor: ...
+    def has_bias(self) -> bool:
+        """Only one term of a sum has it."""
+        return self.axis == 0 or self.group.rank == 0
 
-    @property
-    def up(self) -> Tensor: ...
+    def sum_over_channels(self, matrix: Tensor) -> Tensor:
+        """The sum along `axis` over all ranks. A channel that several hold, such as a shared key head's, counts once."""
+        channels = self.channels.to(matrix.device)
+        holders = self.group.sum(matrix.new_zeros(self.whole_size).index_fill(0, channels, 1))
+        return self.group.sum(matrix.movedim(self.axis, -1) @ holders[channels].reciprocal())
 
 
-Update = TypeVar("Update", bound=LowRankFactors)
-
-
-def whole_modules(model: nn.Module) -> Mapping[str, nn.Module]:
-    """For checking an adapter's names and shapes."""
+def layer_part(model: nn.Module, module: str) -> LayerPart | None:
+    """None if the layer is not cut."""
     shard = shard_of(model)
-    return shard.modules if shard else dict(model.named_modules())
+    if shard is None or module not in shard.layers:
+        return None
+    axis, spans = shard.layers[module]
+    channels = torch.cat([torch.arange(span.start, span.stop, device="cpu") for span in spans])
+    whole_size = getattr(shard.modules[module], "in_features" if axis else "out_features")
+    return LayerPart(axis, channels, whole_size, ranks_of(model).tensor)
 
 
-def local_updates(model: nn.Module, updates: Mapping[str, Update]) -> Mapping[str, Update]:
+def local_name(model: nn.Module, module: str) -> str | None:
+    """None if the module is in another rank's expert."""
     shard = shard_of(model)
-    if shard is None:
-        return updates
-    local = {}
-    for module, update in updates.items():
-        name = shard.local_name(module)
-        if name:
-            down = shard.local_channels(module, side=1, tensor=update.down, axis=1)
-            up = shard.local_channels(module, side=0, tensor=update.up, axis=0)
-            local[name] = replace(update, down=down, up=up)
-    if local:
-        return local
-    # All are on other ranks' experts. One that adds nothing keeps the adapter's name known here too.
-    module, update = next(iter(updates.items()))
-    layer, _, inside = module.partition(".experts.")
-    _, _, projection = inside.partition(".")
-    return {f"{layer}.experts.0.{projection}": replace(update, up=torch.zeros_like(update.up))}
+    return module if shard is None else shard.local_name(module)
+
+
+def output_join(model: nn.Module, module: str) -> Callable[[Tensor], Tensor] | None:
+    """What joins the ranks' outputs, if that happens at this layer itself."""
+    shard = shard_of(model)
+    if shard is None or module not in shard.joins.keys() & shard.layers.keys():
+        return None
+    return partial(shard.joins[module], None, None)
 
 
 def join_adapter(model: nn.Module, adapter: str) -> None:
-    """Where the ranks' outputs are joined at a linear layer itself, its new adapter's must be too."""
+    """Where the ranks' outputs are joined at a linear layer itself, its new LoRA's must be too."""
     shard = shard_of(model)
     if shard is None:
         return

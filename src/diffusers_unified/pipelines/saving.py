@@ -152,8 +152,7 @@ def models_of(pipeline: DiffusionPipeline) -> dict[str, nn.Module]:
 
 def _fused_weight(model: nn.Module, name: str) -> Tensor:
     owner, _, leaf = name.rpartition(".")
-    weight = _weight(model, name)
-    return with_fused_branches(model.get_submodule(owner), weight) if leaf == "weight" else weight
+    return with_fused_branches(model.get_submodule(owner), leaf, _weight(model, name))
 
 
 def _weight(model: nn.Module, name: str) -> Tensor:

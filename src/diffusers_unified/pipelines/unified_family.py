@@ -36,8 +36,8 @@ from ..layers.sharding_plan import ShardingPlan
 from ..layers.text_head import NO_TEXT_HEAD
 from ..loading.link import saved_source
 from ..loading.source import INDEX_FILE, DiffusersSource, ModelSource, PublishedSource
-from ..lora.adapters import adaptable_layers
 from ..lora.dialects import read_fitting_adapter
+from ..lora.modules import whole_modules
 from ..memory.forecast import Workload
 from ..parallel.ranks import Ranks
 from ..parallel.sharding import Shard, shard_unified
@@ -300,7 +300,7 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         return self.objective_class is not None
 
     def check_adapter(self, path: str | os.PathLike[str]) -> None:
-        read_fitting_adapter(Repository(path), None, adaptable_layers(self.pipeline.transformer))
+        read_fitting_adapter(Repository(path), None, whole_modules(self.pipeline.transformer))
 
     def settings_to_save(self) -> dict[str, str | None]:
         """The system prompts that have not been needed yet are downloaded now, so that a saved pipeline never is."""

@@ -21,7 +21,7 @@ from ..engine.params import GenerationParams, ImageInput, Prompt, Task
 from ..engine.prefix import Item
 from ..engine.runner import ModelRunner
 from ..engine.sizes import Size, on_grid
-from ..lora.adapters import base_model
+from ..lora.modules import base_model
 from ..memory.streaming import exclusive
 from ..models.unified import UnifiedModel
 from ..parallel.ranks import refuse_if_sharded

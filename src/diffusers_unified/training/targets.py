@@ -9,7 +9,7 @@ from torch import nn
 from ..layers.forward_batch import Stage
 from ..layers.model_plan import plan_of
 from ..lora import adapters
-from ..lora.dialects import LowRankUpdate
+from ..lora.updates import LowRankUpdate
 from ..quantization.selection import IN_A_ROUTER
 from .settings import TrainingSettings
 

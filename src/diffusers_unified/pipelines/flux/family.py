@@ -134,7 +134,7 @@ class FluxFamily(Family[FluxPipeline]):
         return {"height": side, "width": side, "output_type": "latent"}
 
     def check_adapter(self, path: str | os.PathLike[str]) -> None:
-        read_updates(self.pipeline, os.fspath(path), {"use_safetensors": True})
+        read_updates(self.pipeline, path, {})
 
 
 def _component(folder: Path, entry: object) -> Component | None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import diffusers
+import torch
 from diffusers import AutoencoderKL, FluxTransformer2DModel, SchedulerMixin
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxIPAdapterAttnProcessor
 from diffusers.pipelines.flux.pipeline_output import FluxPipelineOutput
@@ -36,6 +37,8 @@ from .job import FluxJob
 
 class FluxPipeline(StepCaching, OffloadingChecks, PushesWithCard, diffusers.FluxPipeline):
     """FLUX.1 dev and schnell. It has diffusers' name, so that the folders it saves are diffusers' own."""
+
+    _lora_loadable_modules = list(adapters.COMPONENTS)
 
     @inherits_defaults
     def __init__(
@@ -105,26 +108,41 @@ class FluxPipeline(StepCaching, OffloadingChecks, PushesWithCard, diffusers.Flux
     def load_lora_weights(
         self, pretrained_model_name_or_path_or_dict: AdapterSource, adapter_name: str | None = None, **options: Any
     ) -> None:
-        """As in diffusers, from safetensors only. It undoes `fuse_qkv_projections`, which would bypass the adapter."""
-        source = pretrained_model_name_or_path_or_dict
-        if isinstance(source, os.PathLike):
-            source = os.fspath(source)
-        options["use_safetensors"] = True
-        self.unfuse_qkv_projections()
-        if adapters.suits_diffusers(self):
-            super().load_lora_weights(source, adapter_name, **options)
-        elif options.pop("hotswap", False):
-            raise ValueError(
-                "A streamed, quantised or divided model cannot hotswap. Delete the adapter, and load anew."
-            )
-        else:
-            adapters.add_updates(self, adapters.read_updates(self, source, options), adapter_name)
+        """Load a LoRA, DoRA, LoKr or LoHa from any common trainer. As in diffusers, it becomes the only active one.
+
+        Every tensor is applied to the module that it names, in the transformer, CLIP or T5, or else the adapter is
+        refused. Loading undoes `fuse_qkv_projections`, which would bypass the adapter.
+
+        Args:
+            pretrained_model_name_or_path_or_dict: A safetensors file, a folder, a Hub id, or a dict of tensors.
+            adapter_name: The name by which the other methods know it. By default, "default_0" and so on.
+            **options: `weight_name`, `hotswap` and the Hub's arguments, as in diffusers.
+
+        Example:
+            >>> pipe.load_lora_weights("my-style.safetensors", adapter_name="style")
+        """
+        with exclusive(self):
+            adapters.load_adapter(self, pretrained_model_name_or_path_or_dict, adapter_name, options)
 
     def fuse_lora(self, *arguments: Any, **options: Any) -> None:
         """As in diffusers, for weights that are neither streamed nor quantised."""
         if not adapters.can_merge(self):
             raise ValueError("An adapter cannot be fused into streamed or quantised weights. It works as it is.")
         super().fuse_lora(*arguments, **options)
+
+    def delete_adapters(self, adapter_names: list[str] | str) -> None:
+        """As in diffusers. A layer that is left with no adapter gets its plain form back."""
+        super().delete_adapters(adapter_names)
+        adapters.unwrap_unused(self)
+
+    def unload_lora_weights(self, reset_to_overwritten_params: bool = False) -> None:
+        """As in diffusers."""
+        adapters.remove_patches(self)
+        super().unload_lora_weights(reset_to_overwritten_params)
+
+    def set_lora_device(self, adapter_names: list[str], device: torch.device | str | int) -> None:
+        """As in diffusers."""
+        adapters.move_adapters(self, adapter_names, device)
 
     def load_ip_adapter(
         self,
