@@ -168,7 +168,7 @@ def test_adapters_on_streamed_weights_behave_as_in_diffusers(flux, tmp_path):
     save_file(both, tmp_path / "both.safetensors")
     name, generator = "lora_unet_double_blocks_0_img_attn_qkv", tiny.seeded()
     kohya = {f"{name}.lora_down.weight": torch.randn(2, 3072, generator=generator), f"{name}.alpha": torch.tensor(1.0)}
-    with pytest.raises(ValueError, match="another shape"):  # translated, and then found to be for the real size
+    with pytest.raises(ValueError, match="another shape"):  # it is for the real size
         pipe.load_lora_weights(kohya | {f"{name}.lora_up.weight": torch.randn(9216, 2, generator=generator)})
     second = tiny_flux.lora(reference.transformer, seed=1)
     for own in (pipe, reference):

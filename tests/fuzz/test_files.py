@@ -17,6 +17,7 @@ from diffusers_unified.cli.image_files import RECORD_KEY, recorded_seed, save_im
 from diffusers_unified.engine.image_input import load_image
 from diffusers_unified.lora.dialects import parse_adapter
 from diffusers_unified.lora.files import AdapterFile, read_adapter
+from diffusers_unified.lora.updates import moved
 from diffusers_unified.training.folders import FolderReader
 from tests import tiny
 from tests.fuzz.harness import TEXTS, damaged_bytes, damaged_file, fuzz
@@ -95,9 +96,32 @@ def test_adapter_keys_and_tensors():
     fuzz(case, 500)
 
 
+def test_the_tensors_of_lycoris_and_dora():
+    layers = [
+        {"lokr_w1": (2, 2), "lokr_w2_a": (3, 1), "lokr_w2_b": (1, 2), "dora_scale": (1, 4), "alpha": ()},
+        {"lokr_w1_a": (2, 1), "lokr_w1_b": (1, 2), "lokr_w2": (3, 2), "diff_b": (6,)},
+        {"hada_w1_a": (6, 2), "hada_w1_b": (2, 4), "hada_w2_a": (6, 2), "hada_w2_b": (2, 4), "bias": (6,)},
+    ]
+    roles = ["hada_t1", "lokr_t2", "lora_mid.weight", "diff", "weight", *layers[0], *layers[1], *layers[2]]
+
+    def case(rng):
+        shapes = dict(rng.choice(layers))
+        shapes[rng.choice(roles)] = rng.choices([0, 1, 2, 3, 4, 6], k=rng.randrange(5))
+        if rng.random() < 0.3:
+            del shapes[rng.choice(list(shapes))]
+        check_updates(
+            AdapterFile({f"{LAYER}.{role}": torch.ones(shape) for role, shape in shapes.items()}, {}, "style")
+        )
+
+    fuzz(case, 500)
+
+
 def check_updates(adapter):
-    for update in parse_adapter(adapter, TARGETS).values():
-        assert torch.tensor(update.alpha / update.rank).isfinite()
+    for name, update in parse_adapter(adapter, TARGETS).items():
+        if update.delta is not None:
+            assert update.delta.shape == moved(update.delta, "cpu", torch.float32).dense().shape
+            assert update.delta.shape == TARGETS[name].weight.shape
+        assert update.plain_lora is None or torch.tensor(update.plain_lora.scale).isfinite()
 
 
 @pytest.mark.parametrize("place", ["beside", "inside", "header"])

@@ -120,7 +120,7 @@ def test_an_adapter_on_the_generation_pathway_leaves_text_alone(sensenova):
     ("damage", "message"),
     [
         (lambda t: t.update({"blocks.0.to_q.lora_A.weight": torch.zeros(2, 2)}), r"1 key\(s\) that match no layer"),
-        (lambda t: t.update({"fm_modules.fm_head.0.weight": torch.zeros(2, 2)}), r"1 tensor\(s\) that are not LoRA"),
+        (lambda t: t.update({"bundle_emb.fox.t5": torch.zeros(2, 2)}), r"1 tensor\(s\) of an unknown kind \(bundle"),
         (lambda t: t.update({next(iter(t)): torch.zeros(RANK, 7)}), "another shape"),
         (lambda t: t.popitem(), "part of a pair"),
         (lambda t: t.clear(), "nothing in it"),
@@ -156,6 +156,6 @@ def test_an_adapter_saved_in_a_newer_format_is_refused(sensenova, tmp_path):
     sensenova.save_lora_weights(tmp_path)
     sensenova.load_lora_weights(tmp_path)
     file = tmp_path / "adapter_model.safetensors"
-    file.write_bytes(file.read_bytes().replace(b'_format_version":"1"', b'_format_version":"2"'))
-    with pytest.raises(ValueError, match=r"format '2'.*Upgrade"):
+    file.write_bytes(file.read_bytes().replace(b'_format_version":"1"', b'_format_version":"3"'))
+    with pytest.raises(ValueError, match=r"format '3'.*Upgrade"):
         sensenova.load_lora_weights(tmp_path)

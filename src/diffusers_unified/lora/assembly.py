@@ -206,4 +206,4 @@ def _magnitude(tensors: _Tensors) -> Magnitude | None:
         axis = int(lengths.ndim > 1 and len(lengths) == 1)
     if lengths.numel() != target.shape[axis] or lengths.numel() != max(lengths.shape):
         raise Misfit(_WRONG_SHAPE)
-    return Magnitude(lengths.flatten(), axis, target.names)
+    return Magnitude(lengths.flatten(), axis, target.names if len(target.names) > 1 else ())

@@ -69,6 +69,8 @@ def read_adapter_argument(
 ) -> AdapterFile:
     """From the arguments of `load_lora_weights`."""
     source = Repository.take_from("" if isinstance(given, Mapping) else given, options)
+    if options.get("proxies") is None:  # diffusers' default. The Hub's client takes proxies from the environment.
+        options.pop("proxies", None)
     unknown = options.keys() - {"weight_name", "low_cpu_mem_usage", "use_safetensors"}
     if unknown:
         raise TypeError(f"load_lora_weights() does not support the argument {unknown.pop()!r}.")

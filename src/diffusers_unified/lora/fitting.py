@@ -60,8 +60,11 @@ def fit_adapter(model: nn.Module, updates: Mapping[str, LayerUpdate], device: to
             fitted.loras[site.name] = lora
             continue
         patch = _patch(site, sites)
-        if patch is not None:
+        if not patch.is_empty:
             fitted.patches[site.name] = patch
+    if not fitted.loras and not fitted.patches:  # only layers remember which adapters are active
+        name = next(name for name, module in modules.items() if isinstance(module, nn.Linear))
+        fitted.patches[name] = Patch(device, torch.float32)
     return fitted
 
 
@@ -97,8 +100,8 @@ def _without_initialization(site: _Site) -> _Site:
     return replace(site, update=replace(site.update, delta=doubled, initialization=None))
 
 
-def _patch(site: _Site, sites: Mapping[str, _Site]) -> Patch | None:
-    """None if the update only repeats the module's own weights."""
+def _patch(site: _Site, sites: Mapping[str, _Site]) -> Patch:
+    """It is empty if the update only repeats the module's own weights."""
     update = moved(site.update, site.device, torch.float32)
     patch = Patch(site.device, compute_dtype(site.model, site.module), update.delta, update.bias_difference)
     if update.weight is None and update.bias is None and update.magnitude is None:
@@ -122,8 +125,6 @@ def _patch(site: _Site, sites: Mapping[str, _Site]) -> Patch | None:
             patch = replace(patch, row_gain=gain, gained_bias=None if bias is None else gain * bias)
         else:
             patch = replace(patch, column_gain=gain)
-    if patch.delta is None and patch.bias is None:
-        return None
     return moved(patch, site.device, patch.dtype)
 
 

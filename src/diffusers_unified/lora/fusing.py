@@ -27,11 +27,27 @@ class Branch:
 
     def __init__(self, patches: Weighted) -> None:
         self.patches = patches
+        self._ids: Tensor | None = None
+        self._hooks: list[RemovableHandle] = []
+
+    def attach(self, base: Any) -> None:
+        if isinstance(base, nn.Embedding):  # a streamed table renumbers the ids before the output's hook sees them
+            self._hooks.append(base.register_forward_pre_hook(self._keep_ids, prepend=True))
+        self._hooks.append(base.register_forward_hook(self))
+        base.fused_branches = [*getattr(base, "fused_branches", ()), self]
+
+    def detach(self, base: Any) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        base.fused_branches.remove(self)
+
+    def _keep_ids(self, _: nn.Module, arguments: Sequence[Tensor]) -> None:
+        self._ids = arguments[0]
 
     def __call__(self, base: nn.Module, arguments: Sequence[Tensor], output: Tensor) -> Tensor:
         self.patches = [(patch.to(output.device), strength) for patch, strength in self.patches]
-        inputs = arguments[0].to(output.device)
-        return output + added_output(base, inputs, output, self.patches, unjoined).to(output.dtype)
+        inputs = arguments[0] if self._ids is None else self._ids
+        return output + added_output(base, inputs.to(output.device), output, self.patches, unjoined).to(output.dtype)
 
     def added_to(self, leaf: str, value: Tensor) -> Tensor:
         return merged(leaf, value, self.patches)
@@ -43,15 +59,16 @@ class Fusion:
     def __init__(self) -> None:
         self.adapters: list[str] = []
         self._originals: dict[nn.Module, dict[str, Tensor]] = {}
-        self._branches: list[tuple[Any, Branch, RemovableHandle]] = []
+        self._branches: list[tuple[nn.Module, Branch]] = []
 
     @torch.no_grad()
     def fuse(self, model: nn.Module, adapters: Sequence[str], scale: float, device: torch.device) -> None:
-        modules: dict[str, Any] = base_modules(model)
+        modules = base_modules(model)
         by_module: dict[str, list[tuple[Patch, float]]] = defaultdict(list)
         for adapter in adapters:
             for name, (patch, strength) in _patches_of(model, adapter, device).items():
-                by_module[name].append((patch, strength * scale))
+                if not patch.is_empty:
+                    by_module[name].append((patch, strength * scale))
         for name, patches in by_module.items():
             _check(name, modules[name], patches)
 
@@ -62,8 +79,8 @@ class Fusion:
                 self._originals.setdefault(base, merge_in_place(base, patches))
             else:
                 branch = Branch(patches)
-                self._branches.append((base, branch, base.register_forward_hook(branch)))
-                base.fused_branches = [*getattr(base, "fused_branches", ()), branch]
+                branch.attach(base)
+                self._branches.append((base, branch))
         if self._branches:
             logger.info("%d fused updates stay branches beside streamed or quantised weights.", len(self._branches))
 
@@ -72,9 +89,8 @@ class Fusion:
         for base, originals in self._originals.items():
             for leaf, original in originals.items():
                 base.get_parameter(leaf).copy_(original)
-        for base, branch, hook in self._branches:
-            hook.remove()
-            base.fused_branches.remove(branch)
+        for base, branch in self._branches:
+            branch.detach(base)
 
 
 def _check(name: str, base: nn.Module, patches: Weighted) -> None:

@@ -6,12 +6,16 @@ import warnings
 from typing import Any
 
 from peft import LoraConfig, get_peft_model_state_dict
+from peft.tuners.loha import LoHaLayer
+from peft.tuners.lokr import LoKrLayer
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from .adapters import adapted_layers
+from ..quantization.layers import QuantizedLinear
+from .adapters import adapted_layers, saved_modules
 from .config import AdapterConfig, base_changing_initialization
 from .files import AdapterFile
+from .modules import weight_shape
 from .updates import LowRankUpdate
 
 
@@ -76,6 +80,22 @@ def check_removable(model: Any, adapter: str) -> None:
         )
     if config.get("bias", "none") != "none":
         warnings.warn(f"{adapter!r} trained the model's own biases, and they keep their new values.", stacklevel=1)
+
+
+def check_runnable(model: nn.Module) -> None:
+    """peft makes these without complaint, and then fails obscurely or trains nothing."""
+    configs = getattr(model, "peft_config", {}).values()
+    if all(isinstance(config, LoraConfig) and not config.modules_to_save for config in configs):
+        return
+    for name, layer in adapted_layers(model):
+        if isinstance(layer, LoKrLayer | LoHaLayer) and layer.weight.shape != weight_shape(layer.get_base_layer()):
+            raise ValueError(
+                f"peft cannot run a LoKr or LoHa on {name}, whose weight is packed. Train it on plain or int8 "
+                "weights. Once it is saved, load_lora_weights() applies it to any base."
+            )
+    for name, wrapper in saved_modules(model).items():
+        if any(isinstance(module, QuantizedLinear) for module in wrapper.modules()):
+            raise ValueError(f"`modules_to_save` has {name}, which is quantised. Leave it out of the quantisation.")
 
 
 def _lora_layers(model: nn.Module) -> dict[str, LoraLayer]:

@@ -120,7 +120,7 @@ class LoraMixin:
         name = self._new_adapter_name(adapter_name, adapter.name)
         active = self.get_active_adapters()
         adapters.add_fitted(self._adapted, name, fitted, self._execution_device)
-        if fitted.patches or not fitted.loras:
+        if fitted.patches:
             self._adapter_files[name] = adapter
         defaults = self._adapter_defaults_for(adapter.name)
         if defaults:

@@ -30,6 +30,10 @@ class Patch:
     column_gain: Tensor | None = None
     gained_bias: Tensor | None = None  # row_gain * the layer's bias, which scaling the output must not add
 
+    @property
+    def is_empty(self) -> bool:
+        return self.delta is None and self.bias is None
+
     def to(self, device: torch.device) -> "Patch":
         if device == self.device:
             return self
@@ -154,7 +158,7 @@ class PatchedLayer(nn.Module, BaseTunerLayer):
     def _weighted(self, adapters: Sequence[str], device: torch.device) -> Weighted:
         patches = []
         for name in adapters:
-            if self.scaling.get(name) and name not in self.merged_adapters:
+            if self.scaling.get(name) and name not in self.merged_adapters and not self.patches[name].is_empty:
                 self.patches[name] = self.patches[name].to(device)
                 patches.append((self.patches[name], self.scaling[name]))
         return patches

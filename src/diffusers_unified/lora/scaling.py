@@ -31,5 +31,5 @@ def scaled_adapters(model: nn.Module, scale: float) -> Iterator[None]:
 
 def _strengths(layer: BaseTunerLayer) -> dict[str, float]:
     if not hasattr(layer, "scaling"):
-        raise ValueError(f"A {type(layer).__name__} adapter of {type(layer).__module__} has no strength to scale.")
+        raise ValueError(f"The adapters of {type(layer).__module__} have no strength to scale.")
     return layer.scaling

@@ -145,7 +145,7 @@ class Magnitude:
 
     lengths: Tensor
     axis: int
-    shared_by: tuple[str, ...]  # the layers that its trainer had as one, so that a column runs through them all
+    shared_by: tuple[str, ...]  # any layers that its trainer had as one, so that a column runs through them all
 
 
 @dataclass(frozen=True)

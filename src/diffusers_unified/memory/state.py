@@ -3,6 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+_NOT_HELD = (
+    "A streamed weight cannot be read, copied or changed in place, as peft does to merge an adapter, and to make one "
+    "with DoRA, PiSSA, OLoRA or modules_to_save. Use the pipeline's fuse_lora and load_lora_weights, or load the model "
+    "whole."
+)
+
 
 class PlaceholderParameter(nn.Parameter):
     """On the meta device, but it names the device that computes, which is where peft then puts an adapter."""
@@ -21,12 +27,11 @@ class PlaceholderParameter(nn.Parameter):
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
-        # A change to a meta tensor does nothing, so a merged adapter would vanish in silence.
-        raise ValueError(
-            "A streamed weight cannot be read, copied or changed in place, as peft does to merge an adapter, and to "
-            "make one with DoRA, PiSSA, OLoRA or modules_to_save. Use the pipeline's fuse_lora and load_lora_weights, "
-            "or load the model whole."
-        )
+        raise ValueError(_NOT_HELD)  # a change to a meta tensor does nothing, so a merged adapter would vanish
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        raise ValueError(_NOT_HELD)
 
 
 def leave_out_streamed(model: nn.Module, state: dict[str, Tensor], prefix: str, _: object) -> None:

@@ -27,7 +27,7 @@ class LayerPart:
         return self.axis == 0 or self.group.rank == 0
 
     def sum_over_channels(self, matrix: Tensor) -> Tensor:
-        """The sum along `axis` over all ranks. A channel that several hold, such as a shared key head's, counts once."""
+        """The sum along `axis` over all ranks. A channel that several hold, as of a key head, counts once."""
         channels = self.channels.to(matrix.device)
         holders = self.group.sum(matrix.new_zeros(self.whole_size).index_fill(0, channels, 1))
         return self.group.sum(matrix.movedim(self.axis, -1) @ holders[channels].reciprocal())

@@ -16,6 +16,7 @@ from ..engine.foreign_arguments import refuse_foreign_arguments
 from ..engine.job import Job, Result, run_step
 from ..engine.output import UnifiedOutput
 from ..engine.params import GenerationParams
+from ..lora.live import check_runnable
 from ..memory.streaming import exclusive
 from .registry import family_of
 
@@ -66,6 +67,7 @@ def run_call(
 
 def run_alone(pipeline: DiffusionPipeline, job: Job[Result], stream: TextStream | None = None) -> Result:
     with closing(job), ExitStack() as open_bar:
+        check_runnable(pipeline.transformer)
         while not job.finished:
             for _, event in run_step([job]):
                 if stream is not None:

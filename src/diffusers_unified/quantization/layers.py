@@ -44,6 +44,16 @@ class QuantizedLinear(nn.Linear):
         bias = self._parameters["bias"]
         return outputs if bias is None else outputs + bias
 
+    @property
+    def W_q(self) -> Tensor:
+        """peft's DoRA asks a layer that has this attribute to `dequantize`. Otherwise it takes codes for weights."""
+        return self.weight
+
+    def dequantize(self) -> Tensor:
+        if self.weight.is_meta:
+            raise ValueError("A streamed weight cannot be read, as peft does to make a DoRA. Load the model whole.")
+        return self.format.matrix(self.parts)
+
     def reset_parameters(self) -> None:
         pass
 

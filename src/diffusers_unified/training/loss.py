@@ -21,6 +21,7 @@ from ..engine.params import GenerationParams, ImageInput, Prompt, Task
 from ..engine.prefix import Item
 from ..engine.runner import ModelRunner
 from ..engine.sizes import Size, on_grid
+from ..lora.live import check_runnable
 from ..lora.modules import base_model
 from ..memory.streaming import exclusive
 from ..models.unified import UnifiedModel
@@ -98,6 +99,7 @@ def training_loss(
 def objective_of(pipeline: DiffusionPipeline, memoize: Memoize = recompute) -> Objective:
     family = trainable_family(pipeline)
     refuse_if_sharded(pipeline.transformer, "be trained")
+    check_runnable(pipeline.transformer)
     runner = ModelRunner(cast(UnifiedModel, base_model(pipeline.transformer)), execution_device(pipeline))
     assert family.objective_class is not None
     return family.objective_class(pipeline, runner, family.cell_size, memoize)
