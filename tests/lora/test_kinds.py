@@ -9,7 +9,7 @@ from diffusers_unified.lora.scaling import scaled_adapters
 from tests import rank_tasks, tiny
 from tests.lora import by_hand
 from tests.lora.test_fusing_and_saving import KEPT, latents, load
-from tests.marks import small_images
+from tests.marks import no_official_prompt, small_images
 from tests.ranks import forks, on_ranks
 from tests.tiny import assert_different, assert_same
 
@@ -59,6 +59,7 @@ def test_stacked_kinds_each_add_their_change_and_fuse_to_the_same(sensenova, tmp
         assert file.metadata()["diffusers_unified_format_version"] == "2"
 
 
+@no_official_prompt
 def test_kinds_fused_beside_streamed_weights_are_saved_in_them(tmp_path, monkeypatch):
     pipe, reference = load(tiny.SENSENOVA, "streamed"), tiny.load(tiny.SENSENOVA)
     pipe.load_lora_weights(by_hand.every_module(tiny.load(tiny.SENSENOVA).transformer))

@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 
-from diffusers_unified import training_loss
+from diffusers_unified import QuantizationConfig, training_loss
 from tests import tiny
 from tests.lora.by_hand import noise
 from tests.lora.test_fusing_and_saving import latents, load
@@ -94,14 +94,18 @@ def test_the_pipelines_methods_hold_for_what_add_adapter_made(sensenova, kind, t
         ("int8", "lokr", None),
         ("int4", "lokr", "LoKr or LoHa"),
         ("int4", "pissa", "PiSSA"),
+        ("int8", "saved attention", "modules_to_save|floating point dtype"),
     ],
 )
 def test_a_kind_trains_on_a_base_or_is_refused_by_name(base, kind, refusal, tmp_path):
     def fresh():
-        return tiny.load(tiny.SENSENOVA, quantization_config=base) if "int" in base else load(tiny.SENSENOVA, base)
+        if base.startswith("int"):
+            return tiny.load(tiny.SENSENOVA, quantization_config=QuantizationConfig(base, modules="all"))
+        return load(tiny.SENSENOVA, base)
 
     def step(pipe):
-        pipe.transformer.add_adapter(KINDS[kind]())
+        saved_attention = peft.LoraConfig(**ATTENTION, modules_to_save=["v_proj_mot_gen"])
+        pipe.transformer.add_adapter(KINDS[kind]() if kind in KINDS else saved_attention)
         weights = [weight for weight in pipe.transformer.parameters() if weight.requires_grad]
         examples = [{"prompt": "a red fox", "target_image": tiny.photo(32, 32)}]
         training_loss(pipe, examples, generator=tiny.seeded(), system_prompt="Draw.").backward()
@@ -109,7 +113,7 @@ def test_a_kind_trains_on_a_base_or_is_refused_by_name(base, kind, refusal, tmp_
 
     pipe = fresh()
     if refusal:
-        with pytest.raises((ValueError, TypeError), match=refusal):
+        with pytest.raises((ValueError, TypeError, RuntimeError), match=refusal):
             step(pipe)
         return
     step(pipe)

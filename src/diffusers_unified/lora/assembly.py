@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from ..checkpoints.settings import is_number
 from .keys import LOHA_ROLES, LOKR_ROLES
 from .updates import Delta, DenseUpdate, HadamardUpdate, KroneckerUpdate, LayerUpdate, LowRankUpdate, Magnitude
 
@@ -88,7 +89,7 @@ class _Tensors:
             return self.target.configured_scale(rank)
         if alpha.numel() != 1:
             raise Misfit(_WRONG_SHAPE)
-        if not math.isfinite(float(alpha)):
+        if not is_number(float(alpha)):
             raise Misfit("whose alpha is not finite")
         return float(alpha) / rank
 

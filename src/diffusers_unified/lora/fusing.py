@@ -108,7 +108,7 @@ def _patches_of(model: nn.Module, adapter: str, device: torch.device) -> dict[st
     """The adapter as it now acts on each module, with its strength there."""
     if live.is_plain_lora(model, adapter):
         fitted = FittedAdapter(live.lora_pairs(model, adapter, as_set=True))
-        strengths = {}
+        strengths: dict[str, float] = {}
     else:
         fitted, strengths = _fit_peft_adapter(model, adapter, device)
     for name, lora in fitted.loras.items():

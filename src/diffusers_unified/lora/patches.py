@@ -127,7 +127,7 @@ class PatchedLayer(nn.Module, BaseTunerLayer):
         self.base_layer = base_layer
         self.patches: dict[str, Patch] = {}
         self.scaling: dict[str, float] = {}
-        self.merged_adapters = []
+        self.merged_adapters: list[str] = []
         self._join = join
         self._merges: list[tuple[dict[str, Tensor], Weighted]] = []  # the parameters before each, on the host
 

@@ -26,7 +26,7 @@ class PlaceholderParameter(nn.Parameter):
         return self.compute_device
 
     @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         raise ValueError(_NOT_HELD)  # a change to a meta tensor does nothing, so a merged adapter would vanish
 
     @data.setter

@@ -64,7 +64,7 @@ def read_updates(
     pipeline: FluxPipeline, source: AdapterSource, options: dict[str, Any]
 ) -> dict[str, dict[str, LayerUpdate]]:
     """For each component that the adapter changes."""
-    modules = {}
+    modules: dict[str, nn.Module] = {}
     for component, model in _models(pipeline).items():
         prefix = "" if component == "transformer" else f"{component}."
         modules |= {prefix + name: module for name, module in whole_modules(model).items()}

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -129,6 +129,10 @@ class FluxPipeline(StepCaching, OffloadingChecks, PushesWithCard, diffusers.Flux
         if not adapters.can_merge(self):
             raise ValueError("An adapter cannot be fused into streamed or quantised weights. It works as it is.")
         super().fuse_lora(*arguments, **options)
+
+    def unfuse_lora(self, components: Sequence[str] = adapters.COMPONENTS, **options: Any) -> None:
+        """As in diffusers, and by default in T5 too."""
+        super().unfuse_lora(list(components), **options)
 
     def delete_adapters(self, adapter_names: list[str] | str) -> None:
         """As in diffusers. A layer that is left with no adapter gets its plain form back."""
