@@ -34,6 +34,7 @@ def _mrope(*sections: int) -> dict[str, object]:
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections)}}
 
 
+_SMALL_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "position_embedding_size": 16}
 # What an architecture needs besides, by the `model_type` of the config or of a nested one.
 _SPECIAL: dict[str, dict[str, object]] = {
     "bailing_hybrid": {"layer_group_size": 2, "n_group": 2, "topk_group": 1, "num_experts": 8},
@@ -42,7 +43,7 @@ _SPECIAL: dict[str, dict[str, object]] = {
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64, "moe_num_experts": 8, "moe_top_k": 2},
     },
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},
-    "diffusion_gemma": {"canvas_length": 8},
+    "diffusion_gemma": {"canvas_length": 8, "vision_config": {"model_type": "gemma4_vision", **_SMALL_TOWER}},
     "dots1": {"n_shared_experts": 1},
     "dots3_note_audio_encoder": {"adapter_input_size": 64, "adapter_out_dim": 64, "downsample_hidden_size": 8},
     "dots3_note_text": {"use_sliding_window": False, "head_dim": 16},

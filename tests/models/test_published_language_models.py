@@ -104,7 +104,7 @@ def with_adapter(stock, folder):
         ("kimi_linear", False),  # three stored tensors make one parameter
         ("step3p7", False),  # two stored stacks make one
         ("minimax_m3_vl", True),  # packed tensors that are joined
-        ("deepseek_v3", True),
+        ("deepseek_v32", True),  # its indexer casts inputs to the dtype of a weight
     ],
 )
 def test_an_architecture_gives_the_stock_logits(model_type, fp8, tmp_path):
@@ -161,6 +161,8 @@ def test_packed_weights_stay_packed(make, tmp_path):
     assert streaming_stats(streamed).bytes_read and streaming_stats(streamed).peak_bytes <= budget
     half = load_streamed(folder, dtype=torch.bfloat16, device_map="disk")
     assert (logits(half) - logits(stock)).abs().median() < 0.1 * logits(stock).std()
+    with pytest.raises(ValueError, match="dtype of its packed weight"):
+        next(iter(quantized_layers(resident).values()))(torch.ones(1, 64, dtype=torch.uint8))
     with pytest.raises(ValueError, match="cannot be saved again"):
         resident.save_pretrained(tmp_path / "again")
     with pytest.raises(ValueError, match="already quantised"):

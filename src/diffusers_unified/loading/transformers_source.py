@@ -54,7 +54,7 @@ class TransformersSource(ModelSource):
         text_config = model.config.get_text_config()
         leaves_towers_out = has_towers and model.config is text_config
         blocks = tuple(f"{name}." for name in plan_of(model).blocks)
-        stored_depth = (text_settings if has_towers else settings).get("num_hidden_layers")
+        stored_depth = (text_settings if isinstance(text_settings, dict) else settings).get("num_hidden_layers")
         if isinstance(stored_depth, int):
             depth = getattr(text_config, "num_hidden_layers", stored_depth)
         else:

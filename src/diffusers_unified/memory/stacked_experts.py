@@ -29,6 +29,10 @@ Parts = Mapping[tuple[int, int], StoredTensor]
 ParameterSources = Mapping[str, StoredTensor | Parts]  # where each parameter of a model is stored
 
 
+class MaybeGated(Protocol):
+    has_gate: bool
+
+
 class StackedLayer(Protocol):
     """A module of transformers' experts interface, as far as we use it."""
 
@@ -52,7 +56,7 @@ def stacked_layers(model: nn.Module) -> dict[str, StackedLayer]:
     return layers
 
 
-def matrices(layer: StackedLayer | nn.Module) -> tuple[str, str]:
+def matrices(layer: MaybeGated | nn.Module) -> tuple[str, str]:
     """The names of the layer's two stacked parameters."""
     first = "gate_up_proj" if layer.has_gate else "up_proj"
     return first, "down_proj"

@@ -34,6 +34,11 @@ class QuantizedLinear(nn.Linear):
         return {name: self._parameters[name] for name in self.part_names}
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if not inputs.is_floating_point():
+            raise ValueError(
+                "The model cast a quantised layer's input to the dtype of its packed weight, which destroys it. "
+                "Use weights in which this layer is not quantised."
+            )
         rows = inputs if inputs.ndim == 2 else inputs.reshape(-1, self.in_features)
         if not torch.is_grad_enabled():
             outputs = self.format.multiply(rows, self._parameters)  # type: ignore[arg-type]

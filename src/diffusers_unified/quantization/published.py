@@ -28,6 +28,8 @@ from .unstacking import PROJECTIONS, PublishedExperts, SplitLinear, StackedExper
 METHODS = ("fp8", "mxfp8", "mxfp4")  # values of `quant_method`
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _BYTES = (torch.uint8, torch.int8)
+# Models cast the inputs of these layers to the dtype of their weight, which must then not be bytes.
+_GIVE_THEIR_DTYPE = ("weights_proj", "wg", "classifier", "lm_head", "proj", "projection", "input_proj", "fc2", "wo")
 # Activations are not rounded here, so their scales have no use.
 _ACTIVATION_SCALES = ("activation_scale", ".input_scale")
 
@@ -40,7 +42,8 @@ class PackedTensor(DerivedTensor):
     transposed: bool  # whether it stands for the transpose of the format's matrix
 
     def transpose(self) -> "PackedTensor":
-        return _packed(self.format, *self.sources, transposed=not self.transposed)
+        codes, scales = self.sources
+        return _packed(self.format, codes, scales, transposed=not self.transposed)
 
 
 def published_quantization(config: PreTrainedConfig) -> Mapping[str, object] | None:
@@ -74,11 +77,12 @@ def pair_with_scales(stored: Tensors, settings: Mapping[str, object]) -> Tensors
 
 
 def keep_packed(model: nn.Module, sources: ParameterSources) -> ParameterSources:
-    """Swap the layers whose weights are packed. In a module of any other kind, a weight is unpacked as it is read."""
+    """Swap the layers whose weights are packed. Any other packed weight is unpacked as it is read."""
     kept = dict(sources)
     for name, layer in list(model.named_modules()):
         weight = kept.get(f"{name}.weight")
-        if type(layer) is nn.Linear and isinstance(weight, PackedTensor):
+        may_be_packed = type(layer) is nn.Linear and name.rpartition(".")[2] not in _GIVE_THEIR_DTYPE
+        if may_be_packed and isinstance(weight, PackedTensor):
             kept |= _swap_linear(model, name, weight, transposed=False)
     for name, stacked in stacked_layers(model).items():
         stacks = {leaf: expert_parts(kept[f"{name}.{leaf}"]) for leaf in matrices(stacked)}

@@ -1,6 +1,7 @@
 """Fit an empty model to a checkpoint that is already quantised. The tensors say which layers are, and how."""
 
 from collections.abc import Mapping
+from typing import cast
 
 from torch import nn
 
@@ -16,7 +17,7 @@ from .layers import replace_linear, stored_names
 from .repack_record import adopt_recorded
 from .repacks import find_repack
 from .svdquant import SvdQuant
-from .unstacking import unstacked
+from .unstacking import StackedExperts, unstacked
 
 _NATIVE_SCALES = ("row_scales", "group_scales")
 
@@ -43,7 +44,7 @@ def adopt_formats(model: nn.Module, stored: Mapping[str, StoredTensor]) -> None:
     adopt_recorded(model, stored)
     for name, layer in stacked_layers(model).items():
         if any(f"{name}.0.down_proj.{scales}" in stored for scales in _NATIVE_SCALES):
-            model.set_submodule(name, unstacked(layer))
+            model.set_submodule(name, unstacked(cast(StackedExperts, layer)))
     kept_in_float32 = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     for name, layer in list(model.named_modules()):
         if isinstance(layer, nn.Linear) and not kept_in_float32.intersection(name.split(".")):
