@@ -30,6 +30,7 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _BYTES = (torch.uint8, torch.int8)
 # Models cast the inputs of these layers to the dtype of their weight, which must then not be bytes.
 _GIVE_THEIR_DTYPE = ("weights_proj", "wg", "classifier", "lm_head", "proj", "projection", "input_proj", "fc2", "wo")
+_READ_DIRECTLY = ("dt_proj",)  # by Mamba layers, which do not call the module
 # Activations are not rounded here, so their scales have no use.
 _ACTIVATION_SCALES = ("activation_scale", ".input_scale")
 
@@ -81,7 +82,7 @@ def keep_packed(model: nn.Module, sources: ParameterSources) -> ParameterSources
     kept = dict(sources)
     for name, layer in list(model.named_modules()):
         weight = kept.get(f"{name}.weight")
-        may_be_packed = type(layer) is nn.Linear and name.rpartition(".")[2] not in _GIVE_THEIR_DTYPE
+        may_be_packed = type(layer) is nn.Linear and name.rpartition(".")[2] not in _GIVE_THEIR_DTYPE + _READ_DIRECTLY
         if may_be_packed and isinstance(weight, PackedTensor):
             kept |= _swap_linear(model, name, weight, transposed=False)
     for name, stacked in stacked_layers(model).items():
