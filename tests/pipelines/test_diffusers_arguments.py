@@ -297,6 +297,8 @@ def test_a_cast_model_takes_an_adapter_and_refuses_to_be_saved(name, tmp_path):
     adapted_first = add_adapter(tiny.load(name))
     adapted_first.transformer.enable_layerwise_casting()
     assert_same(draw(add_adapter(pipe)), draw(adapted_first))
+    pipe.fuse_lora()
+    assert_same(draw(pipe), draw(adapted_first))
 
 
 @pytest.mark.parametrize(

@@ -54,8 +54,8 @@ def is_packed(module: nn.Module) -> bool:
 
 
 def holds_plain_weights(module: nn.Module) -> bool:
-    """Whether an adapter can be added to them in place."""
-    return not is_packed(module) and not any(weight.is_meta for weight in module.parameters())
+    """Whether an adapter can be added to them in place. FP8 would round it away."""
+    return not is_packed(module) and not any(weight.is_meta or weight.itemsize == 1 for weight in module.parameters())
 
 
 def compute_dtype(model: nn.Module, module: nn.Module) -> torch.dtype:
