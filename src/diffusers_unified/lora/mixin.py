@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from ..memory.streaming import exclusive
+from ..memory.streaming import Pipeline, exclusive
 from ..parallel.ranks import refuse_if_sharded
 from . import adapters, live, writing
 from .dialects import parse_adapter
@@ -43,7 +43,7 @@ def _between_calls(method: _Method) -> _Method:
 
     @wraps(method)
     def locked(self: "LoraMixin", *arguments: Any, **options: Any) -> Any:
-        with exclusive(self):
+        with exclusive(cast(Pipeline, self)):
             return method(self, *arguments, **options)
 
     return cast(_Method, locked)
