@@ -180,6 +180,7 @@ def test_diffusers_methods_work_on_every_kind_in_every_component(flux):
     half = draw(reference)
     assert_same(draw(pipe, joint_attention_kwargs={"scale": 0.5}), half)
     pipe.set_adapters(["plain", "mixed"], [0.5, 0.5])
+    assert_same(draw(pipe, joint_attention_kwargs={"scale": 0}), plain)  # and the strengths stay 0.5
     pipe.set_lora_device(["plain", "mixed"], "cpu")
     pipe.disable_lora()
     assert torch.equal(draw(pipe), plain)

@@ -1,7 +1,7 @@
 """Change the strength of adapters for the length of one call."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Real
 
@@ -27,6 +27,18 @@ def scaled_adapters(model: nn.Module, scale: float) -> Iterator[None]:
     finally:
         for strengths, name, strength in previous:
             strengths[name] = strength
+
+
+@contextmanager
+def strengths_kept(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Undo diffusers' own scaling exactly. It divides by the scale afterwards, and after 0 sets every strength to 1."""
+    layers = [layer for model in models for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
+    previous = [(layer.scaling, dict(layer.scaling)) for layer in layers if hasattr(layer, "scaling")]
+    try:
+        yield
+    finally:
+        for strengths, values in previous:
+            strengths.update(values)
 
 
 def _strengths(layer: BaseTunerLayer) -> dict[str, float]:

@@ -16,7 +16,9 @@ from ...engine.job import Job, Steps
 from ...engine.limits import check_characters, check_pixels
 from ...engine.output import not_finite
 from ...engine.params import StepCallback
+from ...lora.scaling import strengths_kept
 from ...parallel.ranks import ranks_of
+from ..saving import models_of
 from ..state import state_of
 from .step_cache import cached_steps
 
@@ -95,7 +97,9 @@ class FluxJob(Job[FluxPipelineOutput]):
         arguments["callback_on_step_end"] = partial(self._end_step, arguments.get("callback_on_step_end"))
         wanted_tensors = arguments.get("callback_on_step_end_tensor_inputs", ())
         arguments["callback_on_step_end_tensor_inputs"] = ["latents", *wanted_tensors]
-        with cached_steps(pipeline, step_cache):
+        is_scaled = "scale" in arguments.get("joint_attention_kwargs", {})
+        scaled_models = models_of(pipeline).values() if is_scaled else ()
+        with cached_steps(pipeline, step_cache), strengths_kept(scaled_models):
             return diffusers.FluxPipeline.__call__(pipeline, **arguments)
 
     def _end_step(
