@@ -2,11 +2,12 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES, GGUFReader, ReaderTensor
+from numpy.typing import DTypeLike, NDArray
 
 from .encoded import Encoding, FileTensor, FileTensors
 from .header import MAX_AXES, MAX_HEADER_BYTES, CheckpointError, StoredTensor, check_spans
@@ -16,6 +17,7 @@ from .settings import shown
 _MOST_VALUES = 60_000  # in a header: a tensor takes six, and our largest model has about 5,000
 _PLAIN_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _TRUE_SHAPE = "comfy.gguf.orig_shape."
+_ByteOrder = Literal["I", "S", "<"] | None
 
 
 class _BoundedReader(GGUFReader):
@@ -23,7 +25,7 @@ class _BoundedReader(GGUFReader):
 
     values_read = 0
 
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+    def _get(self, offset: int, dtype: DTypeLike, count: int = 1, override_order: _ByteOrder = None) -> NDArray[Any]:
         end = int(offset) + np.dtype(dtype).itemsize * int(count)
         if not hasattr(self, "data_offset"):  # it is set where the header ends
             self.values_read += 1

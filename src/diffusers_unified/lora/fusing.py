@@ -4,7 +4,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -30,16 +29,16 @@ class Branch:
         self._ids: Tensor | None = None
         self._hooks: list[RemovableHandle] = []
 
-    def attach(self, base: Any) -> None:
+    def attach(self, base: nn.Module) -> None:
         if isinstance(base, nn.Embedding):  # a streamed table renumbers the ids before the output's hook sees them
             self._hooks.append(base.register_forward_pre_hook(self._keep_ids, prepend=True))
         self._hooks.append(base.register_forward_hook(self))
-        base.fused_branches = [*getattr(base, "fused_branches", ()), self]
+        base.fused_branches = [*getattr(base, "fused_branches", ()), self]  # type: ignore[assignment]
 
-    def detach(self, base: Any) -> None:
+    def detach(self, base: nn.Module) -> None:
         for hook in self._hooks:
             hook.remove()
-        base.fused_branches.remove(self)
+        base.fused_branches.remove(self)  # type: ignore[operator, union-attr]
 
     def _keep_ids(self, _: nn.Module, arguments: Sequence[Tensor]) -> None:
         self._ids = arguments[0]

@@ -5,7 +5,7 @@ import re
 import warnings
 from typing import Any
 
-from peft import LoraConfig, get_peft_model_state_dict
+from peft import LoraConfig, PeftConfig, get_peft_model_state_dict
 from peft.tuners.loha import LoHaLayer
 from peft.tuners.lokr import LoKrLayer
 from peft.tuners.lora import LoraLayer
@@ -19,19 +19,19 @@ from .modules import weight_shape
 from .updates import LowRankUpdate
 
 
-def config_values(model: Any, adapter: str) -> dict[str, Any]:
+def config_values(model: nn.Module, adapter: str) -> dict[str, Any]:
     """As they would be read from adapter_config.json."""
-    return json.loads(json.dumps(model.peft_config[adapter].to_dict(), default=_as_json))
+    return json.loads(json.dumps(_peft_configs(model)[adapter].to_dict(), default=_as_json))
 
 
 def _as_json(value: object) -> object:
     return sorted(value) if isinstance(value, set) else str(value)
 
 
-def is_plain_lora(model: Any, adapter: str) -> bool:
+def is_plain_lora(model: nn.Module, adapter: str) -> bool:
     """Whether all that peft holds of the adapter is pairs of matrices. A kind that cannot be read back is refused."""
     parsed = AdapterConfig(config_values(model, adapter) | {"alpha_pattern": {}, "rank_pattern": {}}, adapter)
-    config = model.peft_config[adapter]
+    config = _peft_configs(model)[adapter]
     if not isinstance(config, LoraConfig) or parsed.initialization or parsed.trains_biases:
         return False
     if config.use_dora or config.lora_bias or config.modules_to_save:
@@ -53,9 +53,9 @@ def lora_pairs(model: nn.Module, adapter: str, as_set: bool = False) -> dict[str
     return updates
 
 
-def peft_file(model: Any, adapter: str) -> AdapterFile:
+def peft_file(model: nn.Module, adapter: str) -> AdapterFile:
     """What peft would save of an adapter that it made."""
-    others = "|".join(re.escape(name) for name in model.peft_config if name != adapter)
+    others = "|".join(re.escape(name) for name in _peft_configs(model) if name != adapter)
     of_another = re.compile(rf"\.(?:lora_\w+|lokr_\w+|hada_\w+)\.(?:{others})(?:\.|$)")  # peft would save these too
     state = {key: tensor for key, tensor in model.state_dict().items() if not of_another.search(key)}
     tensors = get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
@@ -68,7 +68,7 @@ def peft_file(model: Any, adapter: str) -> AdapterFile:
     return AdapterFile(prefixed, config, adapter)
 
 
-def check_removable(model: Any, adapter: str) -> None:
+def check_removable(model: nn.Module, adapter: str) -> None:
     """peft changes the base weights themselves for some adapters, and keeps no copy of them."""
     config = config_values(model, adapter)
     initialization = base_changing_initialization(config)
@@ -84,7 +84,7 @@ def check_removable(model: Any, adapter: str) -> None:
 
 def check_runnable(model: nn.Module) -> None:
     """peft makes these without complaint, and then fails obscurely or trains nothing."""
-    configs = getattr(model, "peft_config", {}).values()
+    configs = _peft_configs(model).values()
     if all(isinstance(config, LoraConfig) and not config.modules_to_save for config in configs):
         return
     for name, layer in adapted_layers(model):
@@ -96,6 +96,10 @@ def check_runnable(model: nn.Module) -> None:
     for name, wrapper in saved_modules(model).items():
         if any(isinstance(module, QuantizedLinear) for module in wrapper.modules()):
             raise ValueError(f"`modules_to_save` has {name}, which is quantised. Leave it out of the quantisation.")
+
+
+def _peft_configs(model: nn.Module) -> dict[str, PeftConfig]:
+    return getattr(model, "peft_config", {})
 
 
 def _lora_layers(model: nn.Module) -> dict[str, LoraLayer]:

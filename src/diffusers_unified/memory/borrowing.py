@@ -51,10 +51,10 @@ class LentParameter(PlaceholderParameter):
         return self.store.read_rows(self.weight, [range(self.weight.stored.shape[0])[row]])[0]
 
 
-def _with_values(argument: Any) -> Any:
+def _with_values(argument: object) -> Any:
     if isinstance(argument, LentParameter):
         return argument.store.read_whole(argument.weight)
-    if type(argument) in (list, tuple):
+    if type(argument) is list or type(argument) is tuple:
         return type(argument)(map(_with_values, argument))
     if type(argument) is dict:
         return {name: _with_values(value) for name, value in argument.items()}
