@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -36,7 +37,12 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.quick)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage would walk the millions of objects that the imports made
+
+
 def pytest_unconfigure():
+    gc.unfreeze()
     shutil.rmtree(os.environ["HF_HOME"], ignore_errors=True)
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.ranks import slow
 from tests.tiny import run_python
 
 CHECK = """
@@ -25,7 +26,7 @@ print("registered")
     [
         "import diffusers; import diffusers_unified",
         "import diffusers_unified, importlib.util; importlib.util.find_spec('diffusers'); import diffusers",
-        "from diffusers_unified import HunyuanImage3Model",
+        pytest.param("from diffusers_unified import HunyuanImage3Model", marks=slow),
     ],
 )
 def test_any_order_of_imports(opening):

@@ -93,10 +93,10 @@ def unsharded(tmp_path):
 
 
 def test_an_unknown_dtype_in_a_remote_header_is_named(hub, unsharded, tmp_path):
-    header = json.dumps({"scales": {"dtype": "F8_E8M0", "shape": [4], "data_offsets": [0, 4]}}).encode()
+    header = json.dumps({"scales": {"dtype": "F6_E3M2", "shape": [4], "data_offsets": [0, 4]}}).encode()
     (unsharded / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
     hub.publish("maker/model", unsharded)
-    with pytest.raises(OSError, match=r"model\.safetensors.*'scales' has the dtype 'F8_E8M0'"):
+    with pytest.raises(OSError, match=r"model\.safetensors.*'scales' has the dtype 'F6_E3M2'"):
         tiny.load("maker/model", cache_dir=tmp_path / "cache", max_memory={"cpu": "1GB"})
     assert "model.safetensors" not in hub.downloads
 

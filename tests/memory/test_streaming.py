@@ -79,7 +79,7 @@ def test_conformance_in_a_fraction_of_the_checkpoints_size(case, fraction):
 
 
 @pytest.mark.parametrize("direct", ["0", "1"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=slow), torch.bfloat16])
 def test_results_depend_neither_on_the_budget_nor_on_the_cache(name, dtype, direct, monkeypatch):
     monkeypatch.setenv(DIRECT_VARIABLE, direct)
     expected = draw(tiny.load(name, dtype=dtype))

@@ -16,7 +16,7 @@ from diffusers_unified.memory.reading import BufferLayout, Reader
 from diffusers_unified.parallel import devices
 from diffusers_unified.parallel.config import mesh_shape
 from tests import tiny
-from tests.marks import no_official_prompt
+from tests.marks import no_official_prompt, small_images
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -73,6 +73,7 @@ def test_a_degree_that_does_not_divide_the_heads_is_refused_before_loading(folde
 
 
 @no_official_prompt
+@small_images
 def test_the_number_of_processes(name, capsys):
     assert mesh_shape(ParallelConfig(tensor=2, expert=2), 2)["expert"] == 1
     assert mesh_shape(ParallelConfig(tensor=2, expert=2), 4)["expert"] == 2

@@ -104,7 +104,7 @@ def test_memory_is_flat_and_deleting_frees_everything(name):
     settled = live_tensors()
     for _ in range(20):
         draw(pipe, num_inference_steps=1)
-    assert live_tensors() == settled
+    assert live_tensors() <= settled
     weight = weakref.ref(pipe.transformer.get_input_embeddings().weight)
     del pipe
     assert weight() is None

@@ -136,7 +136,6 @@ def test_sigmas_and_timesteps_set_the_steps_and_are_then_shifted(shared, options
         ({"attention_kwargs": {"scale": float("nan")}}, "scale"),
         ({"attention_kwargs": {"scael": 1}}, "takes only"),
         ({"negative_prompt": ["a", "b"]}, "2 texts for 1 prompt"),
-        ({"callback_on_step_end": lambda *_: {"prompt_embeds": None}}, "only 'latents'"),
         ({"callback_on_step_end": setting_guidance("high", at_step=0)}, "guidance_scale"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -144,6 +143,12 @@ def test_sigmas_and_timesteps_set_the_steps_and_are_then_shifted(shared, options
 def test_bad_values_are_named(shared, options, message):
     with pytest.raises(ValueError, match=message):
         call(shared, **options)
+
+
+def test_a_tensor_that_a_callback_cannot_replace_gets_a_warning(shared):
+    with pytest.warns(UserWarning, match="'prompt_embeds', which has no effect"):
+        images = draw(shared, callback_on_step_end=lambda *_: {"prompt_embeds": None})
+    assert torch.equal(images, draw(shared))
 
 
 def test_a_list_of_images_for_each_prompt(shared):
@@ -170,7 +175,7 @@ def test_a_callback_reads_its_call(shared):
     draw(shared, image=photo(), strength=0.5, num_inference_steps=4, guidance_scale=3, callback_on_step_end=watch)
     assert seen == [(0, 2, 3, True), (1, 2, 3, True)]
     assert shared.current_timestep is None
-    with pytest.raises(AttributeError, match="register_to_config"):
+    with pytest.warns(UserWarning, match="register_to_config"):
         shared.guidance_scale = 2
 
 

@@ -75,7 +75,7 @@ def test_it_is_exact_when_nothing_is_skipped_and_leaves_nothing_behind(checkpoin
     pipe.enable_step_cache(method, threshold=100)
     tiny.assert_different(cached := draw(pipe), exact)
     with pytest.raises(ZeroDivisionError):
-        draw(pipe, "a dog", callback_on_step_end=lambda _, step, *__: {"": 1 / (4 - step)})
+        draw(pipe, "a dog", callback_on_step_end=lambda _, step, *__: 1 / (4 - step) and {})
     assert torch.equal(draw(pipe), cached)
     pipe.disable_step_cache()
     assert torch.equal(draw(pipe), exact)

@@ -17,6 +17,7 @@ from tests import tiny
 from tests.marks import small_images
 from tests.models.test_causal_lm import IDS, save
 from tests.peak_memory import peak_bytes
+from tests.ranks import slow
 from tests.tiny import assert_same, photo, seeded
 
 pytestmark = small_images
@@ -95,7 +96,7 @@ def encoded_once(monkeypatch):
     monkeypatch.setattr(loss_module, "objective_of", lambda own: objective_of(own, memoize))
 
 
-@pytest.mark.parametrize("image", [None, photo(32, 32)], ids=["drawing", "editing"])
+@pytest.mark.parametrize("image", [pytest.param(None, marks=slow), photo(32, 32)], ids=["drawing", "editing"])
 def test_overfitting_one_picture_makes_sampling_reproduce_it(pipe, image, encoded_once, monkeypatch):
     """A random model hardly knows where a token is, so the picture is a pattern. Its ends are trained in full."""
     target = Image.fromarray(np.tile(photo(8, 8, seed=1), (4, 4, 1)))

@@ -121,8 +121,11 @@ class Denoiser:
             return self.callback(step, timestep, latents)
 
     def _current_guidance(self) -> Guidance:
-        local_scale = torch.tensor([self.call.guidance_scale], dtype=torch.float64, device="cpu")
-        scale = self.call.guidance_scale = self.runner.ranks.control.broadcast(local_scale).item()
+        control = self.runner.ranks.control
+        if control.size > 1:
+            local_scale = torch.tensor([self.call.guidance_scale], dtype=torch.float64, device="cpu")
+            self.call.guidance_scale = control.broadcast(local_scale).item()
+        scale = self.call.guidance_scale
         if scale == self.guidance.scale:
             return self.guidance
         # Callbacks set 0 to turn guidance off. In an edit's formula, that would drop the prompt.

@@ -10,7 +10,7 @@ import torch
 from diffusers import callbacks
 from torch import Tensor
 
-from ..engine.arguments import one_of, real_number
+from ..engine.arguments import one_of, real_number, warn
 from ..engine.call_state import CallState
 from ..engine.denoising import BoundCallback
 from ..engine.params import GenerationParams
@@ -52,10 +52,11 @@ class CallAttributes:
     def guidance_scale(self, value: float) -> None:
         call = _call_of_callback(self)
         if call is None:
-            raise AttributeError(
-                "Only a step callback can set `guidance_scale`. Pass it to the call, or change the default with "
-                "pipe.register_to_config(guidance_scale=...)."
+            warn(
+                "Setting `guidance_scale` has no effect outside a step callback. Pass it to the call, or change the "
+                "default with pipe.register_to_config(guidance_scale=...)."
             )
+            return
         call.guidance_scale = real_number(value.item() if isinstance(value, Tensor) else value, "guidance_scale")
 
     _guidance_scale = guidance_scale
@@ -124,7 +125,7 @@ def bind_callback(pipeline: CallAttributes, params: GenerationParams, call: Call
             _in_callback.reset(token)
         for name in changes.keys() - placeholders.keys():
             if name not in _OFFERED_TENSORS:
-                raise ValueError(f"`callback_on_step_end` returned {name!r}, but it can replace only 'latents'.")
+                warn(f"`callback_on_step_end` returned {name!r}, which has no effect: it can replace only 'latents'.")
         return changes.get("latents", latents)
 
     return bound
