@@ -15,7 +15,7 @@ from diffusers_unified.memory.reading import Reader
 from diffusers_unified.tools.check import QUESTION, Checkup
 from tests import tiny
 
-STAGES = ("files", "weights", "layer", "load", "picture", "answer")
+STAGES = ("files", "weights", "layer", "load", "generate", "answer")
 ALL_OK = dict.fromkeys(STAGES, "ok")
 NOT_LOADED = dict.fromkeys(STAGES[2:], "skipped")
 
@@ -83,10 +83,10 @@ def test_a_truncated_shard_fails_the_files_and_the_others_are_still_read(check, 
     ("part", "value", "failing"),
     [
         ("vision_model.embeddings.patch_embedding.weight", float("inf"), ["weights"]),
-        ("layers.0.self_attn.o_proj_mot_gen", float("nan"), ["weights", "layer", "picture"]),
-        ("layers.1.self_attn.o_proj_mot_gen", float("nan"), ["weights", "picture"]),
+        ("layers.0.self_attn.o_proj_mot_gen", float("nan"), ["weights", "layer", "generate"]),
+        ("layers.1.self_attn.o_proj_mot_gen", float("nan"), ["weights", "generate"]),
         ("lm_head", float("nan"), ["weights", "answer"]),
-        ("fm_head", 0, ["picture"]),
+        ("fm_head", 0, ["generate"]),
     ],
 )
 def test_damaged_weights_fail_the_stages_that_use_them(check, dense, part, value, failing):

@@ -68,7 +68,7 @@ def test_nan_raises(pipe):
 
 def test_nan_from_the_vae_raises(hunyuan):
     hunyuan.vae.decoder.conv_out.bias.data.fill_(torch.nan)
-    with pytest.raises(FloatingPointError, match="picture"):
+    with pytest.raises(FloatingPointError, match="in the image"):
         draw(hunyuan)
 
 

@@ -145,7 +145,7 @@ def test_an_edit_pair_shares_one_crop_and_flip(pipe, tmp_path):
     drawn = [examples[number][0] for number in range(8)]
     assert all(own.image[0].tobytes() == own.target_image.tobytes() and own.image[1].size == (50, 90) for own in drawn)
     assert len({own.target_image.tobytes() for own in drawn}) == 2
-    with pytest.raises(FileNotFoundError, match="no source picture named b"):
+    with pytest.raises(FileNotFoundError, match="no source image named b"):
         stream(pipe, make(tmp_path, {"b.png": None}), [tmp_path / "before", tmp_path / "style"])
 
 

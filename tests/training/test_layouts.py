@@ -143,7 +143,7 @@ def test_every_image_is_used_or_reported(tmp_path):
         try:
             found = survey(folder, default_caption="fox")
         except FileNotFoundError as error:
-            assert "has no source picture" in str(error)
+            assert "has no source image" in str(error)
             continue
         used = {file for record in found.records if record.repeats for file in record.files}
         unused = len(chosen) - len(used)

@@ -18,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", help="folder, single file or Hub id; a language model too (default: the built-in toy)")
     options.add_single_file_options(parser)
-    add("--size", type=options.size, metavar="WxH", help="of the picture (default: 256x256, or the model's if less)")
+    add("--size", type=options.size, metavar="WxH", help="of the image (default: 256x256, or the model's if less)")
     add("--steps", type=options.positive, default=2, metavar="N", help="default: %(default)s")
-    add("-o", "--output", metavar="FILE", help="keep the picture")
+    add("-o", "--output", metavar="FILE", help="keep the image")
     add("--device", default="auto", help="such as cpu or cuda:1 (default: auto, for every GPU)")
     options.add_memory_options(parser, quantize=False)
 
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     checkup_class = Checkup
     if _is_language_model(repository):
         if size or output:
-            raise ValueError(f"{model} writes only text, so it makes no picture. Remove --size and -o.")
+            raise ValueError(f"{model} generates only text, and no image. Remove --size and -o.")
         checkup_class = LanguageModelCheckup
     checkup = checkup_class(repository, options.load_options(arguments), size, arguments.steps)
     report = Report(model)

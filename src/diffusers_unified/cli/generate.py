@@ -1,4 +1,4 @@
-"""Draw a picture, or edit the pictures given with -i."""
+"""Generate an image, or edit the images given with -i."""
 
 import argparse
 import os
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--mask", metavar="IMAGE", help="repaint the first -i image only where this is white")
     add("--no-edit", action="store_true", help="with --strength or --mask: the prompt describes the whole result")
-    add("--self-correct", action="store_true", help="for SenseNova-U1.6: critique the image and redraw it if need be")
+    add("--self-correct", action="store_true", help="for SenseNova-U1.6: critique the image, and try again if need be")
     add("--step-cache", action="store_true", help="forecast the steps at which little changes")
     add("--transformer", metavar="FILE", help="for FLUX.1: a Nunchaku file to take the transformer from")
     options.add_model_options(parser)

@@ -23,7 +23,7 @@ def choose_output(name: str | None) -> Path:
     """A path that can be written. Without a name, one that replaces no earlier image."""
     path = _unused_output() if name is None else Path(os.path.expanduser(name))
     if path.is_dir() or path.suffix.lower() not in _FORMATS:
-        raise ValueError(f"Cannot write a picture to {path}. Give a file name that ends in {', '.join(_FORMATS)}.")
+        raise ValueError(f"Cannot write an image to {path}. Give a file name that ends in {', '.join(_FORMATS)}.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise PermissionError(f"Cannot write {path}: {folder} is not a writable folder. Choose another with -o.")

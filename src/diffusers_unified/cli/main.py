@@ -26,7 +26,9 @@ class Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> Parser:
-    parser = Parser(prog=_PROGRAM, description="Draw, edit and chat with unified image-and-text models.")
+    parser = Parser(
+        prog=_PROGRAM, description="Generate images, edit them and chat with unified image-and-text models."
+    )
     parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for command in _COMMANDS:

@@ -25,11 +25,11 @@ _LORA_HELP = "adapter: a path, a Hub id, or owner/repository/name.safetensors; r
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-i", "--image", action="append", default=[], help="input picture; repeat for several")
+    add("-i", "--image", action="append", default=[], help="input image; repeat for several")
     add("--think", action=argparse.BooleanOptionalAction, help="reason in words first")
     add("--seed", type=seed, help="default: a new one each time")
     add("--system-prompt", metavar="TEXT", help="replaces the model's own; '' for none")
-    add("--max-new-tokens", type=positive, metavar="N", help="the most tokens to write")
+    add("--max-new-tokens", type=positive, metavar="N", help="the most tokens to generate")
     add_loading_options(parser)
 
 

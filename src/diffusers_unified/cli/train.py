@@ -1,4 +1,4 @@
-"""Train a LoRA adapter on a folder or dataset of captioned pictures, edit pairs, or questions and answers."""
+"""Train a LoRA adapter on a folder or dataset of captioned images, edit pairs, or questions and answers."""
 
 import argparse
 import os
@@ -14,7 +14,7 @@ _QUESTION = "Describe this picture."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", help="pictures with .txt captions or metadata; a CSV, JSON or Parquet file; a dataset or its Hub id")
+    add("folder", help="images with .txt captions or metadata; a CSV, JSON or Parquet file; a dataset or its Hub id")
     add("-o", "--output", type=_path, required=True, metavar="FOLDER", help="for the adapter and the run's state")
     add("-m", "--model", help="folder, single file or Hub id (default: the built-in toy)")
     options.add_single_file_options(parser)
@@ -23,28 +23,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="go on with the run in the output folder, if there is one")
 
     add = parser.add_argument_group("data").add_argument
-    add("--sources", type=_path, action="append", default=[], metavar="FOLDER", help="input pictures, for editing")
-    add("--masks", type=_path, metavar="FOLDER", help="a mask under each picture's name; white is learnt")
-    add("--alpha-mask", action="store_true", help="take a picture's transparency for its mask")
+    add("--sources", type=_path, action="append", default=[], metavar="FOLDER", help="input images, for editing")
+    add("--masks", type=_path, metavar="FOLDER", help="a mask under each image's name; white is learnt")
+    add("--alpha-mask", action="store_true", help="take an image's transparency for its mask")
     add("--unmasked-weight", type=float, metavar="WEIGHT", help="of what is black in a mask (default: 0)")
     add(
         "--folder-repeats",
         action=argparse.BooleanOptionalAction,
-        help="whether a folder such as 10_cat repeats its pictures (default: yes, but not 01_front or 100_FUJI)",
+        help="whether a folder such as 10_cat repeats its images (default: yes, but not 01_front or 100_FUJI)",
     )
-    add("--caption", metavar="TEXT", help="for pictures that have none")
+    add("--caption", metavar="TEXT", help="for images that have none")
     add("--trigger", metavar="TEXT", help="put before each caption that lacks it")
     add("--question", nargs="?", const=_QUESTION, metavar="TEXT", help="learn to answer it with the captions")
     add("--resolution", type=options.positive, metavar="N", help="train at about N x N pixels (default: the model's)")
-    add("--flip", action="store_true", help="mirror half of the pictures to be drawn")
+    add("--flip", action="store_true", help="mirror half of the images to be generated")
     add("--caption-dropout", type=float, metavar="SHARE", help="of examples without their prompt (default: 0)")
     add("--system-prompt", metavar="TEXT", help="replaces the model's own; '' for none")
 
     add = parser.add_argument_group("tables and datasets").add_argument
     add("--split", metavar="NAME", help="default: train")
     add("--dataset-config", metavar="NAME", help="for a dataset that has several configurations")
-    add("--image-column", metavar="NAME", help="the pictures to be drawn, or asked about")
-    add("--source-column", action="append", default=[], metavar="NAME", help="input pictures; repeat for several")
+    add("--image-column", metavar="NAME", help="the images to be generated, or asked about")
+    add("--source-column", action="append", default=[], metavar="NAME", help="input images; repeat for several")
     add("--mask-column", metavar="NAME", help="the masks")
     add("--caption-column", metavar="NAME", help="the captions, instructions or questions")
     add("--answer-column", metavar="NAME", help="the answers")

@@ -18,7 +18,7 @@ class Noise:
 
     def __init__(self, latents: Tensor | None, format: LatentFormat) -> None:
         if latents is not None and not (isinstance(latents, Tensor) and latents.ndim == 4):
-            raise ValueError(f"`latents` must be a tensor of shape (pictures, {format.channels}, height, width).")
+            raise ValueError(f"`latents` must be a tensor of shape (images, {format.channels}, height, width).")
         self.latents: Tensor | None = latents
         self.channels = format.channels
         self.downscale = format.downscale
@@ -48,7 +48,7 @@ class Noise:
             device = "cpu" if generator is None else generator.device
             return torch.randn(self._shape(size), generator=generator, device=device, dtype=torch.float32)
         if self._taken == len(self.latents):
-            raise ValueError(f"`latents` has {self._taken} row(s), but the model asked for more pictures. Give more.")
+            raise ValueError(f"`latents` has {self._taken} row(s), but the model asked for more images. Give more.")
         self._taken += 1
         return self.latents[self._taken - 1].to(torch.float32, copy=True)
 

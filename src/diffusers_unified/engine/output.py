@@ -41,7 +41,7 @@ class UnifiedOutput(BaseOutput):
 def convert_images(denoised: Sequence[Tensor], output_type: str, starts: Sequence[StartImage] = ()) -> Images:
     """Each entry of `denoised` is (3, height, width), nominally in [-1, 1], or for "latent" an image's latents."""
     if not all(image.isfinite().all() for image in denoised):
-        raise not_finite("picture")
+        raise not_finite("image")
     images = list(denoised)
     if output_type != "latent":
         images = [(image.float() / 2 + 0.5).clamp(0, 1) for image in images]

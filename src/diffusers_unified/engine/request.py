@@ -88,7 +88,7 @@ def read_request(
     if shows_images and max(counts) > rules.max_images:
         raise ValueError(f"A prompt has {max(counts)} images, but {family_name} takes at most {rules.max_images}.")
     if params.task is not Task.TEXT and 0 in counts and len(counts) > 1:
-        raise ValueError("Some prompts have images and some have none. Make one call to edit and one to draw.")
+        raise ValueError("Some prompts have images and some have none. Make one call to edit and one for the rest.")
 
     system = params.system_prompt
     have_system_message = [conversation.system is not None for conversation in conversations]

@@ -28,15 +28,15 @@ class ModelRunner:
     def check(self, sequences: Sequence[Sequence[Item]], reuse: Sequence[Prefix] = ()) -> None:
         """Every rank checks every sequence, so that all raise together."""
         if self.ranks.control.size > 1:
-            self.ranks.check_same([_outline(sequence) for sequence in sequences], "another prompt or picture")
+            self.ranks.check_same([_outline(sequence) for sequence in sequences], "another prompt or image")
         if not reuse:  # a text that ran up to the limit still gets its image
             self.check_length(max(map(count_tokens, sequences)))
 
     def check_length(self, tokens: int) -> None:
         if tokens > self.max_length:
             raise ValueError(
-                f"The prompt and its pictures take {tokens} tokens, but this model reads at most {self.max_length}. "
-                "Shorten the prompt or use fewer or smaller pictures."
+                f"The prompt and its images take {tokens} tokens, but this model reads at most {self.max_length}. "
+                "Shorten the prompt or use fewer or smaller images."
             )
 
     def prefill(self, sequences: Sequence[Sequence[Item]], reuse: Sequence[Prefix] = ()) -> Steps[list[Prefix]]:

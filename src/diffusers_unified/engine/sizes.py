@@ -26,7 +26,7 @@ def requested_size(height: int | None, width: int | None, aspect: float, cell: i
     check_pixels(size.width, size.height)
     if size != (height, width):
         reason = "Only one side was given" if None in (height, width) else f"Sides must be multiples of {cell}"
-        warn(f"{reason}: drawing at width {size.width} and height {size.height}.")
+        warn(f"{reason}: generating at width {size.width} and height {size.height}.")
     return size
 
 
@@ -46,5 +46,5 @@ def warn_if_untrained(size: Size, least_side: int, most_side: int) -> None:
             trained += f" to {most_side} x {most_side}"
         warn(
             f"{size.width} x {size.height} is far from the area that this model was trained on, about {trained}. "
-            "The picture may be garbled: draw near that area and resize."
+            "The image may be garbled: generate near that area and resize."
         )

@@ -69,7 +69,7 @@ class Budget:
         if reserve < activations:
             warnings.warn(
                 f"Only {format_bytes(reserve)} on {main} is left for activations, where an edit at full size may take "
-                f"{format_bytes(activations)}. If memory runs out, draw smaller or lower `max_memory`.",
+                f"{format_bytes(activations)}. If memory runs out, ask for a smaller image or lower `max_memory`.",
                 stacklevel=1,
             )
         devices = {main: usable[main] - reserve}

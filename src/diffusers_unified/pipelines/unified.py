@@ -350,7 +350,7 @@ class UnifiedPipeline(OffloadingChecks, PushesWithCard, DiffusionPipeline, LoraM
     def generate_interleaved(self, prompt: Prompt, *arguments: Any, **options: Any) -> UnifiedOutput | tuple:
         """Answer with text and images, in a family that was trained to. See `SenseNovaU1Pipeline`."""
         raise NotImplementedError(
-            f"{family_of(self).name} cannot mix text and pictures in one answer. Use generate_text, and then draw."
+            f"{family_of(self).name} cannot mix text and images in one answer. Make a call for each."
         )
 
     def _adapter_defaults_for(self, file_name: str) -> dict[str, float]:

@@ -163,9 +163,7 @@ class UnifiedFamily(Family[UnifiedPipeline]):
             return self._text_job(params)
         if params.task is Task.IMAGE:
             return self._image_job(params)
-        raise NotImplementedError(
-            f"{self.name} cannot mix text and pictures in one answer. Use generate_text, and then draw."
-        )
+        raise NotImplementedError(f"{self.name} cannot mix text and images in one answer. Make a call for each.")
 
     def _text_job(self, params: GenerationParams) -> TextJob:
         request = self.read_request(params)
@@ -268,7 +266,7 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         if request.think:
             return TextDecoder(runner, sampler, max_new_tokens)
         if any(value is not None for value in (params.max_new_tokens, *params.sampling.values())):
-            warn("max_new_tokens and the sampling arguments have no effect on a picture unless think is on.")
+            warn("max_new_tokens and the sampling arguments have no effect on an image unless think is on.")
         return None
 
     # Opening, adapters and saving

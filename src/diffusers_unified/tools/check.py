@@ -67,7 +67,7 @@ class Checkup:
     @property
     def stages(self) -> list[Callable[[], str]]:
         """The layer is compared before the model takes all the memory."""
-        return [self.files, self.weights, self.layer, self.load, self.picture, self.answer]
+        return [self.files, self.weights, self.layer, self.load, self.generate, self.answer]
 
     def files(self) -> str:
         self.folder = self.repository.open()
@@ -149,13 +149,13 @@ class Checkup:
         self._pipeline = self._load(self.options)
         return "; ".join(f"{label.lower()} {text}" for label, text in describe_placement(self._pipeline).items())
 
-    def picture(self) -> str:
+    def generate(self) -> str:
         pipeline = self._loaded()
         image = self._generate(pipeline, self.steps)
         self.image = image
         pixels = np.asarray(image)
         if (pixels == pixels[0, 0]).all():
-            raise ValueError(f"The picture is all one colour, {tuple(pixels[0, 0].tolist())}.")
+            raise ValueError(f"The image is all one colour, {tuple(pixels[0, 0].tolist())}.")
         return (
             f"{image.width} x {image.height} in {self.steps} step(s), mean {pixels.mean():.1f} and deviation "
             f"{pixels.std():.1f} of 255; read {format_bytes(streaming_stats(pipeline).bytes_read)}"
@@ -164,7 +164,7 @@ class Checkup:
     def answer(self) -> str:
         pipeline = self._loaded()
         if not family_of(pipeline).supports(Task.TEXT):
-            raise Skipped("this model only draws")
+            raise Skipped("this model generates only images")
         answer = pipeline.generate_text(QUESTION, max_new_tokens=ANSWER_TOKENS, do_sample=False)
         if not answer.texts[0].strip():
             raise ValueError(f"The answer to {QUESTION!r} is empty. Its tokens are {answer.token_ids[0]}.")

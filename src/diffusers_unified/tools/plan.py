@@ -67,7 +67,7 @@ def read_outline(repository: Repository, options: LoadOptions, size: Size | None
     folder = repository.open()
     if not is_pipeline(folder):
         if size:
-            raise ValueError(f"{repository.name} writes only text, so it has no picture size. Remove --size.")
+            raise ValueError(f"{repository.name} generates only text, so it has no image size. Remove --size.")
         model = empty_causal_lm(folder, options.dtype_of(""))
         units = list_weights({"": model}, TransformersSource(repository, folder), options).units
         return ModelOutline(repository, options, folder, units, model.config.get_text_config(), model.dtype, Workload())
@@ -184,7 +184,7 @@ def _advice(outline: ModelOutline, plan: PlacementPlan, speeds: Speeds | None) -
         if with_fast_disk < 0.8 * now:
             yield f"A disk that reads 6 GB/s would make each {name} {now / with_fast_disk:.1f}x faster."
     if cost.disk_bytes and denoises:
-        yield "A batch of pictures reads no more than one picture; fewer steps read less in proportion."
+        yield "A batch of images reads no more than one image; fewer steps read less in proportion."
     if plan.streamed and outline.dtype == torch.float32:
         yield "bfloat16 would fit twice the weights in the same memory."
     if plan.streamed and plan.buffers.readers == 1:

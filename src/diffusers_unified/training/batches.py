@@ -108,7 +108,7 @@ def check_records(pipeline: DiffusionPipeline, records: Sequence[Record], system
     threads = ThreadPoolExecutor(4)
     try:
         checked = threads.map(_check_images, distinct)
-        levels = list(tqdm(checked, total=len(distinct), desc="Checking pictures", delay=2))
+        levels = list(tqdm(checked, total=len(distinct), desc="Checking images", delay=2))
     finally:
         threads.shutdown(cancel_futures=True)
     _check_masks(distinct, levels)

@@ -194,7 +194,7 @@ def _with_companions(
         found = paired.images_for(entry.image)
         if not found:
             folder = paired.listing.folder
-            raise FileNotFoundError(f"{folder} has no source picture named {stem.name} for {entry.image}. Add it.")
+            raise FileNotFoundError(f"{folder} has no source image named {stem.name} for {entry.image}. Add it.")
         sources += found
     if not sources and (labelled := listing.image_named(Path(f"{stem}{SOURCE_LABEL}"))):
         sources.append(labelled)

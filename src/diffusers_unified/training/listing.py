@@ -17,7 +17,7 @@ _CLUTTER = ("__MACOSX", "_latent_cache", "_t_e_cache")  # the last two are ai-to
 class Listing:
     def __init__(self, folder: Path, excluded: Collection[Path] = ()) -> None:
         if not folder.is_dir():
-            raise FileNotFoundError(f"{folder} is not a folder. Give the folder that holds the pictures.")
+            raise FileNotFoundError(f"{folder} is not a folder. Give the folder that holds the images.")
         self.folder = folder
         self.skipped: list[Path] = []
         self.files = list(self._walk(folder, frozenset(path.resolve() for path in excluded)))
@@ -37,7 +37,7 @@ class Listing:
     def image_named(self, stem: Path) -> Path | None:
         images = self.images_named(stem)
         if len(images) > 1:
-            raise ValueError(f"{stem.parent} has several pictures named {stem.name}. Keep one.")
+            raise ValueError(f"{stem.parent} has several images named {stem.name}. Keep one.")
         return images[0] if images else None
 
     def caption_files(self, image: Path) -> list[Path]:

@@ -111,12 +111,12 @@ class Reader(ABC):
         if survey.uncaptioned:
             raise ValueError(
                 f"There are {describe('example(s) with no caption', survey.uncaptioned)}. Write a .txt file beside "
-                f"each picture, or a 'text' column in the metadata, or give --caption or --caption-column. {hints}"
+                f"each image, or a 'text' column in the metadata, or give --caption or --caption-column. {hints}"
             )
         if not any(record.repeats for record in survey.records):
             raise ValueError(
                 f"{location} has nothing to train on. {survey.headline} "
-                f"Add pictures ({', '.join(IMAGE_SUFFIXES)}) with captions. {hints}"
+                f"Add images ({', '.join(IMAGE_SUFFIXES)}) with captions. {hints}"
             )
         return survey
 

@@ -74,7 +74,7 @@ class FluxTokenSplit:
         image_lengths = self._keep_local_tokens(options, "hidden_states", "img_ids")
         if 0 in image_lengths:
             count = sum(image_lengths)
-            raise ValueError(f"The picture has {count} token(s) for {self.group.size} ranks. Draw it larger.")
+            raise ValueError(f"The image has {count} token(s) for {self.group.size} ranks. Ask for a larger one.")
         self.lengths = [text + image for text, image in zip(text_lengths, image_lengths, strict=True)]
         self._image_lengths = image_lengths
         return (), options

@@ -49,7 +49,7 @@ class AutoencoderKLHunyuanImage3(CheckedLoading, ModelMixin, ConfigMixin):
         halvings = ffactor_spatial.bit_length() - 1
         time_halvings = ffactor_temporal.bit_length() - 1
         if not time_halvings <= halvings < len(block_out_channels):
-            raise ValueError(f"{len(block_out_channels)} levels cannot shrink a picture by {ffactor_spatial}.")
+            raise ValueError(f"{len(block_out_channels)} levels cannot shrink an image by {ffactor_spatial}.")
         frame_steps = [1] * (halvings - time_halvings) + [2] * time_halvings
         self.encoder = Encoder(block_out_channels, layers_per_block, 2 * latent_channels, frame_steps)
         self.decoder = Decoder(block_out_channels[::-1], layers_per_block + 1, latent_channels, frame_steps[::-1])

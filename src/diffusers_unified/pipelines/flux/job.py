@@ -125,7 +125,7 @@ def _bind(arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]
     """Those that are given, by name. The unified pipelines' arguments are allowed as long as they are unset."""
     for name, value in options.items():
         if name not in _CALL.parameters and not _is_unset(value):
-            advice = _ADVICE.get(name, "It only draws from text, with the arguments of diffusers' FluxPipeline.")
+            advice = _ADVICE.get(name, "It only does text to image, with the arguments of diffusers' FluxPipeline.")
             raise ValueError(f"FLUX.1 takes no `{name}`. {advice}")
     known = {name: value for name, value in options.items() if name in _CALL.parameters}
     bound = _CALL.bind(None, *arguments, **known).arguments

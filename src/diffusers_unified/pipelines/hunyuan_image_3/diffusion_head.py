@@ -51,7 +51,7 @@ class HunyuanImage3Head(DiffusionHead):
             pixels = self._decode_whole(latents)
             if pixels is not None:
                 return pixels
-            warn("Too little memory is free to decode the picture whole. It is decoded in tiles, which alters it.")
+            warn("Too little memory is free to decode the image whole. It is decoded in tiles, which alters it.")
         return self.vae.decode(latents, tiled=True).sample
 
     def _decode_whole(self, latents: Tensor) -> Tensor | None:
