@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 from diffusers_unified.cli.main import main
 from diffusers_unified.cli.webui import jobs
 from diffusers_unified.cli.webui.picker import list_choices
-from diffusers_unified.cli.webui.previews import LatentPreviewer, extrapolate_clean
 from diffusers_unified.cli.webui.studio import Backend, Exchange, Form
 from diffusers_unified.engine.image_input import to_tensor
+from diffusers_unified.engine.previews import LatentPreviewer, extrapolate_clean
 from tests import tiny, tiny_flux
 from tests.marks import no_official_prompt, small_images
 

@@ -17,6 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from ... import __version__
 from ...engine.arguments import real_number, warn
 from ...engine.params import Task, Think
+from ...engine.previews import LatentPreviewer, extrapolate_clean
 from ...engine.schedule import Schedule
 from ...memory.budget import format_bytes
 from ...memory.streaming import streaming_stats
@@ -26,7 +27,6 @@ from .. import options
 from ..image_files import recorded_seed, save_image
 from .jobs import JobQueue, Progress, QueuedJob
 from .picker import Choice, use_adapters
-from .previews import LatentPreviewer, extrapolate_clean
 
 MAX_STEPS = 1000
 KEPT_SECONDS = 24 * 3600

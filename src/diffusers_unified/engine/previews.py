@@ -7,7 +7,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
-from ...engine.image_input import to_tensor
+from .image_input import to_tensor
 
 _MAX_SIDE = 512
 
