@@ -3,7 +3,9 @@
 import math
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import cast
 
@@ -14,10 +16,27 @@ from .limits import MAX_COUNTS
 
 Generators = torch.Generator | Sequence[torch.Generator] | None
 
+_collected: ContextVar[list[str] | None] = ContextVar("collected_warnings", default=None)
+
 
 def warn(message: str) -> None:
-    # Attributed to this line, so that Python's default filter shows each message once, whoever calls.
-    warnings.warn(message, stacklevel=1)
+    collected = _collected.get()
+    if collected is None:
+        # Attributed to this line, so that Python's default filter shows each message once, whoever calls.
+        warnings.warn(message, stacklevel=1)
+    elif message not in collected:
+        collected.append(message)
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Takes this thread's warnings. `warnings.catch_warnings` would take those of every thread."""
+    messages: list[str] = []
+    token = _collected.set(messages)
+    try:
+        yield messages
+    finally:
+        _collected.reset(token)
 
 
 def whole_number(value: object, name: str, least: int = 1) -> int:
