@@ -240,3 +240,18 @@ def test_a_thought_that_reaches_the_models_length_still_gets_its_picture(pipe):
     with pytest.warns(UserWarning, match="cut off"):
         output = call(pipe, think=True)
     assert (len(output.token_ids[0]), len(output.images)) == (2, 1)
+
+
+def test_t_eps_is_the_least_divisor_of_the_velocity(sensenova, hunyuan):
+    noise = torch.randn(1, 3, 32, 64, generator=tiny.seeded())
+
+    def after_one_step(t_eps):
+        options = {"num_inference_steps": None, "sigmas": [0.25], "timestep_shift": 1, "output_type": "latent"}
+        return tiny.draw(sensenova, latents=noise, t_eps=t_eps, **options)
+
+    whole, half, quarter = after_one_step(None), after_one_step(0.5), after_one_step(1.0)
+    tiny.assert_same(after_one_step(0.25), whole)
+    tiny.assert_different(whole, half)
+    tiny.assert_same(whole - half, 2 * (half - quarter))
+    with pytest.raises(ValueError, match="no use for `t_eps`"):
+        tiny.draw(hunyuan, t_eps=0.05)

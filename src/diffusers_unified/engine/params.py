@@ -51,6 +51,7 @@ class GenerationParams:
     guidance_norm: str | None = None
     guidance_interval: Sequence[float] | None = None
     timestep_shift: float | None = None
+    t_eps: float | None = None
     num_images_per_prompt: int | None = None
     self_correct: bool = False
     max_images: int | None = None

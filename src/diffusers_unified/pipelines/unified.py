@@ -205,6 +205,7 @@ class UnifiedPipeline(OffloadingChecks, PushesWithCard, DiffusionPipeline, LoraM
         guidance_norm: str | None = None,
         guidance_interval: Sequence[float] | None = None,
         timestep_shift: float | None = None,
+        t_eps: float | None = None,
         num_images_per_prompt: int | None = None,
         think: Think | None = None,
         self_correct: bool = False,
@@ -243,6 +244,7 @@ class UnifiedPipeline(OffloadingChecks, PushesWithCard, DiffusionPipeline, LoraM
             guidance_norm: "none", "global", "channel" or "cfg_zero_star": how the guided prediction is rescaled.
             guidance_interval: The (low, high) times at which steps are guided, from 0 for noise to 1 for the image.
             timestep_shift: Above 1, more of the steps are at high noise.
+            t_eps: The least noise level by which the predicted image is divided to get a velocity (SenseNova-U1: 0.02).
             num_images_per_prompt: How many images each prompt gets.
             think: Reason in words before the image. HunyuanImage-3.0 also takes "recaption".
             self_correct: Let SenseNova-U1.6 criticise its image and try again. The last attempt is the result.
@@ -284,6 +286,7 @@ class UnifiedPipeline(OffloadingChecks, PushesWithCard, DiffusionPipeline, LoraM
             guidance_norm=guidance_norm,
             guidance_interval=guidance_interval,
             timestep_shift=timestep_shift,
+            t_eps=t_eps,
             num_images_per_prompt=num_images_per_prompt,
             think=think,
             self_correct=self_correct,

@@ -63,6 +63,7 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         unused_prefixes: The tensors there that no component needs.
         thinking_tokens, answer_tokens: The default `max_new_tokens` of a thought, and of an answer.
         thinks_greedily: Whether a thought ignores the checkpoint's sampling settings.
+        predicts_clean_image: Whether the velocity is derived from that, which is where `t_eps` applies.
     """
 
     tasks = frozenset({Task.IMAGE, Task.TEXT})
@@ -73,6 +74,7 @@ class UnifiedFamily(Family[UnifiedPipeline]):
     thinking_tokens: ClassVar[int] = 1024
     answer_tokens: ClassVar[int] = 2048
     thinks_greedily: ClassVar[bool] = False
+    predicts_clean_image: ClassVar[bool] = False
 
     # What every family supplies
 
@@ -239,6 +241,8 @@ class UnifiedFamily(Family[UnifiedPipeline]):
     def denoiser(self, runner: ModelRunner, params: GenerationParams, request: Request) -> Denoiser:
         pipeline = self.pipeline
         one_of(params.output_type, "output_type", OUTPUT_TYPES)
+        if params.t_eps is not None and not self.predicts_clean_image:
+            raise ValueError(f"{self.name} predicts the velocity itself, so it has no use for `t_eps`. Remove it.")
         steps = requested_steps(params, pipeline.scheduler, pipeline.config.num_inference_steps)
         strength = 1.0 if params.strength is None else real_number(params.strength, "strength", 0, 1)
         schedule = Schedule(pipeline.scheduler, steps, params.timestep_shift, strength)

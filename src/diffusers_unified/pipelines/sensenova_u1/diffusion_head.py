@@ -8,12 +8,11 @@ from ...engine.diffusion_head import DiffusionHead, NoisyTokens
 from ...layers.attention import Run
 from ...models.sensenova_u1.model import SenseNovaU1Model
 
-_LEAST_SIGMA = 0.02  # the publisher's code uses this, not the config's `t_eps`
-
 
 @dataclass(frozen=True)
 class SenseNovaU1Head(DiffusionHead):
     model: SenseNovaU1Model
+    t_eps: float = 0.02  # the publisher's code uses this, not the config's `t_eps`
 
     def noise_scale(self, latents: Tensor) -> float:
         rows, columns = self._grid(latents)
@@ -29,7 +28,7 @@ class SenseNovaU1Head(DiffusionHead):
         """The model predicts the clean image, from which the velocity follows."""
         clean = self.model.predict_image(hidden.unflatten(1, self._grid(latents))).to(latents.device)
         by_branch = clean.unflatten(0, (-1, len(latents)))
-        return (latents - by_branch).div_(max(sigma, _LEAST_SIGMA))
+        return (latents - by_branch).div_(max(sigma, self.t_eps))
 
     def _grid(self, pixels: Tensor) -> tuple[int, int]:
         cell = self.model.config.cell_size

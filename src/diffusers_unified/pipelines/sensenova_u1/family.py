@@ -9,7 +9,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from transformers import Qwen2Tokenizer
 
 from ...checkpoints.settings import Settings
-from ...engine.arguments import generator_for_each, optional_count, warn
+from ...engine.arguments import generator_for_each, optional_count, real_number, warn
 from ...engine.decoding import TextDecoder
 from ...engine.guidance import Guidance
 from ...engine.job import Job
@@ -52,6 +52,7 @@ class SenseNovaU1Family(UnifiedFamily):
     # With more images, an edit's share of the pixels falls under the least area.
     inputs = InputRules(think_modes=(False, True), max_images=64)
     thinks_greedily = True
+    predicts_clean_image = True
     card = CardInfo(
         licence_metadata={"license": "apache-2.0"},
         licence_notice="The publisher's licence is Apache-2.0. Check the base model's card for its terms.",
@@ -168,7 +169,9 @@ class SenseNovaU1Family(UnifiedFamily):
         return bounds
 
     def diffusion_head(self, runner: ModelRunner, params: GenerationParams) -> SenseNovaU1Head:
-        return SenseNovaU1Head(runner.model)
+        if params.t_eps is None:
+            return SenseNovaU1Head(runner.model)
+        return SenseNovaU1Head(runner.model, real_number(params.t_eps, "t_eps", 0, 1))
 
     def create_job(self, params: GenerationParams) -> Job:
         if params.self_correct:
