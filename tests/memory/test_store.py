@@ -31,8 +31,9 @@ def experts(tmp_path):
     return [Unit(name, (Weight(name, tensor, torch.float32),), Kind.EXPERT) for name, tensor in stored]
 
 
-def store_of(units, link=None, host=0, device=0):
+def store_of(units, link=None, host=0, device=0, slots=8):
     plan = plan_around(units, {}, Budget({CPU: 2**30}))
+    plan = replace(plan, buffers=replace(plan.buffers, slots={Kind.DENSE: 1, Kind.EXPERT: slots}))
     return WeightStore(replace(plan, host_cache=host * EXPERT_BYTES, device_cache=device * EXPERT_BYTES), link)
 
 
@@ -88,6 +89,24 @@ def test_making_room_on_the_device_leaves_the_hosts_cache(experts):
     assert misses(store, experts) < 64 - 16
 
 
+@pytest.mark.parametrize("link", [None, CopyStream(CPU)], ids=["host", "device"])
+@pytest.mark.parametrize(("slots", "host"), [(1, 0), (2, 3), (8, 20)])
+def test_experts_together_are_each_given_once_within_the_budget(experts, link, slots, host):
+    store, rng = store_of(experts, link, host=host, slots=slots), random.Random(0)
+    for _ in range(40):
+        routed, guessed = rng.sample(experts[:32], rng.choice([1, 8, 12])), rng.sample(experts[32:], rng.choice([0, 9]))
+        kept, groups = {unit for unit in routed if store.keeps(unit)}, []
+        store.ranking.count(routed)
+        for group in store.use_together(routed, guessed):
+            assert all(weights[0].unique().tolist() == [int(unit.module)] for unit, weights in group.items())
+            groups.append(set(group))
+        assert sum(map(len, groups)) == len(routed) and set.union(*groups) == set(routed)
+        assert link or not kept or groups[0] == kept
+        next(store.use_together(guessed or routed, ()))  # a caller that stops half way
+    assert store._host_pool.peak <= (slots + host) * EXPERT_BYTES
+    assert store._device_pool.peak <= slots * EXPERT_BYTES
+
+
 def test_buffers_are_reused(experts, monkeypatch):
     store = store_of(experts, host=8)
     misses(store, experts)
@@ -96,8 +115,9 @@ def test_buffers_are_reused(experts, monkeypatch):
 
 
 class Event:
-    def __init__(self, future):
-        self.synchronize = future.result
+    def __init__(self, future, skip=False):
+        self.future = future
+        self.synchronize = (lambda: None) if skip else future.result
 
 
 class DelayedLink(CopyStream):
@@ -122,8 +142,11 @@ class DelayedLink(CopyStream):
             CopyStream.copy(self, targets, sources, None)
 
         done = self.copying.submit(work, self.rng.choice([0, 0, 0.002]))
-        self.computing.submit(done.result)
-        return None if self.fault == "lets the source be refilled" else Event(done)
+        return Event(done, skip=self.fault == "lets the source be refilled")
+
+    def compute_after(self, event):
+        if self.fault != "computes before the copy has ended":
+            self.computing.submit(event.future.result)
 
 
 def wrong_uses(experts, link, seed, **caches):
@@ -144,7 +167,10 @@ def test_no_buffer_is_refilled_before_its_last_use_has_ended(experts, seed, cach
     assert wrong_uses(experts, DelayedLink(seed), seed, **caches) == 0
 
 
-@pytest.mark.parametrize("fault", ["overwrites what is being computed with", "lets the source be refilled"])
+@pytest.mark.parametrize(
+    "fault",
+    ["overwrites what is being computed with", "lets the source be refilled", "computes before the copy has ended"],
+)
 def test_that_check_catches_a_missing_wait(experts, fault):
     assert any(wrong_uses(experts, DelayedLink(seed, fault), seed) for seed in range(10))
 

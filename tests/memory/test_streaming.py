@@ -142,6 +142,22 @@ def test_a_decoded_token_reads_only_its_routed_experts(name, reads):
         assert set(experts) <= routed
 
 
+@pytest.mark.filterwarnings("ignore:The quantised weights do not all fit")
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_experts_together_have_the_tensors_of_their_state_dict(quantization, tmp_path):
+    layer, options = "model.layers.1.mlp.experts", {"quantization_config": quantization}
+    whole = tiny.load(tiny.HUNYUAN, **options).transformer.get_submodule(layer)
+    device_map = {"": "cpu", layer: "disk", f"{layer}.2": "cpu"}
+    pipe = tiny.load(tiny.HUNYUAN, device_map=device_map, offload_folder=tmp_path, **options)
+    for experts in (whole, pipe.transformer.get_submodule(layer)):
+        given = []
+        for group in experts.store.fetch_together(experts, [3, 2, 0]):
+            for index, tensors in group:
+                torch.testing.assert_close(list(tensors), list(whole[index].state_dict().values()), rtol=0, atol=0)
+                given.append(index)
+        assert sorted(given) == [0, 2, 3]
+
+
 def test_sensenova_holds_one_pathway_at_a_time():
     pipe = streamed("sensenova-u1-dense", 700_000)
     (store,) = stores_of(pipe)

@@ -18,6 +18,14 @@ class ExpertStore(Protocol):
         The whole list comes first so that a store can read ahead.
         """
 
+    def fetch_together(
+        self, experts: nn.ModuleList, indexes: Sequence[int]
+    ) -> Iterator[list[tuple[int, Sequence[Tensor]]]]:
+        """Yield groups of these experts in any order, each good until the next is asked for. No module gets them.
+
+        An expert is its index, and its tensors in the order of its `state_dict`. Not for gradients or adapters.
+        """
+
     def stacked(self, experts: nn.ModuleList) -> dict[str, Tensor] | None:
         """For each projection, every expert's weight as one (experts, out, in) tensor, if the store can give that."""
 
@@ -29,6 +37,11 @@ class ResidentStore:
 
     def fetch(self, experts: nn.ModuleList, indexes: Sequence[int]) -> Iterator[nn.Module]:
         return (experts[index] for index in indexes)
+
+    def fetch_together(
+        self, experts: nn.ModuleList, indexes: Sequence[int]
+    ) -> Iterator[list[tuple[int, Sequence[Tensor]]]]:
+        yield [(index, list(experts[index].parameters())) for index in indexes]
 
     def stacked(self, experts: nn.ModuleList) -> dict[str, Tensor] | None:
         some_are_elsewhere = any("forward" in vars(expert) for expert in experts)

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from .store import LOOKAHEAD, WeightStore
 from .units import Kind, Unit
 
+_NEARLY_ALL = 0.75  # of a layer's experts
+
 
 class Slots:
     """The places in a model of one unit's weights. They hold the modules themselves, which peft may wrap later."""
@@ -24,6 +26,9 @@ class Slots:
     def is_bound(self) -> bool:
         parameters, leaf = self._places[0]
         return parameters[leaf] is not self._placeholders[0]
+
+    def current(self) -> list[Tensor]:
+        return [parameters[leaf] for parameters, leaf in self._places]
 
     def unbind(self) -> None:
         self.bind(self._placeholders)
@@ -126,10 +131,7 @@ class ExpertFeed:
         """The weights of each of these experts in turn, or None for one that is resident."""
         units = [self.units[index] for index in indexes]
         routed = [unit for unit in units if unit is not None]
-        if 2 * len(indexes) <= len(self.units):
-            self.store.ranking.count(routed)
-        # If this layer needs every expert, so will the next. Otherwise only what is routed is ever read.
-        order = [*routed, *self.next_layer] if len(indexes) == len(self.units) else routed
+        order = [*routed, *self._note_routing(routed, len(indexes))]
         used = 0
         for index, unit in zip(indexes, units, strict=True):
             if unit is None:
@@ -140,22 +142,60 @@ class ExpertFeed:
             yield self.store.use(unit, upcoming, unbind[index] if unbind else _nothing)
         self.store.release(Kind.EXPERT)
 
+    def weights_together(self, indexes: Sequence[int]) -> Iterator[list[tuple[int, Sequence[Tensor]]]]:
+        """The groups of `WeightStore.use_together`, by index. Resident experts come first, with no weights."""
+        routed = {unit: index for index in indexes if (unit := self.units[index]) is not None}
+        if len(routed) < len(indexes):
+            yield [(index, ()) for index in indexes if self.units[index] is None]
+        if routed:
+            units = list(routed)
+            for group in self.store.use_together(units, self._note_routing(units, len(indexes))):
+                yield [(routed[unit], weights) for unit, weights in group.items()]
+
+    def _note_routing(self, streamed: Sequence[Unit], routed_count: int) -> Sequence[Unit]:
+        """Returns what to bring after this layer's experts. If it needs nearly all, so will the next layer."""
+        if 2 * routed_count <= len(self.units):
+            self.store.ranking.count(streamed)
+        return self.next_layer if routed_count >= _NEARLY_ALL * len(self.units) else ()
+
+
+class _ExpertParameters:
+    """All of an expert's parameters as it was loaded. Biases and the small parts of a format are not streamed."""
+
+    def __init__(self, expert: nn.Module, unit: Unit | None) -> None:
+        names = [name for name, _ in expert.named_parameters(remove_duplicate=False)]
+        streamed = [weight.name.removeprefix(f"{unit.module}.") for weight in unit.weights] if unit else []
+        resident = [name for name in names if name not in streamed]
+        self.streamed = Slots(expert, streamed)
+        self.resident = Slots(expert, resident)
+        self._order = [[*streamed, *resident].index(name) for name in names] if resident else None
+
+    def complete(self, streamed: Sequence[Tensor]) -> Sequence[Tensor]:
+        """With the resident ones, in the order of the expert's `state_dict`."""
+        if self._order is None:
+            return streamed
+        tensors = [*streamed, *self.resident.current()]
+        return [tensors[position] for position in self._order]
+
 
 class StreamedExperts:
     """The `ExpertStore` of a layer whose experts are streamed."""
 
-    def __init__(self, root: nn.Module, feed: ExpertFeed) -> None:
+    def __init__(self, experts: nn.ModuleList, feed: ExpertFeed) -> None:
         self.feed = feed
-        self.slots: list[Slots] = []
-        for unit in feed.units:
-            names = [weight.name for weight in unit.weights] if unit else []
-            self.slots.append(Slots(root, names))
-        self._unbind = [slots.unbind for slots in self.slots]
+        self.parameters = [_ExpertParameters(expert, unit) for expert, unit in zip(experts, feed.units, strict=True)]
+        self._unbind = [parameters.streamed.unbind for parameters in self.parameters]
 
     def fetch(self, experts: nn.ModuleList, indexes: Sequence[int]) -> Iterator[nn.Module]:
         for weights, index in zip(self.feed.weights(indexes, self._unbind), indexes, strict=True):
-            self.slots[index].bind(weights or [])
+            self.parameters[index].streamed.bind(weights or [])
             yield experts[index]
+
+    def fetch_together(
+        self, experts: nn.ModuleList, indexes: Sequence[int]
+    ) -> Iterator[list[tuple[int, Sequence[Tensor]]]]:
+        for group in self.feed.weights_together(indexes):
+            yield [(index, self.parameters[index].complete(weights)) for index, weights in group]
 
     def stacked(self, experts: nn.ModuleList) -> None:
         return None

@@ -33,10 +33,13 @@ class CopyStream:
         """Wait for all computing and copying."""
 
     def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor], after: Event | None) -> Event | None:
-        """Starts once `after` has passed. Computing that is queued later waits for it. Returns its end."""
+        """Starts once `after` has passed. Returns its end."""
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
         return None
+
+    def compute_after(self, event: Event | None) -> None:
+        """Make the computing that is queued from now on wait for the event."""
 
 
 class AsyncCopyStream(CopyStream):
@@ -78,9 +81,11 @@ class AsyncCopyStream(CopyStream):
         with self._stream:
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source, non_blocking=True)
-        done = self._stream.record_event()
-        torch.accelerator.current_stream(self.device).wait_event(done)
-        return done
+        return self._stream.record_event()
+
+    def compute_after(self, event: Event | None) -> None:
+        if event is not None:
+            torch.accelerator.current_stream(self.device).wait_event(event)
 
 
 def _unlock(runtime: _CudaRuntime, device: torch.device, storage: torch.UntypedStorage) -> None:

@@ -4,8 +4,8 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NoReturn
@@ -13,7 +13,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from .copy_streams import CopyStream, Event
+from .copy_streams import CopyStream
 from .plan import PlacementPlan
 from .pool import Buffer, Pool
 from .ranking import Ranking
@@ -36,7 +36,7 @@ class _Use:
     unbind: Callable[[], None]
     on_host: Loaded | None = None
     on_device: Loaded | None = None
-    weights: Sequence[Tensor] = ()
+    weights: list[Tensor] = field(default_factory=list)
 
 
 @dataclass
@@ -45,6 +45,7 @@ class _Lane:
 
     slots: int  # buffers: one for the unit in use, and the others for reading ahead
     reading: dict[Unit, tuple[Buffer, Future[list[Tensor]]]] = field(default_factory=dict)
+    copying: dict[Unit, Loaded] = field(default_factory=dict)  # to the device, ahead of their use
     current: _Use | None = None
     # The units that were used with gradients on, latest first.
     recent: deque[Unit] = field(default_factory=lambda: deque(maxlen=LOOKAHEAD))
@@ -55,7 +56,8 @@ class WeightStore:
 
     def __init__(self, plan: PlacementPlan, copy_stream: CopyStream | None) -> None:
         self.plan = plan
-        self.copy_stream = copy_stream
+        self.copy_stream = copy_stream or CopyStream(plan.device)
+        self.has_device = copy_stream is not None  # one that computes, apart from the host
         self.lock = threading.RLock()
         self.ranking = Ranking(plan.cacheable)
         files = (weight.stored.file for unit in plan.streamed for weight in unit.weights)
@@ -63,6 +65,7 @@ class WeightStore:
         self._threads = _reading_threads(plan)
         self._process = os.getpid()
         self._closed = False
+        self.computes_on_host = not self.has_device
         self._stats = StreamingStats()
         self._ranked_epoch: int = self.ranking.epoch
         self._host_pool = Pool(plan.host_cache + plan.buffers.lane_bytes, self._new_host_buffer)
@@ -75,7 +78,7 @@ class WeightStore:
     @property
     def stats(self) -> StreamingStats:
         on_host = self._host_pool.peak + self.plan.buffers.staging_bytes
-        held = self._device_pool.peak if self.copy_stream else on_host
+        held = self._device_pool.peak if self.has_device else on_host
         return replace(self._stats, peak_bytes=self.plan.resident_bytes(self.plan.device) + held)
 
     def keeps(self, unit: Unit) -> bool:
@@ -95,6 +98,39 @@ class WeightStore:
             streamed.append(StreamedTensor.of(weight, refetch))
         return streamed
 
+    def use_together(self, experts: Sequence[Unit], upcoming: Sequence[Unit]) -> Iterator[dict[Unit, list[Tensor]]]:
+        """Groups of these experts of one layer, each good until the next is asked for. Not for use with gradients.
+
+        On the host, those that are kept come first while the others are read, and then the others as they arrive.
+        """
+        if not self.computes_on_host:
+            for position, unit in enumerate(experts, start=1):
+                yield {unit: self._use(unit, [*experts[position:], *upcoming], lambda: None)}
+            self.release(Kind.EXPERT)
+            return
+        lane = self._begin_update(experts[0])
+        kept = self._host.kept
+        group = {unit: kept[unit].weights for unit in experts if unit in kept}
+        missing = [unit for unit in experts if unit not in kept]
+        self._stats.hits += len(group)
+        self._stats.misses += len(missing)
+        while True:
+            self._read_ahead(lane, [*missing, *upcoming])
+            arrived = [] if group or not missing else self._wait_for_any(lane, missing)
+            for unit in arrived:
+                group[unit] = lane.reading[unit][1].result()
+                missing.remove(unit)
+            self._mid_update = False
+            if not group:
+                return
+            yield group
+            self._mid_update = True
+            self._follow_ranking()
+            for unit in arrived:
+                buffer, _ = lane.reading.pop(unit)
+                self._host.offer(unit, Loaded(buffer, group[unit]))
+            group = {}
+
     def _refetch(self, unit: Unit, upcoming: Sequence[Unit], index: int) -> Tensor:
         with self.lock:
             use = self._lanes[unit.kind].current
@@ -103,26 +139,21 @@ class WeightStore:
             return self._use(unit, upcoming, lambda: None)[index]
 
     def _use(self, unit: Unit, upcoming: Sequence[Unit], unbind: Callable[[], None]) -> list[Tensor]:
+        lane = self._begin_update(unit)
+        wanted = [unit, *upcoming[:LOOKAHEAD]]
+        self._read_ahead(lane, wanted)
+        use = lane.current = _Use(unit, unbind)
+        use.weights = self._bring(lane, use) if self.computes_on_host else self._bring_to_device(lane, use, wanted)
+        self._mid_update = False
+        return use.weights
+
+    def _begin_update(self, unit: Unit) -> _Lane:
         if self._closed:
             raise RuntimeError("This module is part of a streamed model that has been deleted. Keep the whole model.")
         self.release(unit.kind)
         self._mid_update = True
         self.ranking.enter(unit.stage)
-        lane = self._lanes[unit.kind]
-        if lane.reading:
-            self._drop_reads(lane, keep={unit, *upcoming[:LOOKAHEAD]}, room_for=unit)
-        if self._needs_reading(unit, lane):
-            self._start_read(unit, lane)
-        for later in upcoming[:LOOKAHEAD]:
-            if len(lane.reading) + (unit not in lane.reading) >= lane.slots:
-                break
-            if self._needs_reading(later, lane):
-                self._start_read(later, lane)
-        lane.current = _Use(unit, unbind)
-        weights = self._bring(lane, lane.current)
-        lane.current.weights = weights
-        self._mid_update = False
-        return weights
+        return self._lanes[unit.kind]
 
     def release(self, kind: Kind) -> None:
         if self._process != os.getpid():  # a forked child has none of the threads
@@ -139,10 +170,7 @@ class WeightStore:
         self._mid_update = True
         self._lanes[kind].current = None
         use.unbind()
-        if self._ranked_epoch != self.ranking.epoch:
-            self._ranked_epoch = self.ranking.epoch
-            self._device.rank_again()
-            self._host.rank_again()
+        self._follow_ranking()
         if use.on_device is not None:
             self._device.offer(use.unit, use.on_device)
             self._host.lowered(use.unit)
@@ -172,11 +200,13 @@ class WeightStore:
 
     def free_device(self) -> None:
         """Drop what is cached where the computing is done. Beside a GPU, the host's cache stays."""
-        if self.copy_stream is None:
+        if not self.has_device:
             self.reset()
             return
         self.release_all()
         self._mid_update = True
+        for lane in self._lanes.values():
+            self._drop_copies(lane, keep=())
         self._device.clear()
         self._device_pool.shrink(0)
         self._host.rank_again()
@@ -193,8 +223,7 @@ class WeightStore:
             wait(running)
             if lane.current is not None:
                 lane.current.unbind()
-        if self.copy_stream:
-            self.copy_stream.drain()
+        self.copy_stream.drain()
         self._host_pool.forget()
         self._device_pool.forget()
         self._init_bookkeeping()
@@ -214,6 +243,12 @@ class WeightStore:
         self._device = Tier(self.plan.device_cache, self.ranking.value, self._discard_on_device)
         self._mid_update = False
 
+    def _follow_ranking(self) -> None:
+        if self._ranked_epoch != self.ranking.epoch:
+            self._ranked_epoch = self.ranking.epoch
+            self._device.rank_again()
+            self._host.rank_again()
+
     def _value_on_host(self, unit: Unit) -> float:
         """A second copy of what the device has is kept only in spare room, for when the stage changes."""
         if unit in self.plan.on_host:
@@ -221,7 +256,9 @@ class WeightStore:
         return -_PINNED_VALUE if unit in self._device.kept else self.ranking.value(unit)
 
     def _needs_reading(self, unit: Unit, lane: _Lane) -> bool:
-        return not self.keeps(unit) and unit not in lane.reading
+        if unit in self._host.kept or unit in lane.reading:
+            return False
+        return self.computes_on_host or (unit not in self._device.kept and unit not in lane.copying)
 
     def _take(self, pool: Pool, tier: Tier, unit: Unit) -> Buffer:
         """A unit that only passes through may take any buffer up to a slot's size. In a cache that would be waste."""
@@ -239,58 +276,107 @@ class WeightStore:
         lane.reading[unit] = buffer, self._threads.submit(read)
         self._stats.bytes_read += sum(weight.stored.nbytes for weight in unit.weights)
 
-    def _drop_reads(self, lane: _Lane, keep: set[Unit], room_for: Unit) -> None:
-        """Give up on reads that were a wrong guess, and on the last ones if `room_for` needs their slot."""
-        for unit in reversed(list(lane.reading)):
-            needs_slot = room_for not in lane.reading and len(lane.reading) >= lane.slots
-            if unit not in keep or needs_slot:
-                buffer, future = lane.reading[unit]
-                wait([future])
-                del lane.reading[unit]
-                self._host_pool.give_back(buffer)
+    def _read_ahead(self, lane: _Lane, wanted: Sequence[Unit]) -> None:
+        """Start reads in this order while there are slots. A wrong guess is given up when its slot is needed."""
+        for unit in wanted:
+            if not self._needs_reading(unit, lane):
+                continue
+            if len(lane.reading) >= lane.slots:
+                dropped = next((other for other in lane.reading if other not in wanted), None)
+                if dropped is None and unit is not wanted[0]:
+                    return
+                self._drop_read(lane, dropped or next(reversed(lane.reading)))
+            self._start_read(unit, lane)
+
+    def _drop_read(self, lane: _Lane, unit: Unit) -> None:
+        buffer, future = lane.reading[unit]
+        wait([future])
+        del lane.reading[unit]
+        self._host_pool.give_back(buffer)
+
+    def _wait_for_any(self, lane: _Lane, units: Sequence[Unit]) -> list[Unit]:
+        """Those whose reads have ended, once there is one."""
+        futures = {lane.reading[unit][1]: unit for unit in units if unit in lane.reading}
+        started = time.perf_counter()
+        done, _ = wait(futures, return_when=FIRST_COMPLETED)
+        self._stats.seconds_waiting += time.perf_counter() - started
+        return [unit for future, unit in futures.items() if future in done]
 
     def _bring(self, lane: _Lane, use: _Use) -> list[Tensor]:
-        unit = use.unit
-        if unit in lane.reading:
-            self._stats.misses += 1
-            buffer, future = lane.reading[unit]
-            started = time.perf_counter()
-            source = Loaded(buffer, future.result())
-            use.on_host = source
-            self._stats.seconds_waiting += time.perf_counter() - started
-            del lane.reading[unit]
-        else:
+        """To the host."""
+        if use.unit not in lane.reading:
             self._stats.hits += 1
-            if unit in self._device.kept:
-                return self._device.kept[unit].weights
-            source = self._host.kept[unit]
-        if self.copy_stream is None:
-            return source.weights
+            return self._host.kept[use.unit].weights
+        self._stats.misses += 1
+        buffer, future = lane.reading[use.unit]
+        started = time.perf_counter()
+        use.on_host = Loaded(buffer, future.result())
+        self._stats.seconds_waiting += time.perf_counter() - started
+        del lane.reading[use.unit]
+        return use.on_host.weights
+
+    def _bring_to_device(self, lane: _Lane, use: _Use, wanted: Sequence[Unit]) -> list[Tensor]:
+        unit = use.unit
+        self._drop_copies(lane, keep=wanted)
+        if unit not in lane.reading and (unit in self._device.kept or unit in lane.copying):
+            self._stats.hits += 1
+        else:
+            self._bring(lane, use)
+        if unit in self._device.kept:
+            on_device = self._device.kept[unit]
+        else:
+            on_device = lane.copying.pop(unit, None) or self._start_copy(unit, use.on_host or self._host.kept[unit])
+            use.on_device = on_device
+            self.copy_stream.compute_after(on_device.buffer.busy)
+        self._copy_ahead(lane, wanted[1:])
+        return on_device.weights
+
+    def _copy_ahead(self, lane: _Lane, upcoming: Sequence[Unit]) -> None:
+        """The link then works while the device computes something else, such as the next layer's attention."""
+        for unit in upcoming:
+            if len(lane.copying) + 1 >= lane.slots:  # one is for the unit in use
+                return
+            if unit in self._device.kept or unit in lane.copying:
+                continue
+            source = self._host.kept.get(unit) or _finished_read(lane, unit)
+            if source is None:  # a later copy would only delay this one
+                return
+            lane.copying[unit] = self._start_copy(unit, source)
+
+    def _start_copy(self, unit: Unit, source: Loaded) -> Loaded:
         buffer = self._take(self._device_pool, self._device, unit)
         with torch.inference_mode(False):
             weights = [as_weight(region, weight) for weight, region in self.reader.layout.regions(unit, buffer.data)]
-        source.buffer.busy = self.copy_stream.copy(weights, source.weights, after=buffer.busy)
-        use.on_device = Loaded(buffer, weights)
-        return weights
+        buffer.busy = source.buffer.busy = self.copy_stream.copy(weights, source.weights, after=buffer.busy)
+        return Loaded(buffer, weights)
+
+    def _drop_copies(self, lane: _Lane, keep: Sequence[Unit]) -> None:
+        for unit in list(lane.copying):
+            if unit not in keep:
+                self._device_pool.give_back(lane.copying.pop(unit).buffer)
 
     def _new_host_buffer(self, size: int) -> Buffer:
         data = host_bytes(size)
-        if self.copy_stream:
-            self.copy_stream.pin(data)
+        self.copy_stream.pin(data)
         return Buffer(data)
 
     def _new_device_buffer(self, size: int) -> Buffer:
         # torch may hand out memory that queued kernels still use.
         with torch.inference_mode(False):
             data = torch.empty(size, dtype=torch.uint8, device=self.plan.device)
-        return Buffer(data, busy=self._mark())
+        return Buffer(data, busy=self.copy_stream.mark())
 
     def _discard_on_device(self, buffer: Buffer) -> None:
-        buffer.busy = self._mark()
+        buffer.busy = self.copy_stream.mark()
         self._device_pool.give_back(buffer)
 
-    def _mark(self) -> Event | None:
-        return self.copy_stream.mark() if self.copy_stream else None
+
+def _finished_read(lane: _Lane, unit: Unit) -> Loaded | None:
+    """A read that has failed raises its error only when the unit is used."""
+    if unit not in lane.reading:
+        return None
+    buffer, future = lane.reading[unit]
+    return Loaded(buffer, future.result()) if future.done() and future.exception() is None else None
 
 
 def _reading_threads(plan: PlacementPlan) -> ThreadPoolExecutor:

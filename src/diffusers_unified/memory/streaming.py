@@ -156,7 +156,7 @@ def _attach_experts(store: WeightStore, root: nn.Module, experts: Sequence[Unit]
             feed = ExpertFeed(store, streamed, following.get(stage, []))
             layer: Any = root.get_submodule(name)
             if isinstance(layer, Experts):
-                layer.store = StreamedExperts(root, feed)
+                layer.store = StreamedExperts(layer, feed)
             else:
                 layer.expert_feed = feed  # for the function that we register with transformers' experts interface
         following[stage] = [unit for unit in streamed if unit]
