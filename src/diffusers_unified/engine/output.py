@@ -28,7 +28,7 @@ class UnifiedOutput(BaseOutput):
         texts: The answer or the thought for each prompt; "" without one. If thoughts are sampled, each image has one.
         token_ids: The tokens of each text.
 
-    Example:
+    Examples:
         >>> output = pipe("a red circle", think=True)
         >>> image, thought = output.images[0], output.texts[0]
     """

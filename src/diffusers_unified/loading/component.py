@@ -55,7 +55,7 @@ class CheckedLoading:
         Returns:
             The model, in evaluation mode.
 
-        Example:
+        Examples:
             >>> transformer = SenseNovaU1Model.from_pretrained("saved", subfolder="transformer")
         """
         repository = Repository.take_from(pretrained_model_name_or_path, options)

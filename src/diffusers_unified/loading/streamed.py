@@ -38,7 +38,7 @@ def load_streamed(
     Returns:
         The library's ordinary model, in evaluation mode.
 
-    Example:
+    Examples:
         >>> model = load_streamed("ibm-granite/granite-3.1-1b-a400m-instruct", max_memory={"cpu": "900MB"})
         >>> model.generate(input_ids, max_new_tokens=32)
         >>> transformer = load_streamed("Qwen/Qwen-Image", subfolder="transformer", max_memory={"cpu": "8GiB"})

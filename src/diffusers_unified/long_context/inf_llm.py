@@ -36,7 +36,7 @@ class InfLLMCache(BoundedCache):
             later steps.
         step: How many queries attend at a time.
 
-    Example:
+    Examples:
         >>> model.generate(input_ids, past_key_values=InfLLMCache(model, window=1024))
     """
 

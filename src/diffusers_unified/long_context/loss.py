@@ -28,7 +28,7 @@ def chunked_lm_loss(model: PreTrainedModel, *, labels: Tensor, chunk_size: int =
     Returns:
         The mean loss over the tokens that count.
 
-    Example:
+    Examples:
         >>> chunked_lm_loss(model, input_ids=input_ids, labels=input_ids).backward()
     """
     check_count("chunk_size", chunk_size)

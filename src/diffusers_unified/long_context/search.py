@@ -47,7 +47,7 @@ def search_attention_patterns(
     Returns:
         The file's contents.
 
-    Example:
+    Examples:
         >>> search_attention_patterns(model, input_ids, "patterns.json")
         >>> enable_sparse_attention(model, "patterns.json")
     """

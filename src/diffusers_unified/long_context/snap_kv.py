@@ -34,7 +34,7 @@ class SnapKVCache(AttendingCache):
             many tokens, and the whole cache never exists at once. Without it, the cache is cut at the first step of
             one token, as it cannot tell the last chunk of a prompt from the others.
 
-    Example:
+    Examples:
         >>> model.generate(input_ids, past_key_values=SnapKVCache(model, capacity=1024))
     """
 

@@ -18,7 +18,7 @@ class StreamingLLMCache(BoundedCache):
         sink: How many of the first tokens are always kept.
         window: How many of the latest tokens a query sees, itself included.
 
-    Example:
+    Examples:
         >>> model.generate(input_ids, past_key_values=StreamingLLMCache(model, window=1024))
     """
 

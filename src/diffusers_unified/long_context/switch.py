@@ -42,7 +42,7 @@ def enable_sparse_attention(
         budget: `sink` and `window` for "a-shape", `columns` and `diagonals` for "vertical-slash", `blocks` for
             "block-sparse".
 
-    Example:
+    Examples:
         >>> enable_sparse_attention(model, "a-shape", sink=128, window=2048)
         >>> model.generate(input_ids)
     """
@@ -62,7 +62,7 @@ def disable_sparse_attention(model: "nn.Module | DiffusionPipeline") -> None:
     Args:
         model: As for `enable_sparse_attention`.
 
-    Example:
+    Examples:
         >>> disable_sparse_attention(model)
     """
     decoder = find_decoder(model)

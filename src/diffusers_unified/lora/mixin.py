@@ -80,7 +80,7 @@ class LoraMixin:
         Returns:
             The adapter's tensors under their stored names.
 
-        Example:
+        Examples:
             >>> tensors = pipe.lora_state_dict("my-style")
         """
         return dict(read_adapter_argument(pretrained_model_name_or_path_or_dict, options).tensors)
@@ -103,7 +103,7 @@ class LoraMixin:
             **options: `weight_name`, to choose among several files, and the Hub's arguments (`revision`, `token`,
                 `cache_dir`, `local_files_only`, `force_download`, `subfolder`).
 
-        Example:
+        Examples:
             >>> pipe.load_lora_weights("my-style", adapter_name="style")
         """
         if hotswap:
@@ -139,7 +139,7 @@ class LoraMixin:
             adapter_names: Loaded adapters that are not fused.
             adapter_weights: One strength for all of them, or one for each. By default, 1.
 
-        Example:
+        Examples:
             >>> pipe.set_adapters(["style", "subject"], [1.0, 0.7])
         """
         names = self._require_unfused(adapter_names)
@@ -177,7 +177,7 @@ class LoraMixin:
             adapter_names: Loaded adapters.
             device: Where their matrices go.
 
-        Example:
+        Examples:
             >>> pipe.set_lora_device(["style"], "cpu")
         """
         names = self._require_loaded(adapter_names)
@@ -202,7 +202,7 @@ class LoraMixin:
             safe_fusing: Accepted as in diffusers. The adapters are always checked for NaN and infinity.
             adapter_names: By default, the active adapters.
 
-        Example:
+        Examples:
             >>> pipe.fuse_lora(lora_scale=0.8)
         """
         _check_components(components)
@@ -226,7 +226,7 @@ class LoraMixin:
         Args:
             components: Only the transformer takes adapters.
 
-        Example:
+        Examples:
             >>> pipe.unfuse_lora()
         """
         _check_components(components)
@@ -253,7 +253,7 @@ class LoraMixin:
         Args:
             adapter_names: Loaded adapters that are not fused.
 
-        Example:
+        Examples:
             >>> pipe.delete_adapters("style")
         """
         names = self._require_unfused(adapter_names)
@@ -307,7 +307,7 @@ class LoraMixin:
             transformer_lora_adapter_metadata: The arguments of peft's `LoraConfig`, for `transformer_lora_layers`.
             adapter_name: Which adapter to save, if several are loaded.
 
-        Example:
+        Examples:
             >>> pipe.save_lora_weights("my-adapter")
         """
         folder = Path(os.path.expanduser(save_directory))

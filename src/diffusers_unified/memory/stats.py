@@ -14,7 +14,7 @@ class StreamingStats:
         seconds_waiting: The time that computing stood still for reads.
         peak_bytes: The most that weights have taken on the device that computes, read buffers included.
 
-    Example:
+    Examples:
         >>> stats = streaming_stats(pipe)
         >>> print(f"Read {stats.bytes_read} bytes, and waited {stats.seconds_waiting:.1f} s for them.")
     """

@@ -106,7 +106,7 @@ def streaming_stats(pipeline_or_model: nn.Module | Pipeline) -> StreamingStats:
     Returns:
         A snapshot of the counters. All are zero if nothing is streamed.
 
-    Example:
+    Examples:
         >>> model = load_streamed("Qwen/Qwen3-30B-A3B", max_memory={"cpu": "8GiB"})
         >>> model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=8)
         >>> streaming_stats(model).bytes_read

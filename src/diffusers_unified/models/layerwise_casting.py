@@ -35,7 +35,7 @@ class LayerwiseCasting:
             skip_modules_classes: The classes of more modules to leave as they are.
             non_blocking: Cast without waiting for the device.
 
-        Example:
+        Examples:
             >>> pipe.transformer.enable_layerwise_casting(storage_dtype=torch.float8_e4m3fn)
         """
         model = cast(PreTrainedModel, self)

@@ -36,7 +36,7 @@ class UnifiedModel(LayerwiseCasting, CheckedLoading, LanguageModel):
         Args:
             **options: Those of `torch.compile`. Shapes are dynamic by default, as prompts vary.
 
-        Example:
+        Examples:
             >>> pipe.transformer.compile_repeated_blocks()
         """
         compile_blocks(repeated_blocks(self), **{"dynamic": True, **options})

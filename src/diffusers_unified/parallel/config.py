@@ -22,7 +22,7 @@ class ParallelConfig:
         expert: Ranks that shard the experts.
         timeout: The seconds that a rank waits for another before it stops with an error.
 
-    Example:
+    Examples:
         In a script that is started with `torchrun --nproc-per-node 2`:
 
         >>> pipe = UnifiedPipeline.from_pretrained(parallel_config=ParallelConfig(sequence=2))

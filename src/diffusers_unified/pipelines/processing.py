@@ -103,7 +103,7 @@ class UnifiedProcessor(ProcessorMixin):
         Returns:
             The processor.
 
-        Example:
+        Examples:
             >>> processor = AutoProcessor.from_pretrained("path/to/checkpoint", padding_side="left")
         """
         repository = take_repository(pretrained_model_name_or_path, options)
@@ -178,12 +178,13 @@ class UnifiedProcessor(ProcessorMixin):
             return_assistant_tokens_mask: Add `assistant_masks`, which is 1 at the answer's tokens.
             think: Let the model reason before it answers. HunyuanImage-3.0 also takes "recaption".
             enable_thinking: Another name for `think`.
-            processor_kwargs, **options: For the processor's call, such as `padding` and `return_tensors`.
+            processor_kwargs: For the processor's call, such as `padding` and `return_tensors`.
+            **options: More of those.
 
         Returns:
             The text, the token ids or the inputs.
 
-        Example:
+        Examples:
             >>> inputs = processor.apply_chat_template(
             ...     messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
             ... )
@@ -239,15 +240,18 @@ class UnifiedProcessor(ProcessorMixin):
             images: Those of all the texts, in order, or a list for each text. Each is as for the pipeline.
             text: From `apply_chat_template`. In any other text, `<image>` marks the place of an image, and the name of
                 a control token stands for that token.
-            padding, padding_side, pad_to_multiple_of, max_length: As for a tokenizer.
+            padding: True pads to the longest text, and "max_length" to that length.
+            padding_side: "left" or "right".
+            pad_to_multiple_of: Round the padded length up to a multiple of this.
             truncation: Cut each text off at `max_length`.
+            max_length: In tokens, for padding and truncation.
             add_special_tokens: None is added in either case, as the chat template brings them.
             return_tensors: "pt" for tensors.
 
         Returns:
             `input_ids` and `attention_mask`, and with images their pixels and `mm_token_type_ids`, which marks them.
 
-        Example:
+        Examples:
             >>> text = processor.apply_chat_template(messages, add_generation_prompt=True)
             >>> inputs = processor(images=[photo], text=text, return_tensors="pt")
         """

@@ -61,14 +61,18 @@ class PushesWithCard:
 
         Args:
             repo_id: The repository, which is created if need be. A card that someone wrote there stays.
-            commit_message, private, token, create_pr, subfolder: As in diffusers.
+            commit_message: The commit's subject.
+            private: Whether a new repository is private.
+            token: By default, that of `hf auth login`.
+            create_pr: Open a pull request, and leave the main branch as it is.
             safe_serialization: Must be True, as weights are only saved as safetensors.
             variant: Must be None.
+            subfolder: Where in the repository the pipeline goes.
 
         Returns:
             The address of the commit.
 
-        Example:
+        Examples:
             >>> pipe.push_to_hub("me/my-pipeline", private=True)
         """
         destination = Destination(repo_id, private, token, commit_message, create_pr, subfolder)

@@ -48,7 +48,7 @@ class StepCaching:
             threshold: The relative error, or change, from which a step is computed. At 0 all are.
             max_skipped_steps: The most in a row.
 
-        Example:
+        Examples:
             >>> pipe.enable_step_cache(threshold=0.1)
             >>> image = pipe("a red circle", num_inference_steps=50).images[0]
         """

@@ -79,7 +79,7 @@ class StandaloneModel(UnifiedModel):
         Returns:
             The model, in evaluation mode.
 
-        Example:
+        Examples:
             >>> model = AutoModelForImageTextToText.from_pretrained("path/to/checkpoint", device_map="auto")
         """
         repository = take_repository(pretrained_model_name_or_path, options)

@@ -36,7 +36,7 @@ class UnifiedPipeline(OffloadingChecks, PushesWithCard, DiffusionPipeline, LoraM
     Open one with `from_pretrained`, which returns the subclass of the checkpoint's family. Then call it for images,
     use `generate_text` for answers, and `load_lora_weights` for adapters.
 
-    Example:
+    Examples:
         >>> pipe = UnifiedPipeline.from_pretrained()  # the built-in toy; or give a folder or a Hub id
         >>> image = pipe("a red circle").images[0]
         >>> edited = pipe("make it blue", image=image).images[0]
@@ -71,7 +71,7 @@ class UnifiedPipeline(OffloadingChecks, PushesWithCard, DiffusionPipeline, LoraM
         Returns:
             The pipeline of the checkpoint's family. For FLUX.1 that is a subclass of diffusers' `FluxPipeline`.
 
-        Example:
+        Examples:
             >>> pipe = UnifiedPipeline.from_pretrained("tencent/HunyuanImage-3.0-Instruct", device_map="auto")
         """
         name = BUILTIN_MODEL if pretrained_model_name_or_path is None else pretrained_model_name_or_path
@@ -107,7 +107,7 @@ class UnifiedPipeline(OffloadingChecks, PushesWithCard, DiffusionPipeline, LoraM
         Returns:
             The pipeline of the file's family. Without a text head, it generates images but cannot think or answer.
 
-        Example:
+        Examples:
             >>> pipe = UnifiedPipeline.from_single_file("sensenova_u1.6_int8.safetensors", device_map="auto")
         """
         hub = Repository.take_from("", options)
@@ -128,7 +128,7 @@ class UnifiedPipeline(OffloadingChecks, PushesWithCard, DiffusionPipeline, LoraM
         Returns:
             A pipeline of this class, or of the other's class if this is `UnifiedPipeline`.
 
-        Example:
+        Examples:
             >>> quick = SenseNovaU1Pipeline.from_pipe(pipe, num_inference_steps=4)
         """
         pipeline_class = type(pipeline) if cls is UnifiedPipeline else cls
@@ -170,7 +170,7 @@ class UnifiedPipeline(OffloadingChecks, PushesWithCard, DiffusionPipeline, LoraM
             push_to_hub: Also upload the folder.
             **hub_options: `repo_id`, `private`, `token`, `commit_message` and `create_pr`, for the upload.
 
-        Example:
+        Examples:
             >>> pipe.save_pretrained("my-pipeline")
         """
         if not safe_serialization:
@@ -264,7 +264,7 @@ class UnifiedPipeline(OffloadingChecks, PushesWithCard, DiffusionPipeline, LoraM
         Returns:
             A `UnifiedOutput` with the `images`, and with the thoughts as `texts` and `token_ids`.
 
-        Example:
+        Examples:
             >>> image = pipe("a red circle", generator=torch.Generator().manual_seed(0)).images[0]
             >>> pipe("make it blue", image=image, think=True).images[0].save("blue.png")
         """
@@ -334,7 +334,7 @@ class UnifiedPipeline(OffloadingChecks, PushesWithCard, DiffusionPipeline, LoraM
         Returns:
             A `UnifiedOutput` with an entry in `texts` and `token_ids` for each prompt.
 
-        Example:
+        Examples:
             >>> pipe.generate_text("what is this", image="photo.png").texts[0]
         """
         params = GenerationParams(

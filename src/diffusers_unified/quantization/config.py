@@ -31,7 +31,7 @@ class QuantizationConfig(QuantizationConfigMixin):
         calibration_prompts: The prompts on which SVDQuant measures the activations. By default, four built-in ones.
             They are not saved.
 
-    Example:
+    Examples:
         >>> config = QuantizationConfig("int4", modules="all", group_size=128)
         >>> pipe = UnifiedPipeline.from_pretrained("tencent/HunyuanImage-3.0-Instruct", quantization_config=config)
     """
@@ -80,7 +80,7 @@ class QuantizationConfig(QuantizationConfigMixin):
         Returns:
             The config, or with `return_unused_kwargs` the config and `options`.
 
-        Example:
+        Examples:
             >>> config = QuantizationConfig.from_dict({"format": "int4", "group_size": 128})
         """
         stored = Settings(dict(config_dict), "quantization_config")
@@ -102,7 +102,7 @@ class QuantizationConfig(QuantizationConfigMixin):
         Returns:
             Every setting but the calibration prompts, which are the user's text and play no part in loading.
 
-        Example:
+        Examples:
             >>> QuantizationConfig("int8").to_dict()["format"]
             'int8'
         """

@@ -80,11 +80,8 @@ def training_loss(
     Returns:
         A scalar tensor. An image contributes its mean squared flow-matching error, and a text its mean cross-entropy.
 
-    Example:
-        ```python
-        loss = training_loss(pipe, {"prompt": "a red circle", "target_image": "circle.png"})
-        loss.backward()
-        ```
+    Examples:
+        >>> training_loss(pipe, {"prompt": "a red circle", "target_image": "circle.png"}).backward()
     """
     batch = _rows_of(examples) if isinstance(examples, Mapping) else list(examples)
     if not batch:

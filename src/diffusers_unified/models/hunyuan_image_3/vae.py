@@ -71,7 +71,7 @@ class AutoencoderKLHunyuanImage3(CheckedLoading, ModelMixin, ConfigMixin):
     def enable_tiling(self) -> None:
         """Decode in tiles of `sample_size` pixels. The norms then see a tile at a time, so the image changes.
 
-        Example:
+        Examples:
             >>> pipe.vae.enable_tiling()
         """
         self.use_tiling = True
@@ -79,7 +79,7 @@ class AutoencoderKLHunyuanImage3(CheckedLoading, ModelMixin, ConfigMixin):
     def disable_tiling(self) -> None:
         """Decode each image whole, which is the default.
 
-        Example:
+        Examples:
             >>> pipe.vae.disable_tiling()
         """
         self.use_tiling = False
@@ -105,7 +105,7 @@ class AutoencoderKLHunyuanImage3(CheckedLoading, ModelMixin, ConfigMixin):
         Returns:
             An output whose `latent_dist` is the distribution, or a tuple that holds it.
 
-        Example:
+        Examples:
             >>> latents = vae.encode(images).latent_dist.sample()
         """
         video = pictures.to(self.dtype)[:, :, None].expand(-1, -1, self.config.ffactor_temporal, -1, -1)
@@ -126,7 +126,7 @@ class AutoencoderKLHunyuanImage3(CheckedLoading, ModelMixin, ConfigMixin):
         Returns:
             An output whose `sample` is the images, (n, 3, height, width), or a tuple that holds them.
 
-        Example:
+        Examples:
             >>> images = vae.decode(latents).sample
         """
         if tiled is None:

@@ -114,7 +114,7 @@ class LanguageModel(PreTrainedModel, GenerationMixin):
         Returns:
             A `CausalLMOutputWithPast`.
 
-        Example:
+        Examples:
             >>> model(input_ids, labels=input_ids).loss.backward()
         """
         if batch is not None:
@@ -169,7 +169,7 @@ class LanguageModel(PreTrainedModel, GenerationMixin):
         Returns:
             The prompts' ids followed by the new ones, or with `return_dict_in_generate` an output that holds them.
 
-        Example:
+        Examples:
             >>> model.generate(**inputs, max_new_tokens=100)
         """
         if options.get("cache_implementation") not in (None, "dynamic"):

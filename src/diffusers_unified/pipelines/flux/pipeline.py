@@ -79,7 +79,7 @@ class FluxPipeline(StepCaching, OffloadingChecks, PushesWithCard, diffusers.Flux
         Returns:
             diffusers' output, with the `images`.
 
-        Example:
+        Examples:
             >>> pipe("a lighthouse at dusk", height=768, width=1024).images[0]
         """
         job = FluxJob(self, *arguments, **options)
@@ -118,7 +118,7 @@ class FluxPipeline(StepCaching, OffloadingChecks, PushesWithCard, diffusers.Flux
             adapter_name: The name by which the other methods know it. By default, "default_0" and so on.
             **options: `weight_name`, `hotswap` and the Hub's arguments, as in diffusers.
 
-        Example:
+        Examples:
             >>> pipe.load_lora_weights("my-style.safetensors", adapter_name="style")
         """
         with exclusive(self):

@@ -23,7 +23,7 @@ class HunyuanImage3Pipeline(UnifiedPipeline):
         sequence_template: "pretrain" for the base model, "instruct" for the others.
         system_prompt: A text, or one for each of "image", "recaption" and "think". None: the official one.
 
-    Example:
+    Examples:
         >>> pipe = HunyuanImage3Pipeline.from_pretrained("tencent/HunyuanImage-3.0-Instruct", device_map="auto")
         >>> image = pipe("a lighthouse at dusk").images[0]
     """

@@ -60,7 +60,7 @@ _CHAT_TEMPLATE = r"""
 class HunyuanImage3ForConditionalGeneration(StandaloneModel, HunyuanImage3Model):
     """What `AutoModelForImageTextToText` returns: the pipeline's transformer, with `vae` and `vision_model` inside.
 
-    Example:
+    Examples:
         >>> model = HunyuanImage3ForConditionalGeneration.from_pretrained("path/to/checkpoint", device_map="auto")
         >>> model.generate(**inputs, max_new_tokens=100)
     """
@@ -114,7 +114,7 @@ class HunyuanImage3Processor(UnifiedProcessor):
         instruct: False for the base model, whose template has no roles.
         system_prompt: For a chat without a system message, as in the pipeline. None: the official one.
 
-    Example:
+    Examples:
         >>> processor = HunyuanImage3Processor.from_pretrained("tencent/HunyuanImage-3.0-Instruct", system_prompt="")
     """
 

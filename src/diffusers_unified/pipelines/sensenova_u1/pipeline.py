@@ -23,12 +23,15 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
 
     Args:
         image_size: The side of the square that the model was trained near, and generates by default.
-        system_prompt, interleaved_system_prompt: For images, and for `generate_interleaved`. None: the official one.
-        min_question_pixels, min_edit_pixels, max_input_pixels: Bounds on the area of each input image.
+        system_prompt: For generating and editing images. None: the official one.
+        interleaved_system_prompt: For `generate_interleaved`. None: the official one.
+        min_question_pixels: The least area of an image in a question. A smaller one is enlarged.
+        min_edit_pixels: The same for an image that is edited.
+        max_input_pixels: The largest area of an input image. A larger one is scaled down.
         max_total_input_pixels: Shared between the images of an edit.
         vocabulary: All the words that a toy model knows, separated by spaces. Others get a warning.
 
-    Example:
+    Examples:
         >>> pipe = SenseNovaU1Pipeline.from_pretrained("path/to/checkpoint", device_map="auto")
         >>> image = pipe("a lighthouse at dusk").images[0]
     """
@@ -130,7 +133,7 @@ class SenseNovaU1Pipeline(UnifiedPipeline):
         Returns:
             A `UnifiedOutput` with the `images` of all answers in order. `<image>` marks the place of each in `texts`.
 
-        Example:
+        Examples:
             >>> answer = pipe.generate_interleaved("Show how to fold a paper boat, step by step.")
             >>> print(answer.texts[0], len(answer.images))
         """

@@ -40,7 +40,7 @@ _CHAT_TEMPLATE = r"""
 class SenseNovaU1ForConditionalGeneration(StandaloneModel, SenseNovaU1Model):
     """What `AutoModelForImageTextToText` returns: the pipeline's transformer, from any kind of checkpoint.
 
-    Example:
+    Examples:
         >>> model = SenseNovaU1ForConditionalGeneration.from_pretrained("path/to/checkpoint", device_map="auto")
         >>> model.generate(**inputs, max_new_tokens=100)
     """
@@ -55,9 +55,10 @@ class SenseNovaU1Processor(UnifiedProcessor):
     Args:
         tokenizer: The checkpoint's.
         cell_size: The pixels a side that one token covers.
-        min_pixels, max_pixels: Bounds on the area of each image.
+        min_pixels: The least area of an image. A smaller one is enlarged.
+        max_pixels: The largest area of an image. A larger one is scaled down.
 
-    Example:
+    Examples:
         >>> processor = SenseNovaU1Processor.from_pretrained("path/to/checkpoint", max_pixels=1024**2)
     """
 
