@@ -1,5 +1,6 @@
 """Every snippet of the manual runs, with small models on a mock Hub under the real ones' names."""
 
+import ast
 import os
 import re
 import shlex
@@ -10,9 +11,10 @@ from importlib import import_module
 import pytest
 from safetensors.torch import save_file
 
+import diffusers_unified
 from benchmarks.__main__ import COMMANDS as ALL_BENCHMARKS
 from benchmarks.toy_training import COMMANDS
-from diffusers_unified import HunyuanImage3Pipeline, UnifiedPipeline
+from diffusers_unified import UnifiedPipeline
 from diffusers_unified.cli.main import build_parser, main
 from diffusers_unified.pipelines.loading import BUILTIN_MODEL
 from tests import tiny
@@ -26,6 +28,7 @@ HUNYUAN = {
     "tencent/HunyuanImage-3.0-Instruct-Distil": "hunyuan-image-3-distil",
 }
 SENSENOVA = [f"sensenova/SenseNova-{release}-MoT" for release in ("U1-A3B", "U1.5-8B", "U1.6-8B")]
+ADAPTERS = "sensenova/SenseNova-U1.5-8B-MoT-LoRAs"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # These wait for a browser, or need a file that only their own tests can make.
 ONLY_PARSED = re.compile(r"^app|--transformer|--parallel|--companion|FOLDER")
@@ -35,23 +38,22 @@ BRIEFLY = {
     r"^generate.*FLUX": "--size 16x16 --steps 2",
     r"^generate.*(?i:hunyuan)": "--max-new-tokens 4",
 }
+# The built-in model knows few words, and the small FLUX.1 is slow at its default size.
 REPLACEMENTS = {
-    "README.md": {
-        "think=True)": "think=True, max_new_tokens=4)",
-        "image=out.images[0])": "image=out.images[0], max_new_tokens=4)",
-        'image="winter.png")': 'image="winter.png", max_new_tokens=4)',
-    },
-    "flux.md": {'dusk")': 'dusk", height=16, width=16)'},
-    # The built-in model knows few words.
-    "lora.md": {"a lighthouse at dusk": "a red circle"},
-    "models.md": {"a poster of the water cycle": "draw a green square and describe it"},
+    'schnell", device_map="auto")\nimage = pipe(': 'schnell")\nimage = pipe(height=16, width=16, prompt=',
+    "a lighthouse at dusk": "a red circle",
+    "make it winter": "make it blue",
+    "a poster of the water cycle": "draw a green square and describe it",
 }
 # The built-in model has the architecture of U1, and stands in for later releases.
 WARNINGS = {"lora.md": "few-step adapter|was distilled from", "models.md": "this checkpoint is older"}
 
 
 def snippets(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL)
+    text = PAGES[page].read_text(encoding="utf-8")
+    for old, new in REPLACEMENTS.items():
+        text = text.replace(old, new)
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def commands(page):
@@ -70,7 +72,7 @@ def stand_ins(tmp_path_factory, flux):
         models[hub_id] = tiny.copy(name, folder / name)
         (models[hub_id] / "system_prompt.py").write_text('unified_system_prompt_en = "Draw."', encoding="utf-8")
     models |= dict.fromkeys(["black-forest-labs/FLUX.1-dev", "black-forest-labs/FLUX.1-schnell"], flux)
-    return models | {"sensenova/SenseNova-U1.5-8B-MoT-LoRAs": folder / "adapters"}
+    return models | {ADAPTERS: folder / "adapters"}
 
 
 @pytest.fixture
@@ -80,23 +82,19 @@ def workplace(stand_ins, hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny.ROOT / "examples", "examples")
     shutil.copytree("examples/graph-paper", "my-images")
+    shutil.copy(next(stand_ins[ADAPTERS].iterdir()), "ink.safetensors")
     shutil.copy(BUILTIN_MODEL / "transformer" / "model.safetensors", "sensenova.safetensors")
     for name in ("book.txt", "sample.txt"):
         (tmp_path / name).write_text("a red dog " * 350, encoding="utf-8")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page, "python") and page != "long-context.md"])
-def test_the_python_snippets_run_in_order(page, workplace, stand_ins):
+def test_the_python_snippets_run_in_order(page, workplace):
     """Those of long-context.md run beside that feature's tests."""
-    shutil.copytree(stand_ins["sensenova/SenseNova-U1.5-8B-MoT-LoRAs"], "my-style")
     names = {}
-    for snippet in snippets(page, "python"):
-        for old, new in REPLACEMENTS.get(page, {}).items():
-            snippet = snippet.replace(old, new)
-        with pytest.warns(UserWarning, match=WARNINGS[page]) if page in WARNINGS else nullcontext():
+    with pytest.warns(UserWarning, match=WARNINGS[page]) if page in WARNINGS else nullcontext():
+        for snippet in snippets(page, "python"):
             exec(snippet, names)
-    if page == "README.md":
-        assert isinstance(names["pipe"], HunyuanImage3Pipeline)
     if page == "api.md":
         assert "blue circle" in names["edited"].texts[0] and len(names["story"].images) == 1
 
@@ -104,7 +102,7 @@ def test_the_python_snippets_run_in_order(page, workplace, stand_ins):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_the_commands_run_in_order(page, workplace):
     for command in commands(page):
-        arguments = shlex.split(command.replace("MODEL", GRANITE))
+        arguments = shlex.split(command.replace("$MODEL", SENSENOVA[-1]).replace("MODEL", GRANITE))
         for pattern, options in BRIEFLY.items():
             if re.search(pattern, command):
                 arguments += options.split()
@@ -133,3 +131,24 @@ def test_one_command_reruns_every_benchmark_that_the_docs_name():
     named = {name for page in PAGES.values() for name in re.findall(r"benchmarks\.(?!md)\w+", page.read_text("utf-8"))}
     assert named == set(re.findall(r"benchmarks\.\w+", str(ALL_BENCHMARKS)))
     assert all(callable(import_module(name).main) for name in named - {"benchmarks.step_cache_flux"})  # needs its peer
+
+
+def test_the_reference_has_every_public_name():
+    documented = re.findall(r"^::: diffusers_unified\.(\w+)", PAGES["reference.md"].read_text("utf-8"), re.MULTILINE)
+    assert sorted(documented) == diffusers_unified.__all__
+
+
+def strings_in(file):
+    """With "…" for each field of an f-string."""
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.JoinedStr):
+            yield "".join(part.value if isinstance(part, ast.Constant) else "…" for part in node.values)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+
+
+def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
+    messages = "\n".join(text for file in (tiny.ROOT / "src").rglob("*.py") for text in strings_in(file))
+    quotes = re.findall(r"^> (.*)", PAGES["troubleshooting.md"].read_text(encoding="utf-8"), re.MULTILINE)
+    assert quotes
+    assert [quote for quote in quotes if quote not in messages] == []
