@@ -14,6 +14,7 @@ from diffusers_unified import HunyuanImage3Pipeline, SenseNovaU1Pipeline, Unifie
 from diffusers_unified.cli.main import main
 from diffusers_unified.layers.model_plan import repeated_blocks
 from diffusers_unified.memory.plan import DoesNotFit
+from diffusers_unified.pipelines.state import state_of
 from tests import cases, tiny, tiny_flux
 
 
@@ -167,3 +168,18 @@ def generate_tokens(name, loading=None):
     input_ids = torch.tensor([[5, 6, 7, 8], [9, 10, 11, 12]])
     torch.manual_seed(int(os.environ.get("RANK", 0)))
     return [model.generate(input_ids, max_new_tokens=4, do_sample=samples).tolist() for samples in (False, True)]
+
+
+def converse(name, degrees=None):
+    """Images and answers that share beginnings, and the tokens reused. The last rank forgets everything halfway."""
+    pipe = without_vae(load(name, parallel_config=degrees))
+    if degrees:
+        pipe.enable_prefix_cache()
+    cache = state_of(pipe).prefix_cache
+    results = []
+    for turn, prompt in enumerate(["a red fox", "a red dog", "a red hat", "a red bird"]):
+        if cache and turn == 2 and _is_last():
+            cache.clear()
+        results.append(tiny.draw(pipe, prompt, image=tiny.photo(), num_inference_steps=1, guidance_scale=2))
+        results.append(torch.tensor(tiny.ask(pipe, prompt, max_new_tokens=2, do_sample=False).token_ids))
+    return results, cache and cache.reused_tokens

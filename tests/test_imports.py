@@ -21,7 +21,7 @@ LAYERS = (
     {"quantization"},
     {"memory"},
     {"layers", "checkpoints"},
-    {"registration"},
+    {"registration", "forking"},
 )
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -21,7 +21,7 @@ BASES = {
 KEPT = tiny.CHECKPOINTS.parent / "formats"
 
 
-def latents(pipe):
+def latents(pipe, **options):
     """Quicker than a picture, and as telling."""
     seen = []
 

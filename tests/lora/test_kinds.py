@@ -5,7 +5,6 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from diffusers_unified.lora.scaling import scaled_adapters
 from tests import rank_tasks, tiny
 from tests.lora import by_hand
 from tests.lora.test_fusing_and_saving import KEPT, latents, load
@@ -40,8 +39,7 @@ def test_stacked_kinds_each_add_their_change_and_fuse_to_the_same(sensenova, tmp
     sensenova.set_adapters(list(strengths), list(strengths.values()))
     stacked = latents(sensenova)
     assert_same(stacked, latents(reference), 3e-4)
-    with scaled_adapters(sensenova.transformer, 0):
-        assert torch.equal(latents(sensenova), plain)
+    assert torch.equal(latents(sensenova, attention_kwargs={"scale": 0}), plain)
     sensenova.fuse_lora()
     assert_same(latents(sensenova), stacked, 3e-4)
     sensenova.unfuse_lora()

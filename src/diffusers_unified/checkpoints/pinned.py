@@ -11,6 +11,7 @@ from typing import Literal
 
 from huggingface_hub import constants, get_session, hf_hub_url, is_offline_mode
 
+from ..forking import ForkSafeLock
 from .constants import parse_text_constant
 from .writing import staged_file
 
@@ -19,7 +20,7 @@ _GITHUB_ENDPOINT = "https://raw.githubusercontent.com"
 _DEADLINE_SECONDS = 5.0
 _MAX_FILE_BYTES = 1_000_000
 
-_lock = threading.Lock()
+_lock = ForkSafeLock()
 _texts: dict[str, str] = {}  # by hash, so that a cache that cannot be written does not cost a second download
 _failures: dict[str, str] = {}  # the reason for each address or host that is not tried again in this process
 

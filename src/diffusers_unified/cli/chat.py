@@ -15,14 +15,19 @@ Messages = list[dict[str, str]]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("question", nargs="?", help="without it, each line read is a question; end with Ctrl-D")
+    parser.add_argument(
+        "--prefix-cache", default="2GiB", metavar="SIZE", help="host memory for the earlier turns (default: 2GiB)"
+    )
     options.add_model_options(parser)
     distributed.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..memory.budget import parse_bytes
     from ..pipelines.loading import is_pipeline
     from .language_model import start_chat
 
+    arguments.prefix_cache = parse_bytes(arguments.prefix_cache)
     repository = options.repository(arguments)
     if is_pipeline(repository.open()):
         _chat_with_pipeline(arguments)
@@ -41,6 +46,8 @@ def _chat_with_pipeline(arguments: argparse.Namespace) -> None:
         system_prompt=arguments.system_prompt,
     )
     pipeline = options.load_pipeline(arguments, lambda _: first_call, distributed.parallel_config(arguments))
+    if arguments.question is None:
+        pipeline.enable_prefix_cache(arguments.prefix_cache)
     generator = options.seeded_generator(arguments)
 
     from .printing import Printer

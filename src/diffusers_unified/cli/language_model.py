@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 
 from ..checkpoints.hub import Repository
 from ..checkpoints.settings import Settings
+from ..engine.prefix_cache import PrefixCache
 from ..loading.causal_lm import empty_causal_lm, load_causal_lm
-from ..tools.conversation import Messages, chat_inputs, check_chats, open_tokenizer
+from ..tools.conversation import Messages, chat_inputs, check_chats, generate_reusing, open_tokenizer
 from . import distributed, options
 from .printing import Printer
 
@@ -38,11 +39,12 @@ def start_chat(repository: Repository, arguments: argparse.Namespace) -> Callabl
     _add_adapters(model, adapters)
     torch.manual_seed(options.seeded_generator(arguments).initial_seed())
     limit = arguments.max_new_tokens or model.generation_config.max_new_tokens or _MAX_NEW_TOKENS
+    cache = PrefixCache(arguments.prefix_cache) if arguments.question is None else None
 
     def answer(messages: Messages) -> str:
         inputs = chat_inputs(tokenizer, [*system, *messages], arguments.think).to(model.device)
         printer = Printer(tokenizer, sys.stdout, keep_special=False)
-        tokens = model.generate(**inputs, max_new_tokens=limit, streamer=printer)
+        tokens = generate_reusing(model, cache, inputs, max_new_tokens=limit, streamer=printer)
         return str(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 
     return answer

@@ -78,7 +78,8 @@ class TextDecoder:
                     del running[index]
             yield END_OF_STEP
             if not running:
-                return
+                break
+        runner.keep([state.prefix for state in states.values()])
 
     def _has_ended(self, state: DecodeState, token: int) -> bool:
         if state.stop_token is not None or token in state.stopping.closers:
@@ -90,4 +91,4 @@ class TextDecoder:
 
 
 def text_started(prefix: Prefix) -> TextStarted:
-    return TextStarted([item for item in prefix.items if isinstance(item, int)])
+    return TextStarted([item for item in prefix.items if isinstance(item, int)], prefix.length, prefix.reused_tokens)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..lora.choice import adapters_in_use
 from ..parallel.ranks import Ranks
-from .adapter_scale import pause_adapter_scale
 from .call_state import CallState
 from .diffusion_head import DiffusionHead
 from .events import DenoisingStarted, ImagesDecoded, StepEnded
@@ -68,7 +68,7 @@ class Denoiser:
         schedule = self.schedule
         guidance = self.guidance
         ranks = self.runner.ranks
-        settings = (noise.shape, schedule.sigmas, guidance, self.step_cache, self.call.adapter_scale, start is None)
+        settings = (noise.shape, schedule.sigmas, guidance, self.step_cache, self.call.adapters, start is None)
         ranks.check_same(settings, "another size, schedule, guidance, adapter scale or step cache")
         noise_scale = head.noise_scale(noise)
         noise = ranks.world.broadcast(noise) * noise_scale
@@ -117,7 +117,7 @@ class Denoiser:
     def _end_step(self, step: int, timestep: Tensor, latents: Tensor) -> Tensor:
         if self.callback is None:
             return latents
-        with pause_adapter_scale(self.runner.model, self.call.adapter_scale):
+        with adapters_in_use([self.runner.model], None):
             return self.callback(step, timestep, latents)
 
     def _current_guidance(self) -> Guidance:

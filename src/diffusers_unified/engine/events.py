@@ -8,6 +8,8 @@ from torch import Tensor
 @dataclass(frozen=True)
 class TextStarted:
     prompt_ids: list[int]  # of the job's first prompt, without its images
+    prompt_tokens: int  # with them
+    reused_tokens: int  # of those, how many came from the prefix cache
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class ImageJob(Job[UnifiedOutput]):
         noise: Noise,
         output_type: str,
     ) -> None:
-        super().__init__(denoiser.runner.model, denoiser.call.interrupt, adapter_scale=denoiser.call.adapter_scale)
+        super().__init__(denoiser.runner.model, denoiser.call.interrupt, adapters=denoiser.call.adapters)
         self.runner = denoiser.runner
         self.specs = specs
         self.make_template = make_template

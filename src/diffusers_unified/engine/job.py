@@ -5,15 +5,19 @@ model, it yields a batch and is sent the output. In between, `run_step` joins th
 """
 
 import threading
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
-from typing import Generic, TypeVar, cast
+from collections import defaultdict
+from collections.abc import Callable, Generator, Sequence
+from typing import ClassVar, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from ..lora.access import Use, access_to, holding
+from ..lora.choice import ACTIVE_ADAPTERS, AdapterChoice, adapters_in_use
 from ..models.unified import UnifiedModel
-from .adapter_scale import at_adapter_scale
+from ..parallel.ranks import ranks_of
 from .batching import Batch, pass_key, run_batches
 from .events import Event
 
@@ -28,23 +32,29 @@ Steps = Generator[Batch | Event | None, Tensor, Result]
 class Job(ABC, Generic[Result]):
     """One call in progress. Creating it checks the arguments and touches no weight; the first `step` starts the work.
 
+    From then until it finishes or is closed, it holds its model: other threads' changes of adapters wait.
+
     Attributes:
         model: Runs the job's batches.
         interrupt: Set it to end the denoising after the current step. The job still returns its images.
         text_count: How many texts it decodes.
-        adapter_scale: Multiplies the strength of the active adapters, for this job alone.
+        adapters: Which of the loaded adapters it uses, whatever other jobs use.
+        adapted_models: Those that the adapters may change, with `model` first.
         finished: Whether `result` is ready.
     """
+
+    use: ClassVar[Use] = Use.CALL
 
     def __init__(
         self,
         model: nn.Module,
         interrupt: threading.Event | None = None,
         text_count: int = 0,
-        adapter_scale: float = 1.0,
+        adapters: AdapterChoice = ACTIVE_ADAPTERS,
     ) -> None:
-        self.adapter_scale = adapter_scale
         self.model = model
+        self.adapters = adapters
+        self.adapted_models = [model]
         self.text_count = text_count
         self.interrupt = interrupt or threading.Event()
         self.finished = False
@@ -52,10 +62,17 @@ class Job(ABC, Generic[Result]):
         self._batch: Batch | None = None
         self._result: Result | None = None
         self._error: Exception | None = None
+        self._release: Callable[[], None] | None = None
 
     @abstractmethod
     def run(self) -> Steps[Result]:
         """The work. Its local variables are the KV caches, the latents and the step cache."""
+
+    def hold_model(self) -> None:
+        """Waits, the first time, for any change that another thread is making."""
+        if self._release is None:
+            access = access_to(self.model)
+            self._release = weakref.finalize(self, access.release, access.acquire(self.use))
 
     def next_batch(self) -> Batch | None:
         """What the job is waiting to have computed. None if it is between two steps, or has finished."""
@@ -68,19 +85,21 @@ class Job(ABC, Generic[Result]):
         self._batch = None
         events: list[Event] = []
         try:
-            with at_adapter_scale(self.model, self.adapter_scale):
-                yielded = next(self._steps) if output is None else self._steps.send(output)
-                while isinstance(yielded, Event):
-                    events.append(yielded)
-                    yielded = next(self._steps)
+            yielded = next(self._steps) if output is None else self._steps.send(output)
+            while isinstance(yielded, Event):
+                events.append(yielded)
+                yielded = next(self._steps)
             self._batch = yielded
         except StopIteration as stop:
             self._result = stop.value
             self.close()
         except Exception as error:  # kept for `result`, so that the other jobs of the pass go on
-            self._error = _as_raised(error)
-            self.close()
+            self.fail(_as_raised(error))
         return events
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self.close()
 
     def result(self) -> Result:
         """The call's output. If the job failed, this raises its error, once."""
@@ -99,6 +118,8 @@ class Job(ABC, Generic[Result]):
         self._batch = None
         if self._steps is not None:
             self._steps.close()
+        if self._release is not None:
+            self._release()
 
 
 def _as_raised(error: Exception) -> Exception:
@@ -111,34 +132,57 @@ def _as_raised(error: Exception) -> Exception:
 @torch.no_grad()
 def run_step(jobs: Sequence[Job]) -> list[tuple[Job, Event]]:
     """Advance each job by a token or a denoising step. Jobs that need the same weights share one pass over them."""
+    groups: dict[tuple[nn.Module, AdapterChoice], list[Job]] = defaultdict(list)
+    for job in jobs:
+        if not job.finished:
+            groups[job.model, job.adapters].append(job)
+    events: list[tuple[Job, Event]] = []
+    for group in groups.values():
+        first = group[0]
+        try:
+            for job in group:
+                job.hold_model()
+            # A job that finishes lets go of the model, but a change must wait until its adapters are taken off too.
+            with holding(first.model), adapters_in_use(first.adapted_models, first.adapters):
+                events += _advance(group)
+        except Exception as error:
+            for job in group:
+                if not job.finished:
+                    job.fail(error)
+    return events
+
+
+def _advance(jobs: Sequence[Job]) -> list[tuple[Job, Event]]:
+    """They have the same model and adapters."""
     events: list[tuple[Job, Event]] = []
     for job in jobs:
-        if not job.finished and job.next_batch() is None:
+        if job.next_batch() is None:
             events += [(job, event) for event in job.step(None)]
-    while group := _next_pass(jobs):
-        sharing = list(group)
-        with at_adapter_scale(sharing[0].model, sharing[0].adapter_scale):
-            outputs = run_batches(cast(UnifiedModel, sharing[0].model), list(group.values()))
-        group.clear()  # frees the inputs
-        for job, output in zip(sharing, outputs, strict=True):
+    while sharing := _next_pass(jobs):
+        for job, output in _run_pass(sharing):
             events += [(job, event) for event in job.step(output)]
     return events
 
 
-def _next_pass(jobs: Sequence[Job]) -> dict[Job, Batch]:
+def _next_pass(jobs: Sequence[Job]) -> list[Job]:
     """The jobs that are furthest behind go first, so that they can catch up and share the later passes."""
-    waiting = {}
+    by_key = defaultdict(list)
     for job in jobs:
         batch = job.next_batch()
         if batch is not None:
-            waiting[job] = batch
-    if not waiting:
-        return {}
-    first = min(waiting, key=lambda job: pass_key(waiting[job]))
-    key = pass_key(waiting[first])
-    group = {}
-    for job, batch in waiting.items():
-        has_same_weights = job.model is first.model and job.adapter_scale == first.adapter_scale
-        if has_same_weights and pass_key(batch) == key:
-            group[job] = batch
-    return group
+            by_key[pass_key(batch)].append(job)
+    return by_key[min(by_key)] if by_key else []
+
+
+def _run_pass(jobs: Sequence[Job]) -> list[tuple[Job, Tensor]]:
+    """If the pass fails, as for lack of memory, each job tries alone. Ranks cannot, as they may not all have failed."""
+    model = cast(UnifiedModel, jobs[0].model)
+    try:
+        outputs = run_batches(model, [cast(Batch, job.next_batch()) for job in jobs])
+        return list(zip(jobs, outputs, strict=True))
+    except Exception as error:
+        if len(jobs) == 1 or ranks_of(model).world.size > 1:
+            for job in jobs:
+                job.fail(error)
+            return []
+    return [result for job in jobs for result in _run_pass([job])]

@@ -38,6 +38,7 @@ class GenerationParams:
     system_prompt: str | None = None
     generator: Generators = None
     attention_kwargs: Mapping[str, float] | None = None
+    adapters: Mapping[str, float] | None = None  # just these loaded ones, at these strengths; None for the active ones
 
     # For images
     height: int | None = None
@@ -75,5 +76,5 @@ class GenerationParams:
     def as_keywords(self) -> dict[str, Any]:
         """The keyword arguments of the call."""
         keywords = {entry.name: getattr(self, entry.name) for entry in fields(self)}
-        del keywords["task"], keywords["sampling"]
+        del keywords["task"], keywords["sampling"], keywords["adapters"]
         return {**keywords, **self.sampling}

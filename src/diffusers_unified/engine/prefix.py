@@ -19,6 +19,13 @@ def count_tokens(items: Sequence[Item]) -> int:
     return sum(len(item.embeddings) if isinstance(item, ImageTokens) else 1 for item in items)
 
 
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))
+
+
 @dataclass(eq=False)
 class Prefix:
     """A sequence that has been through the transformer."""
@@ -27,6 +34,7 @@ class Prefix:
     length: int = 0  # in tokens
     cache: KVCache = field(default_factory=KVCache)
     last_hidden: Tensor = field(default_factory=lambda: torch.empty(0, device="cpu"))
+    reused_tokens: int = 0  # that came from the prefix cache
 
     def copy(self) -> "Prefix":
         return replace(self, items=list(self.items), cache=self.cache.copy())

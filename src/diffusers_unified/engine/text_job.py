@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from ..lora.choice import AdapterChoice
 from .conversation import Conversation
 from .decoding import TextDecoder
 from .events import TextEnded
@@ -21,9 +22,9 @@ class TextJob(Job[UnifiedOutput]):
         generators: Sequence[torch.Generator | None],
         make_template: Callable[[], PromptTemplate],
         decoder: TextDecoder,
-        adapter_scale: float,
+        adapters: AdapterChoice,
     ) -> None:
-        super().__init__(decoder.runner.model, text_count=len(conversations), adapter_scale=adapter_scale)
+        super().__init__(decoder.runner.model, text_count=len(conversations), adapters=adapters)
         self.conversations = conversations
         self.generators = generators
         self.make_template = make_template

@@ -71,6 +71,10 @@ def disable_sparse_attention(model: "nn.Module | DiffusionPipeline") -> None:
         hook.remove(decoder)
 
 
+def has_sparse_attention(decoder: nn.Module) -> bool:
+    return _ATTRIBUTE in vars(decoder)
+
+
 def _warn_of_sliding_window(config: PreTrainedConfig) -> None:
     window = getattr(config, "sliding_window", None)
     layer_types = getattr(config, "layer_types", None) or ()

@@ -1,6 +1,7 @@
 """Make adapters part of the base model, in a way that can be undone exactly."""
 
 import logging
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,7 +27,7 @@ class Branch:
 
     def __init__(self, patches: Weighted) -> None:
         self.patches = patches
-        self._ids: Tensor | None = None
+        self._ids: dict[int, Tensor] = {}  # by thread
         self._hooks: list[RemovableHandle] = []
 
     def attach(self, base: nn.Module) -> None:
@@ -41,11 +42,11 @@ class Branch:
         base.fused_branches.remove(self)  # type: ignore[operator, union-attr]
 
     def _keep_ids(self, _: nn.Module, arguments: Sequence[Tensor]) -> None:
-        self._ids = arguments[0]
+        self._ids[threading.get_ident()] = arguments[0]
 
     def __call__(self, base: nn.Module, arguments: Sequence[Tensor], output: Tensor) -> Tensor:
         self.patches = [(patch.to(output.device), strength) for patch, strength in self.patches]
-        inputs = arguments[0] if self._ids is None else self._ids
+        inputs = self._ids.pop(threading.get_ident(), arguments[0])
         return output + added_output(base, inputs.to(output.device), output, self.patches, unjoined).to(output.dtype)
 
     def added_to(self, leaf: str, value: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from ..forking import ForkSafeLock
 from .copy_streams import CopyStream
 from .plan import PlacementPlan
 from .pool import Buffer, Pool
@@ -58,7 +59,7 @@ class WeightStore:
         self.plan = plan
         self.copy_stream = copy_stream or CopyStream(plan.device)
         self.has_device = copy_stream is not None  # one that computes, apart from the host
-        self.lock = threading.RLock()
+        self.lock = ForkSafeLock()
         self.ranking = Ranking(plan.cacheable)
         files = (weight.stored.file for unit in plan.streamed for weight in unit.weights)
         self.reader = Reader(files, plan.buffers.layout, plan.buffers.staging)

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..layers.model_plan import repeated_blocks
+from ..lora.access import between_calls
 from ..memory.streaming import streaming_of
 from ..quantization.layers import quantized_layers
 
@@ -18,6 +19,7 @@ _ALWAYS_SKIPPED = (r"\.gate$", r"\.(lora|lokr|hada)_")
 
 
 class LayerwiseCasting:
+    @between_calls
     def enable_layerwise_casting(
         self,
         storage_dtype: torch.dtype = torch.float8_e4m3fn,

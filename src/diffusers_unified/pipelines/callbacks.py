@@ -1,6 +1,5 @@
 """diffusers' step callbacks, for pipelines whose calls keep their state in jobs."""
 
-import threading
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +13,7 @@ from ..engine.arguments import one_of, real_number, warn
 from ..engine.call_state import CallState
 from ..engine.denoising import BoundCallback
 from ..engine.params import GenerationParams
+from ..forking import ForkSafeLock
 
 _OFFERED_TENSORS = ("latents",)
 _CUTOFF_CALLBACKS = (
@@ -33,7 +33,7 @@ class _Calls:
 
 
 _calls: WeakKeyDictionary[object, _Calls] = WeakKeyDictionary()
-_lock = threading.Lock()
+_lock = ForkSafeLock()
 # The pipeline and the call whose step callback is running.
 _in_callback: ContextVar[tuple[object, CallState] | None] = ContextVar("in_callback", default=None)
 
@@ -134,7 +134,7 @@ def bind_callback(pipeline: CallAttributes, params: GenerationParams, call: Call
 def _placeholders_for(callback: object) -> dict[str, Tensor]:
     """diffusers' cut-off callbacks drop the unconditional half of some embeddings. Here setting the scale is enough."""
     if isinstance(callback, _CUTOFF_CALLBACKS):
-        return {name: torch.empty(0) for name in callback.tensor_inputs}
+        return {name: torch.empty(0, device="cpu") for name in callback.tensor_inputs}
     placeholders: dict[str, Tensor] = {}
     if isinstance(callback, callbacks.MultiPipelineCallbacks):
         for member in callback.callbacks:

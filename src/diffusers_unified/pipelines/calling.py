@@ -16,8 +16,8 @@ from ..engine.foreign_arguments import refuse_foreign_arguments
 from ..engine.job import Job, Result, run_step
 from ..engine.output import UnifiedOutput
 from ..engine.params import GenerationParams
+from ..lora.access import holding
 from ..lora.live import check_runnable
-from ..memory.streaming import exclusive
 from .registry import family_of
 
 
@@ -54,7 +54,7 @@ def run_call(
     pipeline: DiffusionPipeline, params: GenerationParams, streamer: BaseStreamer | None, return_dict: bool
 ) -> UnifiedOutput | tuple:
     # The stream ends after an error too, or a thread that reads it would wait for ever.
-    with closing(TextStream(streamer)) as stream, exclusive(pipeline):
+    with closing(TextStream(streamer)) as stream, holding(pipeline):
         try:
             params = replace(params, sampling=refuse_foreign_arguments(params.sampling))
             job = family_of(pipeline).create_job(params)

@@ -7,6 +7,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from ..checkpoints.location import HubLocation
+from ..engine.prefix_cache import DEFAULT_BYTES, PrefixCache
 from ..engine.step_cache import TAYLOR, StepCacheSettings
 from .system_prompts import PromptFinder
 
@@ -19,6 +20,7 @@ class PipelineState:
     main_device: torch.device | None = None  # of several GPUs, where diffusers would name the first component's
     prompt_finder: PromptFinder = field(default_factory=PromptFinder)
     step_cache: StepCacheSettings | None = None
+    prefix_cache: PrefixCache | None = None
     location: HubLocation | None = None  # of its weights, if they came from the Hub
 
 
@@ -32,6 +34,28 @@ def set_state(pipeline: DiffusionPipeline, state: PipelineState) -> None:
 
 def execution_device(pipeline: DiffusionPipeline) -> torch.device:
     return state_of(pipeline).main_device or pipeline._execution_device
+
+
+class PrefixCaching:
+    """The prefix cache's switch."""
+
+    def enable_prefix_cache(self, max_bytes: int | str = DEFAULT_BYTES) -> None:
+        """Compute a system prompt, an input image and a conversation's earlier turns once, for all later calls.
+
+        Results stay the same, to rounding. The cache notices changes of adapters, training and casting. After changing
+        a weight through `.data`, or adding a hook that alters the model's output, call this again to empty it.
+
+        Args:
+            max_bytes: The most host memory that it takes, in bytes or as a text such as "500MB".
+
+        Examples:
+            >>> pipe.enable_prefix_cache("4GiB")
+        """
+        set_state(self, replace(state_of(self), prefix_cache=PrefixCache(max_bytes)))
+
+    def disable_prefix_cache(self) -> None:
+        """Free the cache, and compute every prompt whole again."""
+        set_state(self, replace(state_of(self), prefix_cache=None))
 
 
 class StepCaching:

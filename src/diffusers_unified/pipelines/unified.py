@@ -27,10 +27,12 @@ from .offloading import OffloadingChecks
 from .registry import family_of
 from .saving import PushesWithCard, save_pipeline
 from .single_file import open_single_files
-from .state import StepCaching
+from .state import PrefixCaching, StepCaching
 
 
-class UnifiedPipeline(OffloadingChecks, PushesWithCard, DiffusionPipeline, LoraMixin, StepCaching, CallAttributes):
+class UnifiedPipeline(
+    OffloadingChecks, PushesWithCard, DiffusionPipeline, LoraMixin, StepCaching, PrefixCaching, CallAttributes
+):
     """Generates and edits images, thinks and chats, all with one transformer.
 
     Open one with `from_pretrained`, which returns the subclass of the checkpoint's family. Then call it for images,

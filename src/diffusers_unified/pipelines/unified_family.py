@@ -5,14 +5,14 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from PIL import Image
 from torch import Tensor, nn
 
 from ..checkpoints.hub import Repository
 from ..checkpoints.settings import Settings
-from ..engine.adapter_scale import read_adapter_scale
+from ..engine.adapter_choice import read_adapter_choice
 from ..engine.arguments import generator_for_each, one_of, optional_count, real_number, warn
 from ..engine.call_state import CallState
 from ..engine.decoding import TextDecoder
@@ -25,6 +25,7 @@ from ..engine.job import Job
 from ..engine.noise import LatentFormat, Noise
 from ..engine.output import OUTPUT_TYPES
 from ..engine.params import GenerationParams, Task, Think
+from ..engine.prefix_reuse import PrefixReuse
 from ..engine.request import InputRules, Request, read_request
 from ..engine.runner import ModelRunner
 from ..engine.sampling import Sampler
@@ -36,8 +37,10 @@ from ..layers.sharding_plan import ShardingPlan
 from ..layers.text_head import NO_TEXT_HEAD
 from ..loading.link import saved_source
 from ..loading.source import INDEX_FILE, DiffusersSource, ModelSource, PublishedSource
+from ..lora.catalog import fused_adapters
+from ..lora.defaults import adapter_defaults
 from ..lora.dialects import read_fitting_adapter
-from ..lora.modules import whole_modules
+from ..lora.modules import base_model, whole_modules
 from ..memory.forecast import Workload
 from ..parallel.ranks import Ranks
 from ..parallel.sharding import Shard, shard_unified
@@ -47,6 +50,7 @@ from .callbacks import bind_callback, register_call
 from .family import Arguments, Family
 from .objective import Memoize, Objective, recompute
 from .saved_settings import read_saved_arguments
+from .saving import models_of
 from .state import execution_device, state_of
 from .system_prompts import UsedSystemPrompt
 from .unified import UnifiedPipeline
@@ -174,9 +178,9 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         sampler = Sampler(self.pipeline.config.text_sampling or {}, params.sampling)
         max_new_tokens = optional_count(params.max_new_tokens, "max_new_tokens", self.answer_tokens)
         decoder = TextDecoder(runner, sampler, max_new_tokens)
-        adapter_scale = read_adapter_scale(params.attention_kwargs, runner.model)
+        adapters = read_adapter_choice(params.adapters, params.attention_kwargs, [runner.model])
         make_template = partial(self.template, runner, request)
-        return TextJob(request.conversations, generators, make_template, decoder, adapter_scale)
+        return TextJob(request.conversations, generators, make_template, decoder, adapters)
 
     def _image_job(self, params: GenerationParams) -> ImageJob:
         request = self.read_request(params)
@@ -203,7 +207,13 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         return ImageJob(specs, make_template, thinker, denoiser, head, encoder, noise, params.output_type)
 
     def runner(self) -> ModelRunner:
-        return ModelRunner(self.pipeline.transformer, execution_device(self.pipeline))
+        model = self.pipeline.transformer
+        device = execution_device(self.pipeline)
+        cache = state_of(self.pipeline).prefix_cache
+        if cache is None:
+            return ModelRunner(model, device)
+        models = dict.fromkeys([model, *models_of(self.pipeline).values()])
+        return ModelRunner(model, device, PrefixReuse(cache, list(models), device))
 
     def read_request(self, params: GenerationParams) -> Request:
         """The prompts and the input images, read and checked."""
@@ -235,20 +245,26 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         return size
 
     def resolve_guidance_scale(self, params: GenerationParams) -> float:
-        """The call's, or else the pipeline's default, which a few-step adapter may have changed."""
-        return self.pipeline.config.guidance_scale if params.guidance_scale is None else params.guidance_scale
+        return self.call_defaults(params)["guidance_scale"] if params.guidance_scale is None else params.guidance_scale
+
+    def call_defaults(self, params: GenerationParams) -> Mapping[str, Any]:
+        """The pipeline's defaults, as the call's few-step adapters change them."""
+        if params.adapters is None:
+            return self.defaults
+        names = {*params.adapters, *fused_adapters(base_model(self.pipeline.transformer))}
+        return {**self.defaults, **adapter_defaults(self.pipeline).in_effect_with(names)}
 
     def denoiser(self, runner: ModelRunner, params: GenerationParams, request: Request) -> Denoiser:
         pipeline = self.pipeline
         one_of(params.output_type, "output_type", OUTPUT_TYPES)
         if params.t_eps is not None and not self.predicts_clean_image:
             raise ValueError(f"{self.name} predicts the velocity itself, so it has no use for `t_eps`. Remove it.")
-        steps = requested_steps(params, pipeline.scheduler, pipeline.config.num_inference_steps)
+        steps = requested_steps(params, pipeline.scheduler, self.call_defaults(params)["num_inference_steps"])
         strength = 1.0 if params.strength is None else real_number(params.strength, "strength", 0, 1)
         schedule = Schedule(pipeline.scheduler, steps, params.timestep_shift, strength)
         guidance = self.guidance(params, request)
-        adapter_scale = read_adapter_scale(params.attention_kwargs, runner.model)
-        call = CallState(guidance.scale, len(schedule.timesteps), adapter_scale)
+        adapters = read_adapter_choice(params.adapters, params.attention_kwargs, [runner.model])
+        call = CallState(guidance.scale, len(schedule.timesteps), adapters)
         callback = bind_callback(pipeline, params, call)
         register_call(pipeline, call)
         returns_latents = params.output_type == "latent"

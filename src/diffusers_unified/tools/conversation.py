@@ -1,10 +1,16 @@
 """Put a conversation to a language model of transformers."""
 
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from jinja2 import TemplateError
-from transformers import AutoTokenizer, BatchEncoding, PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import AutoTokenizer, BatchEncoding, DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from ..engine.prefix_cache import PrefixCache
+from ..engine.stamp import stamp_of
+from ..memory.forecast import Workload, activation_bytes
 
 Messages = list[dict[str, str]]
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # as chat templates name it
@@ -37,3 +43,43 @@ def chat_inputs(tokenizer: PreTrainedTokenizerBase, messages: Messages, think: b
     except TemplateError as error:
         raise ValueError(f"This model's chat template refuses the conversation: {error}") from None
     return cast(BatchEncoding, inputs)
+
+
+def generate_reusing(
+    model: PreTrainedModel, cache: PrefixCache | None, inputs: BatchEncoding, **options: Any
+) -> Tensor:
+    """The token ids of `model.generate` for one prompt of text. What `cache` holds of it is not computed again."""
+    prompt = inputs["input_ids"][0].tolist()
+    stamp = None
+    if cache is not None and _can_reuse(model, len(prompt), cache.max_bytes):
+        stamp = stamp_of([model], model.device)
+    if cache is None or stamp is None:
+        return model.generate(**inputs, **options)
+
+    past = DynamicCache()  # without the config, a layer with a sliding window keeps every token too
+    match = cache.match(stamp, prompt[:-1])
+    kept = match.tensors(match.length)
+    for layer, (keys, values) in enumerate(zip(kept[::2], kept[1::2], strict=True)):
+        past.update(keys, values, layer)
+    cache.reused_tokens += match.length
+    tokens = model.generate(**inputs, past_key_values=past, cache_implementation=None, **options)
+    computed = tokens[0, : past.get_seq_length()].tolist()
+    cache.store(stamp, computed, [tensor for layer in past.layers for tensor in (layer.keys, layer.values)])
+    return tokens
+
+
+def _can_reuse(model: PreTrainedModel, prompt_tokens: int, max_bytes: int) -> bool:
+    """Whether the model's state is keys and values for each token, which do not depend on what follows."""
+    config = model.config.get_text_config(decoder=True)
+    generation = model.generation_config
+    if generation.use_cache is False or (generation.num_beams or 1) > 1 or not model._supports_default_dynamic_cache():
+        return False
+    rotary = str(getattr(config, "rope_parameters", None))
+    if "dynamic" in rotary or "longrope" in rotary:  # their frequencies change with the length
+        return False
+    kinds = {type(layer) for layer in DynamicCache(config=config).layers}
+    if DynamicSlidingWindowLayer in kinds:  # keeping what has left the window must not take more than the cache may
+        kinds.remove(DynamicSlidingWindowLayer)
+        if activation_bytes(config, model.dtype.itemsize, Workload(prefix_tokens=prompt_tokens)) > max_bytes:
+            return False
+    return kinds <= {DynamicLayer}

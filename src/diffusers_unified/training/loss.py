@@ -21,9 +21,9 @@ from ..engine.params import GenerationParams, ImageInput, Prompt, Task
 from ..engine.prefix import Item
 from ..engine.runner import ModelRunner
 from ..engine.sizes import Size, on_grid
+from ..lora.access import computing
 from ..lora.live import check_runnable
 from ..lora.modules import base_model
-from ..memory.streaming import exclusive
 from ..models.unified import UnifiedModel
 from ..parallel.ranks import refuse_if_sharded
 from ..pipelines.objective import Memoize, Objective, recompute
@@ -152,7 +152,7 @@ def example_losses(
     shift: float,
 ) -> Tensor:
     """(examples,). Each depends on its own generator and not on the others in the batch."""
-    with exclusive(objective.pipeline):
+    with computing(objective.pipeline):
         layouts = [_lay_out(objective, example, system_prompt) for example in examples]
         sequences = {}
         answers = {}

@@ -13,7 +13,7 @@ from transformers.generation.utils import GenerateOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ...layers.forward_batch import ForwardBatch, ImageTokens
-from ...memory.streaming import exclusive
+from ...lora.access import computing
 from ...parallel.ranks import ranks_of
 from .cache import NoCache, Row, rows_of
 from .inputs import (
@@ -129,7 +129,7 @@ class LanguageModel(PreTrainedModel, GenerationMixin):
         if use_cache is None:
             use_cache = labels is None and getattr(self.config, "use_cache", True)
 
-        with exclusive(self):
+        with computing(self):
             embeddings = self._embed(input_ids, inputs_embeds)
             cache, rows = self._open_cache(cache, use_cache, len(embeddings))
             is_token = read_mask(attention_mask, rows, embeddings.shape[1])
@@ -184,7 +184,7 @@ class LanguageModel(PreTrainedModel, GenerationMixin):
         if has_images and options.get("assistant_model") is not None:
             raise ValueError("An `assistant_model` cannot read the images. Use `prompt_lookup_num_tokens`.")
 
-        with exclusive(self), torch.no_grad(), self._same_samples_on_all_ranks():
+        with computing(self), torch.no_grad(), self._same_samples_on_all_ranks():
             cache = options.get("cache", options.get("past_key_values"))
             has_only_new_ids = cache is not None and input_ids is not None and mask is not None
             first_column = mask.shape[1] - input_ids.shape[1] if has_only_new_ids else 0  # type: ignore[union-attr]
@@ -287,7 +287,7 @@ class LanguageModel(PreTrainedModel, GenerationMixin):
         if group.size == 1:
             yield
             return
-        (seed,) = group.broadcast_ints([int(torch.randint(2**31, ()))])
+        (seed,) = group.broadcast_ints([int(torch.randint(2**31, (), device="cpu"))])
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
             torch.manual_seed(seed)
             yield

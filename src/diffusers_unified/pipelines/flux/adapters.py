@@ -188,7 +188,7 @@ def _widen(pipeline: FluxPipeline, width: int) -> None:
     """diffusers widens the layer for a LoRA that is wider, and keeps what `unload_lora_weights` needs to undo that."""
     transformer = unwrap_module(pipeline.transformer)
     outputs = transformer.inner_dim
-    empty = LowRankUpdate(torch.zeros(1, width), torch.zeros(outputs, 1), 1)
+    empty = LowRankUpdate(torch.zeros(1, width, device="cpu"), torch.zeros(outputs, 1, device="cpu"), 1)
     FluxPipeline.load_lora_weights(pipeline, _for_diffusers({_INPUT_LAYER: empty}), "widening")
     adapters.remove_adapter(transformer, "widening")
 

@@ -17,6 +17,7 @@ from transformers.initialization import no_init_weights
 
 from ...checkpoints.hub import Repository
 from ...checkpoints.settings import Settings
+from ...engine.adapter_choice import read_adapter_choice
 from ...engine.params import GenerationParams, Task
 from ...engine.sizes import Size
 from ...layers.compiling import compile_blocks
@@ -109,7 +110,9 @@ class FluxFamily(Family[FluxPipeline]):
     def create_job(self, params: GenerationParams) -> FluxJob:
         if params.task is not Task.IMAGE:
             raise ValueError("FLUX.1 writes no text. Chat with SenseNova-U1 or HunyuanImage-3.0.")
-        return FluxJob(self.pipeline, **params.as_keywords())
+        job = FluxJob(self.pipeline, **params.as_keywords())
+        job.adapters = read_adapter_choice(params.adapters, None, job.adapted_models)
+        return job
 
     @property
     def defaults(self) -> Mapping[str, Any]:

@@ -16,6 +16,7 @@ from ...engine.job import Job, Steps
 from ...engine.limits import check_characters, check_pixels
 from ...engine.output import not_finite
 from ...engine.params import StepCallback
+from ...lora.access import Use
 from ...lora.scaling import strengths_kept
 from ...parallel.ranks import ranks_of
 from ..saving import models_of
@@ -57,9 +58,12 @@ def call_defaults(transformer: FluxTransformer2DModel) -> dict[str, float]:
 class FluxJob(Job[FluxPipelineOutput]):
     """It takes the arguments of diffusers' `FluxPipeline.__call__`."""
 
+    use = Use.SOLE_CALL
+
     def __init__(self, pipeline: diffusers.FluxPipeline, /, *arguments: Any, **options: Any) -> None:
         super().__init__(pipeline.transformer)
         self.pipeline = pipeline
+        self.adapted_models = list(dict.fromkeys([pipeline.transformer, *models_of(pipeline).values()]))
         given = _bind(arguments, options)
         self.arguments: dict[str, Any] = {**call_defaults(pipeline.transformer), **given}
         self._check_limits()
@@ -91,7 +95,7 @@ class FluxJob(Job[FluxPipelineOutput]):
                 "Call transformer.disable_cache(), and use enable_step_cache()."
             )
         outline = [repr(self.arguments.get(name)) for name in _SAME_ON_EVERY_RANK]
-        ranks.check_same((outline, step_cache), "another prompt, size, schedule or step cache")
+        ranks.check_same((outline, step_cache, self.adapters), "another prompt, size, schedule or step cache")
 
         arguments = dict(self.arguments)
         arguments["callback_on_step_end"] = partial(self._end_step, arguments.get("callback_on_step_end"))

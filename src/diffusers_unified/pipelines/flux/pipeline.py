@@ -20,7 +20,7 @@ from transformers import (
     T5EncoderModel,
 )
 
-from ...memory.streaming import exclusive
+from ...lora.access import Use, between_calls, holding, selecting
 from ...models.flux.fusion import fuse_projections, unfuse_projections
 from ...models.flux.nunchaku_layers import NunchakuLinear
 from ...models.flux.sharding import shard_attention
@@ -83,8 +83,13 @@ class FluxPipeline(StepCaching, OffloadingChecks, PushesWithCard, diffusers.Flux
             >>> pipe("a lighthouse at dusk", height=768, width=1024).images[0]
         """
         job = FluxJob(self, *arguments, **options)
-        with exclusive(self):
+        with holding(self, job.use):
             return run_alone(self, job)
+
+    def encode_prompt(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """As in diffusers."""
+        with holding(self, Use.SOLE_CALL):
+            return super().encode_prompt(*arguments, **options)
 
     def prepare_latents(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
         """As in diffusers. On several ranks, all start from the first one's noise."""
@@ -97,14 +102,17 @@ class FluxPipeline(StepCaching, OffloadingChecks, PushesWithCard, diffusers.Flux
 
     generate_interleaved = generate_text
 
+    @between_calls
     def fuse_qkv_projections(self) -> None:
         """Compute queries, keys and values in one matmul. It takes no more memory."""
         fuse_projections(self.transformer)
 
+    @between_calls
     def unfuse_qkv_projections(self) -> None:
         """Undo `fuse_qkv_projections`."""
         unfuse_projections(self.transformer)
 
+    @between_calls
     def load_lora_weights(
         self, pretrained_model_name_or_path_or_dict: AdapterSource, adapter_name: str | None = None, **options: Any
     ) -> None:
@@ -121,33 +129,53 @@ class FluxPipeline(StepCaching, OffloadingChecks, PushesWithCard, diffusers.Flux
         Examples:
             >>> pipe.load_lora_weights("my-style.safetensors", adapter_name="style")
         """
-        with exclusive(self):
-            adapters.load_adapter(self, pretrained_model_name_or_path_or_dict, adapter_name, options)
+        adapters.load_adapter(self, pretrained_model_name_or_path_or_dict, adapter_name, options)
 
+    def set_adapters(self, *arguments: Any, **options: Any) -> None:
+        """As in diffusers."""
+        with selecting(self):
+            super().set_adapters(*arguments, **options)
+
+    def disable_lora(self) -> None:
+        """As in diffusers."""
+        with selecting(self):
+            super().disable_lora()
+
+    def enable_lora(self) -> None:
+        """As in diffusers."""
+        with selecting(self):
+            super().enable_lora()
+
+    @between_calls
     def fuse_lora(self, *arguments: Any, **options: Any) -> None:
         """As in diffusers, for weights that are neither streamed nor quantised."""
         if not adapters.can_merge(self):
             raise ValueError("An adapter cannot be fused into streamed or quantised weights. It works as it is.")
         super().fuse_lora(*arguments, **options)
 
+    @between_calls
     def unfuse_lora(self, components: Sequence[str] = adapters.COMPONENTS, **options: Any) -> None:
         """As in diffusers, and by default in T5 too."""
         super().unfuse_lora(list(components), **options)
 
+    @between_calls
     def delete_adapters(self, adapter_names: list[str] | str) -> None:
         """As in diffusers. A layer that is left with no adapter gets its plain form back."""
         super().delete_adapters(adapter_names)
         adapters.unwrap_unused(self)
 
+    @between_calls
     def unload_lora_weights(self, reset_to_overwritten_params: bool = False) -> None:
         """As in diffusers."""
         adapters.remove_patches(self)
         super().unload_lora_weights(reset_to_overwritten_params)
 
+    @between_calls
     def set_lora_device(self, adapter_names: list[str], device: torch.device | str | int) -> None:
         """As in diffusers."""
         adapters.move_adapters(self, adapter_names, device)
 
+    @between_calls
     def load_ip_adapter(
         self,
         pretrained_model_name_or_path_or_dict: AdapterSource | list[AdapterSource],
@@ -164,6 +192,12 @@ class FluxPipeline(StepCaching, OffloadingChecks, PushesWithCard, diffusers.Flux
             raise ValueError(f"{weight_name} would be unpickled, which can run code. Use a safetensors file.")
         self._with_plain_processors(partial(super().load_ip_adapter, sources, names, *more, **options))
 
+    def set_ip_adapter_scale(self, scale: float | list[float] | list[list[float]]) -> None:
+        """As in diffusers."""
+        with selecting(self):
+            super().set_ip_adapter_scale(scale)
+
+    @between_calls
     def unload_ip_adapter(self) -> None:
         """As in diffusers."""
         self._with_plain_processors(super().unload_ip_adapter)

@@ -1,5 +1,6 @@
 """HunyuanImage-3.0's input images. Each enters twice: as VAE latents, and through the vision tower."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,7 +43,15 @@ class ImageEncoder:
     sizes: SizeTokens
     memoize: Memoize
 
-    def encode(self, images: list[Image.Image]) -> list[list[Item]]:
+    def encode(self, images: list[Image.Image]) -> Sequence[Sequence[Item]]:
+        setting = (self.sizes.base, self.vae.use_tiling, self.feature_extractor)
+
+        def embed(indexes: Sequence[int]) -> list[list[Item]]:
+            return self._encode([images[index] for index in indexes])
+
+        return self.runner.embed_images(images, [setting] * len(images), embed)
+
+    def _encode(self, images: list[Image.Image]) -> list[list[Item]]:
         """A model at a time, so that one that is offloaded is fetched once."""
         tower_outputs = [self._run_tower(image) for image in images]
         all_latents = [self._run_vae(image) for image in images]

@@ -1,6 +1,7 @@
 """The SenseNova-U1 family."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from ...engine.guidance import Guidance
 from ...engine.job import Job
 from ...engine.noise import LatentFormat, Noise
 from ...engine.params import GenerationParams, Task, Think
+from ...engine.prefix import Item
 from ...engine.request import InputRules, Request
 from ...engine.runner import ModelRunner
 from ...engine.sampling import Sampler, read_sampling_defaults
@@ -147,10 +149,16 @@ class SenseNovaU1Family(UnifiedFamily):
 
     def template(self, runner: ModelRunner, request: Request, memoize: Memoize = recompute) -> SenseNovaU1Template:
         codec = TextCodec(self.pipeline.tokenizer)
-        images = []
-        for image, (least, most) in zip(request.images, self._area_bounds(request), strict=True):
-            tokens = embed_image(runner, resize_input(image, self.cell_size, least, most))
-            images.append((codec.control("<img>"), tokens, codec.control("</img>")))
+        bounds = self._area_bounds(request)
+
+        def embed(indexes: Sequence[int]) -> list[list[Item]]:
+            embedded: list[list[Item]] = []
+            for index in indexes:
+                tokens = embed_image(runner, resize_input(request.images[index], self.cell_size, *bounds[index]))
+                embedded.append([codec.control("<img>"), tokens, codec.control("</img>")])
+            return embedded
+
+        images = runner.embed_images(request.images, bounds, embed)
         return SenseNovaU1Template(codec, images, request.system, request.think, request.negative_prompt)
 
     def _area_bounds(self, request: Request) -> list[tuple[int, int]]:

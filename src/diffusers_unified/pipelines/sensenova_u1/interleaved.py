@@ -55,7 +55,7 @@ class InterleavedJob(Job[UnifiedOutput]):
         output_type: str,
     ) -> None:
         call = denoiser.call
-        super().__init__(denoiser.runner.model, call.interrupt, len(specs), call.adapter_scale)
+        super().__init__(denoiser.runner.model, call.interrupt, len(specs), call.adapters)
         self.runner = denoiser.runner
         self.specs = specs
         self.make_template = make_template
