@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 from diffusers_unified.checkpoints.hub import Repository
-from diffusers_unified.checkpoints.writing import lay_out_shards, staged_folder, write_tensor
+from diffusers_unified.checkpoints.shards import lay_out_shards, write_tensor
+from diffusers_unified.checkpoints.writing import staged_folder
 from diffusers_unified.loading.options import LoadOptions
 from diffusers_unified.pipelines.loading import open_pipeline
 from diffusers_unified.pipelines.registry import family_of

@@ -29,7 +29,8 @@ from diffusers_unified import QuantizationConfig, UnifiedPipeline, streaming_sta
 from diffusers_unified.checkpoints.folder import list_tensors
 from diffusers_unified.checkpoints.header import DTYPES, StoredTensor, read_header
 from diffusers_unified.checkpoints.hub import Repository
-from diffusers_unified.checkpoints.writing import encode_header, staged_file, staged_folder, write_tensor
+from diffusers_unified.checkpoints.shards import encode_header, write_tensor
+from diffusers_unified.checkpoints.writing import staged_file, staged_folder
 from diffusers_unified.loading.options import LoadOptions
 from diffusers_unified.memory.budget import parse_bytes
 from diffusers_unified.quantization.row_formats import W4A8
@@ -95,7 +96,7 @@ def write_sparse_int4(original: Path, folder: Path) -> None:
     """The folder that `convert --quantize int4` would write, with holes for what is all zeros."""
     options = LoadOptions(quantization=QuantizationConfig("int4"))
     conversion = PipelineConversion(Repository(original, local_files_only=True), options)
-    with staged_folder(folder, conversion.marker) as staging:
+    with conversion.staged(folder) as staging:
         places = conversion.lay_out(staging, None)
         for weight in conversion.copied_weights:
             _copy_real_bytes(weight.name, weight.stored, places[weight.name])

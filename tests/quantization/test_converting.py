@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -6,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from diffusers_unified import QuantizationConfig
 from diffusers_unified.checkpoints import transfer
@@ -107,6 +109,46 @@ def test_a_killed_process_and_a_rerun_with_other_options(tmp_path, monkeypatch):
         convert(source, tmp_path / target, config)
         convert(source, tmp_path / f"fresh-{target}", config)
         assert contents(tmp_path / target) == contents(tmp_path / f"fresh-{target}")
+
+
+def change_weights(source, target):
+    """Under the same size and time, as archives and container images give every file one fixed time."""
+    file = min(source.glob("*.safetensors"))
+    before = file.stat()
+    save_file({name: -tensor for name, tensor in load_file(file).items()}, file, {"format": "pt"})
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert file.stat().st_size == before.st_size
+
+
+def change_dtype(source, target):
+    config = source / "config.json"
+    config.write_text(config.read_text(encoding="utf-8").replace('"bfloat16"', '"float32"'), encoding="utf-8")
+
+
+def free_the_disk(source, target):
+    for file in target.rglob("*.safetensors"):
+        file.unlink()
+
+
+@pytest.mark.parametrize("change", [change_weights, change_dtype, free_the_disk])
+def test_a_resumed_conversion_checks_what_it_resumes(change, tmp_path, monkeypatch):
+    source, target = tiny.copy("sensenova-u1-dense", tmp_path / "source"), tmp_path / "resumed"
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        die_at(patch, 100, throw)
+        convert(source, target, None)
+    assert json.loads((target / ".partial" / "progress.json").read_text())["done"] > 20
+    change(source, target)
+    convert(source, target, None)
+    convert(source, tmp_path / "fresh", None)
+    assert contents(target) == contents(tmp_path / "fresh")
+
+
+def test_a_checkpoint_that_changes_during_its_conversion_is_not_published(tmp_path, monkeypatch):
+    source = tiny.copy("sensenova-u1-dense", tmp_path / "source")
+    die_at(monkeypatch, 50, lambda: os.utime(min(source.glob("*.safetensors")), (0, 0)))
+    with pytest.raises(OSError, match="changed during the conversion"):
+        convert(source, tmp_path / "out", None)
+    assert os.listdir(tmp_path / "out") == [".partial"]
 
 
 def test_svdquant_resumes_with_the_same_calibration(tmp_path, monkeypatch):

@@ -20,12 +20,13 @@ from huggingface_hub.utils import validate_repo_id
 
 from .folder import HeaderReader, Tensors, choose_single_file, indexed_shards, refuse_other_format, usual_file
 from .header import StoredTensor, parse_dtype, read_header
+from .writing import finish_interrupted
 
 logger = logging.getLogger(__name__)
 
-LICENCE_FILES = ("LICENSE*", "NOTICE*", "Notice*")
+_LICENCE_FILES = ("LICENSE*", "NOTICE*", "Notice*")
 # Two of the publishers' Python files hold their system prompts. They are parsed, never run.
-_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", *LICENCE_FILES, "README.md", "utils.py", "system_prompt.py")
+_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", *_LICENCE_FILES, "README.md", "utils.py", "system_prompt.py")
 
 _Result = TypeVar("_Result")
 
@@ -74,8 +75,12 @@ class Repository:
                 f"{path} is a file. Give the folder that holds config.json or model_index.json, or open the file with "
                 "UnifiedPipeline.from_single_file."
             )
-        folder = path.absolute() if path.is_dir() else self.download(_SMALL_FILES)
-        return folder / (self.subfolder or "")
+        if not path.is_dir():
+            return self.download(_SMALL_FILES) / (self.subfolder or "")
+        folder = path.absolute() / (self.subfolder or "")
+        for saved in dict.fromkeys([path, folder]):
+            finish_interrupted(saved)
+        return folder
 
     def fetch_weights(self, root: Path, folders: Iterable[Path]) -> None:
         """Download the weights that belong in these folders under `root`, and no adapters that lie beside them."""

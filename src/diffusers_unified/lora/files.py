@@ -16,6 +16,7 @@ from ..checkpoints.folder import refuse_other_format
 from ..checkpoints.header import CheckpointError, StoredTensor, read_header, read_metadata
 from ..checkpoints.hub import Repository
 from ..checkpoints.settings import read_json, shown
+from ..checkpoints.writing import finish_interrupted
 
 logger = logging.getLogger(__name__)
 
@@ -89,6 +90,7 @@ def _find_local_file(source: Repository, weight_name: str | None, narrow: Callab
     path = Path(os.path.expanduser(source.name)).absolute()
     if path.is_dir():
         path /= source.subfolder or ""
+        finish_interrupted(path)
         if not weight_name:
             names = sorted(file.name for file in path.glob("[!.]*.safetensors"))
             weight_name = _choose_file(source, names, narrow)

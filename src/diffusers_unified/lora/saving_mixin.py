@@ -29,7 +29,7 @@ class LoraSaving:
     transformer: Any
     config: Any
 
-    def _save_adapter_card(self, folder: Path, weight_name: str | None) -> None:
+    def _save_adapter_card(self, staging: Path, folder: Path, weight_name: str | None) -> None:
         """The pipeline knows its base model and its licence."""
 
     @_OnClassOrInstance
@@ -77,8 +77,9 @@ class LoraSaving:
             raise ValueError(f"The pipeline has the adapters {names}. Load one, or choose with `adapter_name`.")
         refuse_if_sharded(self.transformer, "save an adapter")
         with holding(model):
-            writing.write_adapter(folder, _as_file(model, names[0]), weight_name, self.config.base_model)
-        self._save_adapter_card(folder, weight_name)
+            adapter = _as_file(model, names[0])
+            with writing.staged_adapter(folder, adapter, weight_name, self.config.base_model) as staging:
+                self._save_adapter_card(staging, folder, weight_name)
 
 
 def _as_file(model: nn.Module, name: str) -> AdapterFile:

@@ -1,7 +1,9 @@
 """Write an adapter so that peft, diffusers' loaders and tools that look for `.alpha` all get its strength."""
 
 import json
-from collections.abc import Collection, Mapping
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -10,13 +12,14 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..checkpoints.writing import staged_file
+from ..checkpoints.writing import staged_file, staged_folder
 from .adapters import peft_settings
 from .config import base_changing_initialization
 from .files import FORMAT_VERSION, VERSION_KEY, AdapterFile
 from .updates import LowRankUpdate
 
 PEFT_WEIGHTS = "adapter_model.safetensors"
+PEFT_CONFIG = "adapter_config.json"
 _PLAIN_ENDINGS = (".lora_A.weight", ".lora_B.weight", ".alpha")
 
 
@@ -31,25 +34,31 @@ def lora_file(updates: Mapping[str, LowRankUpdate], modules: Collection[str], na
     return AdapterFile(tensors, config.to_dict(), name)
 
 
-def write_adapter(
+@contextmanager
+def staged_adapter(
     folder: Path, adapter: AdapterFile, weight_name: str | None = None, base_model: str | None = None
-) -> Path:
-    """Under peft's name, an adapter that peft can load gets peft's config beside it. It is complete without that."""
+) -> Iterator[Path]:
+    """A `staged_folder` with the adapter in it, to which the caller may add a card.
+
+    Under peft's name, an adapter that peft can load gets peft's config beside it. It is complete without that.
+    """
     file = folder / (weight_name or PEFT_WEIGHTS)
+    if not Path(os.path.abspath(file)).is_relative_to(os.path.abspath(folder)):
+        raise ValueError(f"`weight_name` is {weight_name!r}, which is outside {folder}. Give a file name.")
+    name = Path(os.path.relpath(file, folder)).as_posix()
     config = adapter.peft_config
     is_for_peft = "peft_type" in config
     if is_for_peft:
         config = config | {"base_model_name_or_path": base_model}
     tensors = {key: torch.as_tensor(tensor).to("cpu", copy=True) for key, tensor in adapter.tensors.items()}  # unshared
-    write_tensors(file, tensors, _embedded(config))
-    if file.name == PEFT_WEIGHTS:
-        beside = folder / "adapter_config.json"
-        if is_for_peft:
-            with staged_file(beside) as staging:
-                staging.write_text(json.dumps(config, indent=2, sort_keys=True, default=sorted), encoding="utf-8")
-        else:
-            beside.unlink(missing_ok=True)  # it described the file that this one has replaced
-    return file
+    replaces = [PEFT_CONFIG] if name == PEFT_WEIGHTS else []  # it describes the file that this one replaces
+    with staged_folder(folder, name, replaces) as staging:
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        _save(staging / name, tensors, _metadata(name, tensors, _embedded(config)), file)
+        if is_for_peft and name == PEFT_WEIGHTS:
+            text = json.dumps(config, indent=2, sort_keys=True, default=sorted)
+            (staging / PEFT_CONFIG).write_text(text, encoding="utf-8")
+        yield staging
 
 
 def _embedded(config: Mapping[str, object]) -> dict[str, object]:
@@ -58,22 +67,30 @@ def _embedded(config: Mapping[str, object]) -> dict[str, object]:
 
 
 def write_tensors(file: Path, tensors: Mapping[str, Tensor], settings: Mapping[str, object] | None) -> None:
+    save_atomically(file, tensors, _metadata(file.name, tensors, settings))
+
+
+def _metadata(name: str, tensors: Mapping[str, Tensor], settings: Mapping[str, object] | None) -> dict[str, str]:
     """`settings` are those of peft's config. They go where diffusers keeps them."""
-    if file.suffix != ".safetensors":
-        raise ValueError(f"Adapters are only saved as safetensors, so {file.name} must end in .safetensors.")
+    if not name.endswith(".safetensors"):
+        raise ValueError(f"Adapters are only saved as safetensors, so {name} must end in .safetensors.")
     is_plain = all(key.endswith(_PLAIN_ENDINGS) for key in tensors)
     fits_version_1 = is_plain and not base_changing_initialization(dict(settings or {}))
     metadata = {"format": "pt", VERSION_KEY: str(1 if fits_version_1 else FORMAT_VERSION)}
     if settings:
         prefixed = {f"transformer.{key}": value for key, value in settings.items()}
         metadata["lora_adapter_metadata"] = json.dumps(prefixed, default=sorted)
-    save_atomically(file, tensors, metadata)
+    return metadata
 
 
 def save_atomically(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    with staged_file(file) as staging:
+        _save(staging, tensors, metadata, file)
+
+
+def _save(staging: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str], target: Path) -> None:
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     try:
-        with staged_file(file) as staging:
-            save_file(on_host, staging, metadata)
+        save_file(on_host, staging, metadata)
     except SafetensorError as error:
-        raise OSError(f"{file} cannot be written ({error}). Check the disk space; what was there is kept.") from None
+        raise OSError(f"{target} cannot be written ({error}). Check the disk space; what was there is kept.") from None

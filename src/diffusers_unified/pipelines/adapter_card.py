@@ -92,11 +92,11 @@ def adapter_card(pipeline: DiffusionPipeline, adapter: AdapterDescription) -> st
     )
 
 
-def save_adapter_card(pipeline: DiffusionPipeline, folder: Path, weight_name: str | None) -> None:
+def save_adapter_card(pipeline: DiffusionPipeline, staging: Path, folder: Path, weight_name: str | None) -> None:
     """The user's card stays, and so does that of a model in the same folder."""
     holds_model = (folder / INDEX_FILE).exists() or (folder / "config.json").exists()
     if not holds_model and not is_users_card(folder / CARD_FILE):
-        write_card(adapter_card(pipeline, AdapterDescription(weight_name=weight_name)), folder / CARD_FILE)
+        write_card(adapter_card(pipeline, AdapterDescription(weight_name=weight_name)), staging / CARD_FILE)
 
 
 def _is_builtin(pipeline: DiffusionPipeline) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..checkpoints.folder import refuse_other_format
 from ..checkpoints.hub import Repository
 from ..checkpoints.settings import Settings, shown
+from ..checkpoints.writing import WORKSPACE
 from ..loading.empty import set_dtype
 from ..loading.link import weights_location
 from ..loading.loader import load
@@ -172,8 +173,8 @@ def find_family(repository: Repository, folder: Path, subclass: type | None = No
         entries = {entry.model_type: entry for entry in FAMILIES if entry.model_type}
     else:
         refuse_other_format(sorted(folder.glob("*")))
-        if (folder / ".partial").exists():
-            raise FileNotFoundError(f"The conversion into {folder} did not finish. Run the same command again.")
+        if (folder / WORKSPACE).exists():
+            raise FileNotFoundError(f"The conversion or save into {folder} did not finish. Run the same command again.")
         raise FileNotFoundError(
             f"{repository.name} has neither config.json nor {INDEX_FILE}. Give a checkpoint's folder."
         )

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, BatchFeature, FeatureExtractionMixin, PreTrainedTokenizerBase, ProcessorMixin
 
 from ..checkpoints.settings import Settings
+from ..checkpoints.writing import staged_folder
 from ..engine.arguments import one_of
 from ..engine.conversation import PLACEHOLDER, check_text, split_batch
 from ..engine.image_input import as_image_list, load_image
@@ -133,6 +134,17 @@ class UnifiedProcessor(ProcessorMixin):
                 saved.check_type(name, parameter.annotation)
                 arguments[name] = saved.values[name]
         return {**arguments, "tokenizer": load_tokenizer(AutoTokenizer, folder)}
+
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **options: Any
+    ) -> list[str]:
+        """As in transformers. An interruption leaves the old files or the new ones."""
+        target = Path(os.path.expanduser(save_directory))
+        if push_to_hub:
+            options.setdefault("repo_id", target.absolute().name)
+        with staged_folder(target, _CONFIG_FILE) as staging:
+            files = super().save_pretrained(str(staging), push_to_hub, **options)
+        return [str(target / Path(file).relative_to(staging)) for file in files]
 
     def to_dict(self) -> dict[str, Any]:
         """What `save_pretrained` writes to processor_config.json."""

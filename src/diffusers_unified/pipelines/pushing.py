@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import create_repo, hf_hub_download, list_repo_files, upload_folder
 from huggingface_hub.errors import EntryNotFoundError
 
+from ..checkpoints.writing import WORKSPACE, staged_file
 from .card_text import CARD_FILE, LOCATION_PLACEHOLDER, is_users_card
 
 _WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", "/link.json")
@@ -31,7 +32,7 @@ class Destination:
 
     def upload(self, folder: Path) -> str:
         """A card that someone wrote is never replaced by a generated one. Returns the commit's address."""
-        ignored = []
+        ignored = [f"{WORKSPACE}*"]
         if is_users_card(folder / CARD_FILE):
             self._fill_in_location(folder / CARD_FILE)
         elif self.subfolder or self._has_users_card():
@@ -50,7 +51,8 @@ class Destination:
     def _fill_in_location(self, card: Path) -> None:
         text = card.read_bytes()
         if LOCATION_PLACEHOLDER.encode() in text:
-            card.write_bytes(text.replace(LOCATION_PLACEHOLDER.encode(), self.repo_id.encode()))
+            with staged_file(card) as staging:
+                staging.write_bytes(text.replace(LOCATION_PLACEHOLDER.encode(), self.repo_id.encode()))
 
     def _has_users_card(self) -> bool:
         with tempfile.TemporaryDirectory() as folder:

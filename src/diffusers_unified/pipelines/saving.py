@@ -1,11 +1,14 @@
 """Write a pipeline as an ordinary diffusers folder."""
 
 import copy
+import hashlib
 import json
 import os
-import shutil
+import re
 import tempfile
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +21,15 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from ..checkpoints.folder import Tensors
-from ..checkpoints.hub import LICENCE_FILES
 from ..checkpoints.settings import Settings
-from ..checkpoints.writing import check_disk_space, lay_out_shards, staged_folder, write_tensor
+from ..checkpoints.shards import lay_out_shards, weight_patterns, write_tensor
+from ..checkpoints.writing import check_disk_space, staged_folder
 from ..loading.empty import Model
+from ..loading.link import LINK_FILE
 from ..loading.source import INDEX_FILE
+from ..lora.access import holding
 from ..lora.fusing import with_fused_branches
-from ..memory.streaming import ANCHOR, exclusive, read_streamed, stores_of
+from ..memory.streaming import ANCHOR, read_streamed, stores_of
 from ..models.layerwise_casting import is_cast_to_8_bits
 from ..quantization.layers import stored_names
 from ..quantization.stored import under_parameter_names
@@ -36,6 +41,31 @@ from .registry import FAMILIES, family_of
 from .state import state_of
 
 SHARD_SIZE = "5GB"
+TOKENIZER_FILES = (
+    "added_tokens.json",
+    "additional_chat_templates/*.jinja",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "sentencepiece.bpe.model",
+    "special_tokens_map.json",
+    "spiece.model",
+    "tekken.json",
+    "tiktoken.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
+_COMPONENT_FILES = (
+    *weight_patterns("model"),
+    *weight_patterns("diffusion_pytorch_model"),
+    *TOKENIZER_FILES,
+    LINK_FILE,
+    "generation_config.json",
+)
+_LICENCE_NAME = re.compile(r"(LICENSE|NOTICE|Notice)([-_][\w-]+(\.\d+)*)?(\.(txt|md|rst|pdf))?")  # no LICENSE.key
 _HUB_OPTIONS = ("repo_id", "private", "token", "commit_message", "create_pr")
 _PIPELINE_FILE = "pipeline.py"
 _IMPORT = '"""For diffusers\' loader in a program that has not imported diffusers_unified."""\n\nfrom {} import {}\n'
@@ -102,14 +132,14 @@ def save_pipeline(
             "Weights that are cast layerwise would not load again. Save before enable_layerwise_casting(), or load "
             "with `quantization_config` for a smaller folder."
         )
-    target = check_target(folder)
+    target = Path(os.path.expanduser(folder)).absolute()
     if any(file.parent.resolve().is_relative_to(target.resolve()) for file in _streamed_files(pipeline)):
         raise ValueError(
             f"The pipeline streams its weights from {target}, so it cannot be saved there. Choose another folder."
         )
-    refuse_to_replace_other_files(pipeline, target)
-    with exclusive(pipeline):
-        _write_folder(pipeline, target, shard_size)
+    with holding(pipeline), staged_pipeline(pipeline, target) as staging:
+        _write_weights(pipeline, staging, target, shard_size)
+        write_small_files(pipeline, staging, target, model_card(pipeline))
     if push:
         options: dict[str, Any] = {name: hub.get(name) for name in _HUB_OPTIONS}
         options["repo_id"] = options["repo_id"] or target.name
@@ -131,15 +161,21 @@ def _streamed_files(pipeline: DiffusionPipeline) -> set[Path]:
     return files
 
 
-def check_target(folder: str | os.PathLike[str]) -> Path:
-    target = Path(os.path.expanduser(folder)).absolute()
+@contextmanager
+def staged_pipeline(pipeline: DiffusionPipeline, target: Path, resumable: bool = False) -> Iterator[Path]:
+    """A `staged_folder` that replaces an earlier save of this kind, and nothing else."""
+    replaces = []
+    for name, component in pipeline.components.items():
+        if component is not None:
+            replaces += [f"{name}/{pattern}" for pattern in _COMPONENT_FILES]
+    with staged_folder(target, INDEX_FILE, replaces, resumable) as staging:
+        _refuse_to_replace_other_files(pipeline, target)
+        yield staging
+
+
+def _refuse_to_replace_other_files(pipeline: DiffusionPipeline, target: Path) -> None:
     if (target / "config.json").exists() and not (target / INDEX_FILE).exists():
         raise ValueError(f"{target} holds another checkpoint, which would no longer load. Choose a new folder.")
-    return target
-
-
-def refuse_to_replace_other_files(pipeline: DiffusionPipeline, target: Path) -> None:
-    """Components' folders are replaced whole, which is only safe over an earlier save of this kind."""
     class_name = family_of(pipeline).pipeline_class.__name__
     earlier_index = Settings.read(target / INDEX_FILE, optional=True)
     if earlier_index.values.get("_class_name") in (class_name, type(pipeline).__name__):
@@ -207,7 +243,7 @@ def write_small_files(pipeline: DiffusionPipeline, staging: Path, target: Path, 
         write_config(models["transformer"], staging)  # where transformers' Auto classes look
     original = state_of(pipeline).folder
     if original is not None:
-        copy_files(original, LICENCE_FILES, staging)
+        copy_licences(original, staging, target)
     if not is_users_card(target / CARD_FILE):
         write_card(card, staging / CARD_FILE)
     family = family_of(pipeline)
@@ -232,24 +268,30 @@ def _write_imports(index: dict[str, Any], staging: Path, target: Path) -> None:
             (staging / name / f"{LIBRARY}.py").write_text(_IMPORT.format(LIBRARY, entry[1]), encoding="utf-8")
 
 
-def copy_files(source: Path, patterns: Iterable[str], target: Path) -> None:
-    files: set[Path] = set()
-    for pattern in patterns:
-        files.update(file for file in source.glob(pattern) if file.is_file())
-    for file in files:
-        shutil.copyfile(file, target / file.name)
+def copy_licences(original: Path, staging: Path, target: Path) -> None:
+    """The licence must go with the weights. If `target` has another file of its name, that one may be the user's."""
+    for file in sorted(original.iterdir()) if original.is_dir() else ():
+        if not file.is_file() or not _LICENCE_NAME.fullmatch(file.name):
+            continue
+        text = file.read_bytes()
+        name = file.name
+        if (target / name).is_file() and (target / name).read_bytes() != text:
+            name = f"{file.stem}-{hashlib.sha256(text).hexdigest()[:8]}{file.suffix}"
+            warnings.warn(
+                f"{target / file.name} is not the model's, and stays as it is. The model's is saved as {name}.",
+                stacklevel=1,
+            )
+        (staging / name).write_bytes(text)
 
 
-def _write_folder(pipeline: DiffusionPipeline, target: Path, shard_size: int | str | None) -> None:
+def _write_weights(pipeline: DiffusionPipeline, staging: Path, target: Path, shard_size: int | str | None) -> None:
     models = models_of(pipeline)
     total = 0
     for model in models.values():
         total += sum(weight.nbytes for weight in model.parameters())
     check_disk_space(target, total, "Saving")
-    progress = tqdm(total=total, desc="Writing weights", unit="B", unit_scale=True, delay=2)
-    with staged_folder(target, marker=INDEX_FILE) as staging, progress:
+    with tqdm(total=total, desc="Writing weights", unit="B", unit_scale=True, delay=2) as progress:
         for component, model in models.items():
             for name, place in lay_out_weights(model, staging / component, shard_size).items():
                 write_tensor(place, _fused_weight(model, name))
                 progress.update(place.nbytes)
-        write_small_files(pipeline, staging, target, model_card(pipeline))

@@ -361,5 +361,5 @@ class UnifiedPipeline(
     def _adapter_defaults_for(self, file_name: str) -> dict[str, float]:
         return family_of(self).adapter_defaults(file_name)
 
-    def _save_adapter_card(self, folder: Path, weight_name: str | None) -> None:
-        save_adapter_card(self, folder, weight_name)
+    def _save_adapter_card(self, staging: Path, folder: Path, weight_name: str | None) -> None:
+        save_adapter_card(self, staging, folder, weight_name)

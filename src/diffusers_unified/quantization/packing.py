@@ -20,7 +20,8 @@ from tqdm.auto import tqdm
 
 from ..checkpoints.folder import Tensors
 from ..checkpoints.header import StoredTensor
-from ..checkpoints.writing import check_disk_space, write_tensor
+from ..checkpoints.shards import write_tensor
+from ..checkpoints.writing import check_disk_space
 from ..memory.budget import format_bytes
 from ..memory.plan import PlacementPlan
 from ..memory.reading import PAGE

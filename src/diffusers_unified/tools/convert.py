@@ -1,9 +1,12 @@
 """Convert or quantise a checkpoint without loading it: the loader lists the weights, and they go to new files."""
 
+import hashlib
 import os
 import shutil
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,11 +19,12 @@ from .. import __version__
 from ..checkpoints.derived import DerivedTensor
 from ..checkpoints.folder import Tensors
 from ..checkpoints.header import StoredTensor
-from ..checkpoints.hub import LICENCE_FILES, Repository
+from ..checkpoints.hub import Repository
 from ..checkpoints.location import hub_location
 from ..checkpoints.settings import Settings
-from ..checkpoints.transfer import Journal, Shards, Transfer, in_reading_order, run_transfers
-from ..checkpoints.writing import check_disk_space, lay_out_shards, publish
+from ..checkpoints.shards import lay_out_shards, weight_patterns
+from ..checkpoints.transfer import Journal, Shards, Transfer, in_reading_order, run_transfers, verify_progress
+from ..checkpoints.writing import check_disk_space, staged_folder
 from ..loading import causal_lm
 from ..loading.link import LinkedSource
 from ..loading.loader import Models, list_weights
@@ -36,15 +40,12 @@ from ..quantization.config import QuantizationConfig
 from ..quantization.packing import Packing, WeightQuantizer
 from ..registration import LIBRARY
 
-_WEIGHT_FILES = "model*.safetensors*"
-_MOVING_IN = -1  # in the journal: all is written
-_TOKENIZER_FILES = ("*token*", "vocab.*", "merges.txt", "*.model", "*.jinja", "generation_config.json", *LICENCE_FILES)
+_COPIED_FILES = (*saving.TOKENIZER_FILES, "generation_config.json")
+_LANGUAGE_MODEL_FILES = (*weight_patterns("model"), *_COPIED_FILES)
 
 
 class Conversion(ABC):
     """The weights to write. Subclasses have what differs between a pipeline and a language model."""
-
-    marker: str  # the file without which the result does not load
 
     def __init__(self, models: Models, source: ModelSource, options: LoadOptions) -> None:
         self.models = models
@@ -56,7 +57,8 @@ class Conversion(ABC):
         self.weights += [Weight(name, stored, stored.dtype) for name, stored in listed.buffers.items()]
 
     @abstractmethod
-    def check_target(self, target: Path) -> None: ...
+    def staged(self, target: Path) -> AbstractContextManager[Path]:
+        """A resumable `staged_folder`, which refuses a target with files that are not ours to replace."""
 
     @abstractmethod
     def calibrate(self, config: QuantizationConfig, options: LoadOptions) -> dict[str, Tensor]: ...
@@ -97,16 +99,14 @@ class Conversion(ABC):
 
 
 class PipelineConversion(Conversion):
-    marker = INDEX_FILE
-
     def __init__(self, repository: Repository, options: LoadOptions) -> None:
         self.empty = loading.open_pipeline(repository, options)
         if isinstance(self.empty.source, LinkedSource):
             self.empty.source.fetch(self.empty.models)  # shards are fetched in turn only from the folder's repository
         super().__init__(self.empty.models, self.empty.source, options)
 
-    def check_target(self, target: Path) -> None:
-        saving.refuse_to_replace_other_files(self.empty.pipeline, saving.check_target(target))
+    def staged(self, target: Path) -> AbstractContextManager[Path]:
+        return saving.staged_pipeline(self.empty.pipeline, target, resumable=True)
 
     def calibrate(self, config: QuantizationConfig, options: LoadOptions) -> dict[str, Tensor]:
         return loading.calibrate(self.empty, config, options)
@@ -123,8 +123,6 @@ class PipelineConversion(Conversion):
 
 
 class LanguageModelConversion(Conversion):
-    marker = "config.json"
-
     def __init__(self, repository: Repository, options: LoadOptions) -> None:
         if options.quantization is None:
             raise ValueError(f"{repository.name} is a language model in transformers' layout already. Add --quantize.")
@@ -140,12 +138,17 @@ class LanguageModelConversion(Conversion):
         tied = self.model.get_expanded_tied_weights_keys(all_submodels=True)
         self.weights = [weight for weight in self.weights if weight.name not in tied]
 
-    def check_target(self, target: Path) -> None:
-        earlier = Settings.read(target / self.marker, optional=True).values.get("quantization_config")
-        is_ours = isinstance(earlier, dict) and earlier.get("quant_method") == LIBRARY
-        has_checkpoint = any(any(target.glob(pattern)) for pattern in (self.marker, INDEX_FILE, _WEIGHT_FILES))
-        if has_checkpoint and not is_ours:
-            raise ValueError(f"{target} holds another checkpoint, which would no longer load. Choose a new folder.")
+    @contextmanager
+    def staged(self, target: Path) -> Iterator[Path]:
+        with staged_folder(target, "config.json", _LANGUAGE_MODEL_FILES, resumable=True) as staging:
+            earlier = Settings.read(target / "config.json", optional=True).values.get("quantization_config")
+            is_ours = isinstance(earlier, dict) and earlier.get("quant_method") == LIBRARY
+            taken = _matches(target, ("config.json", INDEX_FILE, *_LANGUAGE_MODEL_FILES))
+            if taken and not is_ours:
+                raise ValueError(
+                    f"{target} holds another checkpoint's {taken[0].name}, which would be lost. Choose a new folder."
+                )
+            yield staging
 
     def calibrate(self, config: QuantizationConfig, options: LoadOptions) -> dict[str, Tensor]:
         return causal_lm.calibrate(self.source.folder, config, options)
@@ -160,14 +163,16 @@ class LanguageModelConversion(Conversion):
 
     def write_small_files(self, folder: Path, target: Path, repo_id: str | None) -> None:
         original = self.source.folder
-        saving.copy_files(original, _TOKENIZER_FILES, folder)
+        for file in _matches(original, _COPIED_FILES):
+            copy = folder / file.relative_to(original)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+        saving.copy_licences(original, folder, target)
         if not is_users_card(target / CARD_FILE):
             location = hub_location(original)
             card = language_model_card(self.model, original, location.hub_id if location else None, repo_id)
             write_card(card, folder / CARD_FILE)
         saving.write_config(self.model, folder)
-        for file in list(target.glob(_WEIGHT_FILES)):  # an earlier conversion's index would hide a new single file
-            file.unlink()
 
 
 def convert_checkpoint(
@@ -186,22 +191,15 @@ def convert_checkpoint(
     target = check_output(folder, root)
     conversion_class = PipelineConversion if loading.is_pipeline(root) else LanguageModelConversion
     conversion = conversion_class(repository, options)
-    destination = destination and destination.create()  # a refusal comes before hours of work
-    staging = target / ".partial"
-    journal = Journal(staging, _describe_task(conversion, shard_size))
-    if journal.done != _MOVING_IN:
-        conversion.check_target(target)
+    with conversion.staged(target) as staging:
+        destination = destination and destination.create()  # a refusal comes before hours of work
         remote_sizes = _remote_sizes(conversion)
         if remote_sizes and conversion.quantizer and conversion.quantizer.calibrates:
             check_disk_space(root, sum(remote_sizes.values()), "Calibration runs the original, which")
             conversion.source.fetch(conversion.models)
             conversion = conversion_class(repository, options)
-        _write_staged(conversion, journal, staging, target, shard_size)
-        conversion.write_small_files(staging / "new", target, destination.repo_id if destination else None)
-        journal.record(_MOVING_IN, set())
-    publish(staging / "new", target, conversion.marker)
-    journal.file.unlink()
-    shutil.rmtree(staging)
+        _write_weights(conversion, staging, target, shard_size)
+        conversion.write_small_files(staging, target, destination.repo_id if destination else None)
     if destination is not None:
         destination.upload(target)
 
@@ -210,50 +208,78 @@ def check_output(folder: str | os.PathLike[str], checkpoint: Path) -> Path:
     target = Path(os.path.expanduser(folder)).absolute()
     if target.resolve().is_relative_to(checkpoint.resolve()):
         raise ValueError(f"{target} is inside the checkpoint that is being converted. Choose a folder outside it.")
-    if target.exists() and not target.is_dir():
-        raise NotADirectoryError(f"{target} is a file. Give a folder.")
     return target
+
+
+def _matches(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    files = []
+    for pattern in patterns:
+        files += [file for file in sorted(folder.glob(pattern)) if file.is_file()]
+    return files
+
+
+def _stamps(conversion: Conversion) -> dict[Path, tuple[int, int]]:
+    """The size and time of each old file that may change. In the Hub's cache, the folder names the commit."""
+    stamps = {}
+    source = conversion.source
+    for file in conversion.bytes_by_file():
+        is_pinned = not source.repository.is_local and file.is_relative_to(source.folder)
+        if not is_pinned:
+            status = file.stat()
+            stamps[file] = status.st_size, status.st_mtime_ns
+    return stamps
 
 
 def _describe_task(conversion: Conversion, shard_size: int | str | None) -> list[object]:
     """A conversion carries on only from one with the same description."""
-    stamps = []
     source = conversion.source
-    for file in conversion.bytes_by_file():
-        if source.repository.is_local or not file.is_relative_to(source.folder):  # the Hub's folder names the commit
-            stamps.append((str(file), file.stat().st_size, file.stat().st_mtime_ns))
-    options = conversion.options
-    dtype = str(options.dtype_of("default")).removeprefix("torch.")
-    quantization = vars(options.quantization) if options.quantization else None
-    return [__version__, str(conversion.source.folder), stamps, dtype, shard_size, quantization]
+    layout = [(weight.name, weight.dtype, weight.stored.shape) for weight in conversion.weights]
+    digest = hashlib.sha256(ascii(layout).encode())
+    for config in _matches(source.folder, ("config.json", INDEX_FILE, "[!.]*/config.json")):
+        digest.update(config.read_bytes())
+    stamps = {str(file): stamp for file, stamp in _stamps(conversion).items()}
+    quantization = vars(conversion.options.quantization) if conversion.options.quantization else None
+    return [__version__, str(source.folder), stamps, digest.hexdigest(), shard_size, quantization]
 
 
 def _remote_sizes(conversion: Conversion) -> dict[Path, int]:
     return {file: size for file, size in conversion.bytes_by_file().items() if not file.exists()}
 
 
-def _write_staged(
-    conversion: Conversion, journal: Journal, staging: Path, target: Path, shard_size: int | str | None
-) -> None:
+def _write_weights(conversion: Conversion, staging: Path, target: Path, shard_size: int | str | None) -> None:
+    """The journal, the downloads and the calibration lie beside `staging`."""
+    journal = Journal(staging.parent, _describe_task(conversion, shard_size))
+    downloads = staging.with_name("downloads")
     remote_sizes = _remote_sizes(conversion)
     if journal.done is None:
-        shutil.rmtree(staging, ignore_errors=True)
+        journal.forget()
+        shutil.rmtree(downloads, ignore_errors=True)
+    for file in _matches(staging, ("**/*",)):
+        if journal.done is None or file.suffix != ".safetensors":  # the small files are written anew
+            file.unlink()
+    if journal.done is None:
         two_downloads = sum(sorted(remote_sizes.values())[-2:])
         check_disk_space(target, sum(weight.nbytes for weight in conversion.weights) + two_downloads, "Converting")
-    places = conversion.lay_out(staging / "new", shard_size)
+
+    transfers = conversion.transfers(conversion.lay_out(staging, shard_size))
+    source = conversion.source
+    stamps = _stamps(conversion)
+    shards = Shards(source.repository, source.folder, downloads, set(remote_sizes), stamps)
+    verify_progress(transfers, shards, journal)
     quantizer = conversion.quantizer
     if quantizer and quantizer.calibrates:
         quantizer.activation_scales = _calibrate_once(conversion, quantizer.config, journal)
-    source = conversion.source
-    shards = Shards(source.repository, source.folder, staging / "downloads", set(remote_sizes))
-    run_transfers(conversion.transfers(places), shards, journal)
+    run_transfers(transfers, shards, journal)
+    if _stamps(conversion) != stamps:
+        raise OSError(f"The weights in {source.folder} changed during the conversion. Run the same command again.")
 
 
 def _calibrate_once(conversion: Conversion, config: QuantizationConfig, journal: Journal) -> dict[str, Tensor]:
     file = journal.file.with_name("activity.safetensors")
-    if journal.done is None:
+    if journal.done is None or not file.exists():
+        journal.forget()
         save_file(conversion.calibrate(config, conversion.options.for_calibration(None)), file)
-        journal.record(0, {file})
+        journal.record(0, 0, [file])
     return {name: scales.clone() for name, scales in load_file(file).items()}
 
 

@@ -4,12 +4,10 @@ import os
 from pathlib import Path
 
 from ..checkpoints.hub import Repository
-from ..checkpoints.writing import staged_folder
 from ..loading.component import CheckedLoading
 from ..loading.link import LINK_FILE, link_to
 from ..loading.loader import list_weights
 from ..loading.options import LoadOptions
-from ..loading.source import INDEX_FILE
 from ..pipelines import loading, saving
 from ..pipelines.model_card import model_card
 from ..pipelines.pushing import Destination
@@ -26,7 +24,7 @@ def link_checkpoint(
     """Every tensor's name and shape is checked, from the headers alone. Of the options, only the dtype is used."""
     options = LoadOptions(dtypes=options.dtypes if options else {})
     root = repository.open()
-    target = saving.check_target(check_output(folder, root))
+    target = check_output(folder, root)
     if not loading.is_pipeline(root):
         raise ValueError(
             f"{repository.name} is a language model, which load_streamed opens as it is, with no copy. Remove --link."
@@ -42,14 +40,12 @@ def link_checkpoint(
     checkpoints = [link.checkpoint for link in links.values()]
     if destination is not None and any(isinstance(checkpoint, Path) for checkpoint in checkpoints):
         raise ValueError("A link to a local folder opens on no other machine, so it cannot be pushed. Give a Hub id.")
-    saving.refuse_to_replace_other_files(pipeline, target)
-    if any(target.glob("*/*.safetensors")):
-        raise FileExistsError(f"{target} holds weights, which a link would replace. Choose a new folder.")
-    list_weights(empty.models, empty.source, options)
-
-    destination = destination and destination.create()
-    card = model_card(pipeline, destination.repo_id if destination else None, links["transformer"].checkpoint)
-    with staged_folder(target, marker=INDEX_FILE) as staging:
+    with saving.staged_pipeline(pipeline, target) as staging:
+        if any(target.glob("[!.]*/*.safetensors")):
+            raise FileExistsError(f"{target} holds weights, which a link would replace. Choose a new folder.")
+        list_weights(empty.models, empty.source, options)
+        destination = destination and destination.create()
+        card = model_card(pipeline, destination.repo_id if destination else None, links["transformer"].checkpoint)
         saving.write_small_files(pipeline, staging, target, card)
         for component, link in links.items():
             link.write(staging / component / LINK_FILE)

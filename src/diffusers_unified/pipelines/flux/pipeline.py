@@ -4,11 +4,13 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import diffusers
 import torch
 from diffusers import AutoencoderKL, FluxTransformer2DModel, SchedulerMixin
+from diffusers.loaders.lora_base import LORA_WEIGHT_NAME, LORA_WEIGHT_NAME_SAFE
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxIPAdapterAttnProcessor
 from diffusers.pipelines.flux.pipeline_output import FluxPipelineOutput
 from torch import Tensor
@@ -20,6 +22,7 @@ from transformers import (
     T5EncoderModel,
 )
 
+from ...checkpoints.writing import staged_file
 from ...lora.access import Use, between_calls, holding, selecting
 from ...models.flux.fusion import fuse_projections, unfuse_projections
 from ...models.flux.nunchaku_layers import NunchakuLinear
@@ -174,6 +177,24 @@ class FluxPipeline(StepCaching, OffloadingChecks, PushesWithCard, diffusers.Flux
     def set_lora_device(self, adapter_names: list[str], device: torch.device | str | int) -> None:
         """As in diffusers."""
         adapters.move_adapters(self, adapter_names, device)
+
+    @staticmethod
+    def write_lora_layers(
+        state_dict: dict[str, Tensor],
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool,
+        weight_name: str | None,
+        save_function: Callable[..., None] | None,
+        safe_serialization: bool,
+        lora_adapter_metadata: dict[str, Any] | None = None,
+    ) -> None:
+        """As in diffusers, whose `save_lora_weights` calls it. An interruption leaves the old file or the new one."""
+        name = weight_name or (LORA_WEIGHT_NAME_SAFE if safe_serialization else LORA_WEIGHT_NAME)
+        options = (save_function, safe_serialization, lora_adapter_metadata)
+        with staged_file(Path(save_directory, name)) as staging:
+            diffusers.FluxPipeline.write_lora_layers(
+                state_dict, staging.parent, is_main_process, staging.name, *options
+            )
 
     @between_calls
     def load_ip_adapter(
