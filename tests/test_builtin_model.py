@@ -51,7 +51,7 @@ def test_a_model_with_blank_heads_scores_nothing():
 
 
 def test_unknown_words_are_named(toy):
-    with pytest.warns(UserWarning, match=r"'lighthouse', '猫': outside the vocabulary of this toy.*circle"):
+    with pytest.warns(UserWarning, match=r"'lighthouse', '猫': outside the vocabulary of this toy.* -m .*circle"):
         toy("a red lighthouse 猫", num_inference_steps=1)
 
 

@@ -5,12 +5,16 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import PreTrainedTokenizerFast
 
 from builtin_model.checker import read_scene
 from builtin_model.scenes import Scene, Shape, picture
 from diffusers_unified import UnifiedPipeline
 from diffusers_unified.cli import options
 from diffusers_unified.cli.main import main
+from diffusers_unified.cli.printing import Printer
 from tests import cases, tiny
 from tests.marks import no_official_prompt, small_images
 
@@ -109,6 +113,17 @@ def test_chat(run, monkeypatch):
     )
     monkeypatch.setattr("sys.stdin", io.StringIO("what colour is it?\n\nwhere is it?\n"))
     assert run("chat", "-i", "a.png")[:2] == (0, "red\non the left\n")
+
+
+def test_an_answer_is_printed_as_it_was_decoded():
+    words = Tokenizer(WordLevel({"git": 0, "add": 1, ".": 2}))
+    stream = io.StringIO()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, clean_up_tokenization_spaces=True)
+    printer = Printer(tokenizer, stream, keep_special=False)
+    for tokens in ([0], [0, 1, 2]):  # the prompt, then the answer
+        printer.put(torch.tensor(tokens))
+    printer.end()
+    assert stream.getvalue() == "git add .\n"
 
 
 def test_chat_with_each_family(run, name):

@@ -7,7 +7,9 @@ from transformers import PreTrainedTokenizerBase, TextStreamer
 
 class Printer(TextStreamer):
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stream: TextIO, keep_special: bool) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=not keep_special)
+        super().__init__(
+            tokenizer, skip_prompt=True, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
+        )
         self.stream = stream
         self._printed = False
 

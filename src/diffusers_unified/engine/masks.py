@@ -44,7 +44,7 @@ def _to_grey(image: Image.Image) -> Image.Image:
     visible_colours = pixels[alpha > 0, :3]
     if alpha.min() < 255 and np.ptp(visible_colours, axis=1).any():
         raise ValueError(
-            "`mask_image` has both colour and transparency, so it is unclear what to repaint. Pass "
-            "mask.getchannel('A') to repaint its opaque part, or ImageOps.invert of that for its transparent part."
+            "`mask_image` has both colour and transparency, so it is unclear what to repaint. Paint it white on "
+            "black. In Python, mask.getchannel('A') marks its opaque part, and ImageOps.invert of that the rest."
         )
     return ImageChops.multiply(image.convert("L"), image.getchannel("A"))

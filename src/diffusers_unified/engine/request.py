@@ -68,7 +68,7 @@ class Request:
             listed = sorted({word.lower() for word in known if word.isalpha()})
             warn(
                 f"{', '.join(unknown[:8])}: outside the vocabulary of this toy model, so expect nonsense. "
-                f"It knows only: {' '.join(listed)}"
+                f"Name a real model with -m or in from_pretrained. The toy knows only: {' '.join(listed)}"
             )
 
 
