@@ -32,11 +32,13 @@ ADAPTERS = "sensenova/SenseNova-U1.5-8B-MoT-LoRAs"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # These wait for a browser, or need a file that only their own tests can make.
 ONLY_PARSED = re.compile(r"^app|--transformer|--parallel|--companion|FOLDER")
-# Random weights never end a thought or an answer, so their texts are cut short.
+# Random weights never end a thought or an answer, so their texts are cut short, as is all else that is slow.
 BRIEFLY = {
-    r"^train": "--steps 2 --samples 0",
+    r"^train": "--steps 1 --samples 0 --resolution 32",
+    r"^check": "--size 64x64 --steps 1",
+    r"^chat.*granite": "--max-new-tokens 4",
     r"^generate.*FLUX": "--size 16x16 --steps 2",
-    r"^generate.*(?i:hunyuan)": "--max-new-tokens 4",
+    r"^generate.*(?i:hunyuan)": "--max-new-tokens 2 --steps 1",
 }
 # The built-in model knows few words, and the small FLUX.1 is slow at its default size.
 REPLACEMENTS = {
