@@ -16,6 +16,7 @@ from diffusers_unified.memory import reading
 from diffusers_unified.memory.budget import CPU, Budget
 from diffusers_unified.memory.copy_streams import CopyStream
 from diffusers_unified.memory.plan import plan_around
+from diffusers_unified.memory.pool import Buffer
 from diffusers_unified.memory.reading import BufferLayout, Reader, host_bytes
 from diffusers_unified.memory.store import WeightStore
 from diffusers_unified.memory.units import Kind, Unit, Weight
@@ -185,8 +186,14 @@ def test_reads_at_any_offset_length_and_dtype(tmp_path, seed, direct):
     (file := tmp_path / "raw").write_bytes(bytes(offset) + values.view(torch.uint8).numpy().tobytes())
     weight = Weight("w", reading.StoredTensor(file, offset, values.dtype, tuple(values.shape)), dtype)
     unit, layout = Unit("w", (weight, weight), Kind.DENSE), BufferLayout(direct)
-    for view in Reader([file], layout, 4096).fill(unit, host_bytes(layout.size(unit))):
+    for view in Reader([file], layout, 4096).fill(unit, Buffer(host_bytes(layout.size(unit)))):
         assert torch.equal(view, values.to(dtype))
+
+
+@pytest.mark.skipif(not hasattr(reading.mmap, "MADV_HUGEPAGE"), reason="needs huge pages")
+def test_a_large_buffer_starts_on_a_huge_page():
+    buffer = host_bytes(3 * 2**20 + 8192)
+    assert (len(buffer), buffer.data_ptr() % 2**21, int(buffer.fill_(1).sum())) == (3 * 2**20 + 8192, 0, len(buffer))
 
 
 @pytest.mark.parametrize("hindrance", ["refused", "unknown", "short"])
@@ -203,4 +210,4 @@ def test_reads_where_direct_ones_are_not_to_be_had(experts, hindrance, monkeypat
         monkeypatch.delattr(reading.mmap, "MADV_HUGEPAGE", raising=False)
     layout = BufferLayout(direct=hindrance != "short")
     reader = Reader([experts[7].weights[0].stored.file], layout, 4096)
-    assert reader.fill(experts[7], host_bytes(layout.size(experts[7])))[0].unique().tolist() == [7]
+    assert reader.fill(experts[7], Buffer(host_bytes(layout.size(experts[7]))))[0].unique().tolist() == [7]

@@ -18,6 +18,7 @@ from diffusers_unified.loading.options import LoadOptions
 from diffusers_unified.memory import budget as budget_module
 from diffusers_unified.memory import store as store_module
 from diffusers_unified.memory.buffers import DIRECT_VARIABLE
+from diffusers_unified.memory.expert_feed import ExpertFeed
 from diffusers_unified.memory.reading import Reader
 from diffusers_unified.memory.store import WeightStore
 from diffusers_unified.memory.streaming import stores_of
@@ -126,7 +127,10 @@ def test_a_guided_batch_reads_each_weight_once_a_step_and_keeps_a_fixed_share(na
     assert not kept & set(steps[-2]) & set(steps[-1])
 
 
-def test_a_decoded_token_reads_only_its_routed_experts(name, reads):
+@pytest.mark.parametrize("guesses", [False, True])
+def test_a_decoded_token_reads_only_its_routed_experts_and_a_guess_a_layer(name, guesses, reads, monkeypatch):
+    if not guesses:
+        monkeypatch.setattr(ExpertFeed, "guess", lambda *_: ())
     pipe, passes = streamed(name, minimum(name) + 150_000), []
     pipe.transformer.register_forward_pre_hook(lambda *_: passes.append((len(reads), set())))
     for path, layer in pipe.transformer.named_modules(prefix="transformer"):
@@ -139,7 +143,7 @@ def test_a_decoded_token_reads_only_its_routed_experts(name, reads):
     for (start, routed), end in zip(passes[1:], ends, strict=True):
         experts = [unit.module for unit in reads[start:end] if ".experts." in unit.module]
         assert 0 < len(experts) == len(set(experts))
-        assert set(experts) <= routed
+        assert len(set(experts) - routed) <= (2 if guesses else 0)
 
 
 @pytest.mark.filterwarnings("ignore:The quantised weights do not all fit")

@@ -104,6 +104,20 @@ def test_a_token_reads_its_routed_experts_and_one_row(tmp_path):
     tiny.assert_same(logits, AutoModelForCausalLM.from_pretrained(tmp_path)(IDS[:1, 2:3]).logits)
 
 
+@torch.no_grad()
+def test_the_next_layers_likely_expert_is_read_before_its_router_runs(tmp_path):
+    save(tmp_path)
+    on_disk = {f"model.layers.{layer}.mlp.experts": "disk" for layer in (0, 1)}
+    model, seen = load_streamed(tmp_path, device_map={"": "cpu", **on_disk}), {}
+    first, second = (layer.mlp for layer in model.model.layers[:2])
+    lanes = stores_of(model)[0]._lanes.values()
+    first.register_forward_pre_hook(lambda _, inputs: seen.update(hidden=inputs[0]))
+    second.register_forward_pre_hook(lambda *_: seen.update(reading=[u.module for lane in lanes for u in lane.reading]))
+    model(IDS[:1, 2:3])
+    likeliest = (seen["hidden"] @ second.gate.weight.T).argmax()
+    assert seen["reading"] == [f"model.layers.1.mlp.experts.{likeliest}"]
+
+
 def test_gradients_are_not_taken_from_a_refilled_buffer(tmp_path):
     stock = save(tmp_path)
     embeddings = torch.randn(1, 5, 64, requires_grad=True)

@@ -41,6 +41,15 @@ def add_loading_options(parser: argparse.ArgumentParser) -> None:
     add("--lora", action="append", default=[], type=lora, metavar="FILE[:SCALE]", help=_LORA_HELP)
     add("--device", default="auto", help="such as cpu, cuda:1 or mps (default: auto, for every GPU)")
     add_memory_options(parser)
+    add_cpu_experts_option(parser)
+
+
+def add_cpu_experts_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cpu-experts",
+        action=argparse.BooleanOptionalAction,
+        help="for text, multiply the experts that the GPU lacks on the CPU, or copy them (default: the faster)",
+    )
 
 
 def add_single_file_options(parser: argparse.ArgumentParser) -> None:
@@ -178,6 +187,7 @@ def load_options(
         quantization_config=quantization or getattr(arguments, "quantize", None),
         parallel_config=parallel,
     )
+    options = replace(options, cpu_experts=getattr(arguments, "cpu_experts", None))
     return options if parallel else replace(options, automatic=True)
 
 

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--size", type=options.size, metavar="WxH", help="default: the model's")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     options.add_memory_options(parser)
+    options.add_cpu_experts_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -67,7 +68,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"{'Peak memory':<13}{peak}, of which activations {activations}"
     if speeds := report["speeds"]:
         source = "disk" if report["direct_reads"] else "page cache"
-        yield f"{'Measured':<13}{source} {speeds['disk'] / 1e9:.1f} GB/s, {speeds['operations'] / 1e9:,.0f} GFLOP/s"
+        rates = {source: speeds["disk"], "link": speeds["link"], "experts on the CPU": speeds["cpu_experts"]}
+        measured = [f"{name} {rate / 1e9:.1f} GB/s" for name, rate in rates.items() if rate]
+        yield f"{'Measured':<13}{', '.join(measured)}, {speeds['operations'] / 1e9:,.0f} GFLOP/s"
     for index, kernel in enumerate(report["kernels"]):
         label = "" if index else "Kernels"
         yield f"{label:<13}{KernelReport(**kernel)}"
@@ -79,6 +82,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         line = f"{label:<13}reads {format_bytes(cost['disk_bytes'])}"
         if cost["link_bytes"]:
             line += f", copies {format_bytes(cost['link_bytes'])} to the GPU"
+        if cost["cpu_bytes"]:
+            line += f", multiplies {format_bytes(cost['cpu_bytes'])} of experts on the CPU"
         if cost["seconds"] is not None:
             line += f", about {cost['seconds']:.3g} s"
         if name == "step":

@@ -1,6 +1,6 @@
 """The interface between the experts layer and the place where its weights are kept."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -10,8 +10,13 @@ from .matmul import Linear
 
 _GROUPED_ALIGNMENT = 16  # bytes a row, as torch's grouped matmul demands
 
+RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]  # (hidden, chosen, weights), as the experts layer takes them
+
 
 class ExpertStore(Protocol):
+    def dispatch(self, run: RunExperts, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """The layer's output. A store may `run` some of the (token, expert) pairs on the CPU, and the rest on a GPU."""
+
     def fetch(self, experts: nn.ModuleList, indexes: Sequence[int]) -> Iterator[nn.Module]:
         """Yield these experts in order, each with its weights in place until the next is asked for.
 
@@ -34,6 +39,9 @@ class ResidentStore:
     """The weights are the modules' own parameters."""
 
     _has_room = True  # a failed allocation empties torch's cache, which is too slow to repeat at every step
+
+    def dispatch(self, run: RunExperts, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        return run(hidden, chosen, weights)
 
     def fetch(self, experts: nn.ModuleList, indexes: Sequence[int]) -> Iterator[nn.Module]:
         return (experts[index] for index in indexes)

@@ -41,6 +41,9 @@ class Experts(nn.ModuleList):
 
     def forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """`hidden` is (tokens, width); `chosen` and `weights` come from `route`."""
+        return self.store.dispatch(self._run, hidden, chosen, weights)
+
+    def _run(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         if len(hidden) == 1:
             return self._run_one_token(hidden, chosen[0], weights[0])
         return self.run_tokens(hidden, chosen, weights, grouped=has_grouped_matmul(hidden))

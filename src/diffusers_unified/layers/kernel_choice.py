@@ -56,7 +56,7 @@ class Choice(Generic[Kernel]):
 
 def choose(operation: Operation[Kernel]) -> Choice[Kernel]:
     """The caller keeps the result, so that a process makes each choice once."""
-    rule = _reason_not_to_time(operation.device)
+    rule = reason_not_to_time(operation.device)
     usable, rejections = _check_candidates(operation, first_only=rule is not None)
     chosen = usable[0]
     seconds: dict[str, float] = {}
@@ -116,7 +116,7 @@ def best_seconds(work: Callable[[], object], device: torch.device) -> float:
     return min(times)
 
 
-def _reason_not_to_time(device: torch.device) -> str | None:
+def reason_not_to_time(device: torch.device) -> str | None:
     setting = os.environ.get(TIMING_VARIABLE, "")
     if setting not in ("", "0", "1"):
         raise ValueError(f"{TIMING_VARIABLE} is {setting!r}. Set it to 0 or 1, or unset it.")

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from ..checkpoints.header import CheckpointError, StoredTensor
 from ..memory import stacked_experts
 from ..memory.available import free_bytes
 from ..memory.budget import CPU, Budget, check_usable, format_bytes
+from ..memory.cpu_experts import choose_cpu_experts
 from ..memory.device_map import plan_from_map
 from ..memory.placement import place
 from ..memory.plan import PlacementPlan, plan_from_budget, total_bytes
@@ -62,6 +63,9 @@ def load(
 
     # 3. Plan.
     plan = plan_weights(weights.units, options, activation_bytes)
+    for device in plan.devices:
+        check_usable(device)
+    plan = replace(plan, cpu_experts=choose_cpu_experts(models, plan, options.cpu_experts))
 
     # 4. Calibrate.
     quantizer = weights.quantizer

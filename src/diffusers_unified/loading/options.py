@@ -39,6 +39,7 @@ class LoadOptions:
         module_devices: accelerate's explicit `device_map`, which takes the place of our own plan.
         quantization: How to quantise the transformer as it is read.
         offload_folder: For weights that are quantised as they are read and do not fit.
+        cpu_experts: Whether the CPU multiplies a decoded token's experts that a GPU lacks. None takes the faster way.
         parallel: How the ranks of this job share the transformer.
     """
 
@@ -49,7 +50,14 @@ class LoadOptions:
     module_devices: Mapping[str, Place] | None = None
     quantization: QuantizationConfig | None = None
     offload_folder: str | os.PathLike[str] | None = None
+    cpu_experts: bool | None = None
     parallel: ParallelConfig | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cpu_experts, bool | None):
+            raise TypeError(f"`cpu_experts` is {self.cpu_experts!r}. Give True or False, or None for the faster way.")
+        if self.cpu_experts and self.parallel:
+            raise ValueError("Several ranks copy their experts to their GPUs. Leave out `cpu_experts`.")
 
     @classmethod
     def parse(
@@ -84,7 +92,8 @@ class LoadOptions:
         torch_dtype = keywords.pop("torch_dtype", None)
         dtype = torch_dtype if dtype is None else dtype
         options = cls.parse(dtype, device_map, max_memory, keywords.pop("quantization_config", None), parallel_config)
-        return replace(options, offload_folder=keywords.pop("offload_folder", None))
+        cpu_experts = keywords.pop("cpu_experts", None)
+        return replace(options, offload_folder=keywords.pop("offload_folder", None), cpu_experts=cpu_experts)
 
     def _with_device_map(self, device_map: DeviceMapArgument) -> "LoadOptions":
         if isinstance(device_map, Mapping) and list(device_map) == [""]:
@@ -121,8 +130,11 @@ class LoadOptions:
         return replace(self, max_memory=None if budget is None else budget.as_max_memory())
 
     def for_calibration(self, device: torch.device | None) -> "LoadOptions":
-        """For loading the whole original, within the same memory."""
-        return LoadOptions(dtypes=self.dtypes, device=device, automatic=True, max_memory=self.max_memory)
+        """For loading the whole original, within the same memory. All its layers' inputs are then on one device."""
+        cpu_experts = None if device in (None, CPU) else False
+        return LoadOptions(
+            dtypes=self.dtypes, device=device, automatic=True, max_memory=self.max_memory, cpu_experts=cpu_experts
+        )
 
 
 def parse_dtype(dtype: object) -> torch.dtype | None:

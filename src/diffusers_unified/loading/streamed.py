@@ -31,9 +31,9 @@ def load_streamed(
         dtype: float32, bfloat16 or float16. By default, the checkpoint's.
         device_map: "auto", one device, or a dict from module names to devices and "disk".
         **options: The Hub's arguments (`revision`, `token`, `cache_dir`, `local_files_only`, `force_download`,
-            `subfolder`), `quantization_config`, `torch_dtype`, and new values for entries of the model's config, such
-            as `rope_parameters`. For transformers, also `attn_implementation`, a whole `config`, and a `model_class`
-            such as `AutoModelForImageTextToText`.
+            `subfolder`), `quantization_config`, `torch_dtype`, `cpu_experts`, and new values for entries of the model's
+            config, such as `rope_parameters`. For transformers, also `attn_implementation`, a whole `config`, and a
+            `model_class` such as `AutoModelForImageTextToText`.
 
     Returns:
         The library's ordinary model, in evaluation mode.

@@ -1,15 +1,16 @@
 """Give a module its streamed weights just while it runs. At other times they are on the meta device."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..layers.expert_store import RunExperts
+from .expert_feed import ExpertFeed
 from .store import LOOKAHEAD, WeightStore
 from .units import Kind, Unit
-
-_NEARLY_ALL = 0.75  # of a layer's experts
 
 
 class Slots:
@@ -108,73 +109,45 @@ class StreamedTable:
         self.slots.unbind()
 
 
-class ExpertFeed:
-    """Brings one layer's routed experts in turn, reading the later ones while the earlier compute."""
-
-    def __init__(self, store: WeightStore, units: Sequence[Unit | None], next_layer: Sequence[Unit]) -> None:
-        """A unit is None if that expert is resident."""
-        self.store = store
-        self.units = units
-        self.next_layer = next_layer[:LOOKAHEAD]
-
-    def kept_first(self, indexes: Sequence[int]) -> list[int]:
-        """The order in which computing hides the most reading, for a caller whose result does not depend on it."""
-        return sorted(indexes, key=self._needs_read)
-
-    def _needs_read(self, index: int) -> bool:
-        unit = self.units[index]
-        return unit is not None and not self.store.keeps(unit)
-
-    def weights(
-        self, indexes: Sequence[int], unbind: Sequence[Callable[[], None]] | None = None
-    ) -> Iterator[list[Tensor] | None]:
-        """The weights of each of these experts in turn, or None for one that is resident."""
-        units = [self.units[index] for index in indexes]
-        routed = [unit for unit in units if unit is not None]
-        order = [*routed, *self._note_routing(routed, len(indexes))]
-        used = 0
-        for index, unit in zip(indexes, units, strict=True):
-            if unit is None:
-                yield None
-                continue
-            used += 1
-            upcoming = order[used : used + LOOKAHEAD]
-            yield self.store.use(unit, upcoming, unbind[index] if unbind else _nothing)
-        self.store.release(Kind.EXPERT)
-
-    def weights_together(self, indexes: Sequence[int]) -> Iterator[list[tuple[int, Sequence[Tensor]]]]:
-        """The groups of `WeightStore.use_together`, by index. Resident experts come first, with no weights."""
-        routed = {unit: index for index in indexes if (unit := self.units[index]) is not None}
-        if len(routed) < len(indexes):
-            yield [(index, ()) for index in indexes if self.units[index] is None]
-        if routed:
-            units = list(routed)
-            for group in self.store.use_together(units, self._note_routing(units, len(indexes))):
-                yield [(routed[unit], weights) for unit, weights in group.items()]
-
-    def _note_routing(self, streamed: Sequence[Unit], routed_count: int) -> Sequence[Unit]:
-        """Returns what to bring after this layer's experts. If it needs nearly all, so will the next layer."""
-        if 2 * routed_count <= len(self.units):
-            self.store.ranking.count(streamed)
-        return self.next_layer if routed_count >= _NEARLY_ALL * len(self.units) else ()
-
-
-class _ExpertParameters:
-    """All of an expert's parameters as it was loaded. Biases and the small parts of a format are not streamed."""
+class _StreamedExpert:
+    """The places of an expert's parameters as it was loaded. Biases and the small parts of a format are resident."""
 
     def __init__(self, expert: nn.Module, unit: Unit | None) -> None:
         names = [name for name, _ in expert.named_parameters(remove_duplicate=False)]
         streamed = [weight.name.removeprefix(f"{unit.module}.") for weight in unit.weights] if unit else []
         resident = [name for name in names if name not in streamed]
-        self.streamed = Slots(expert, streamed)
-        self.resident = Slots(expert, resident)
+        self._streamed = Slots(expert, streamed)
+        self._resident = Slots(expert, resident)
         self._order = [[*streamed, *resident].index(name) for name in names] if resident else None
+        self._parents = [(module._modules, dict(module._modules)) for module in expert.modules() if module._modules]
+        self._is_on_host = False
 
-    def complete(self, streamed: Sequence[Tensor]) -> Sequence[Tensor]:
+    def is_as_loaded(self) -> bool:
+        """An adapter replaces a module, and has its own weights on the device."""
+        return all(children == as_loaded for children, as_loaded in self._parents)
+
+    @cached_property
+    def _resident_on_host(self) -> list[Tensor]:
+        with torch.inference_mode(False):
+            return [weight.detach().cpu() for weight in self._resident.current()]
+
+    def bind(self, streamed: Sequence[Tensor], beside_device: bool) -> None:
+        self._streamed.bind(streamed)
+        if beside_device:
+            self._is_on_host = True
+            self._resident.bind(self._resident_on_host)
+
+    def unbind(self) -> None:
+        self._streamed.unbind()
+        if self._is_on_host:
+            self._resident.unbind()
+            self._is_on_host = False
+
+    def complete(self, streamed: Sequence[Tensor], beside_device: bool) -> Sequence[Tensor]:
         """With the resident ones, in the order of the expert's `state_dict`."""
         if self._order is None:
             return streamed
-        tensors = [*streamed, *self.resident.current()]
+        tensors = [*streamed, *(self._resident_on_host if beside_device else self._resident.current())]
         return [tensors[position] for position in self._order]
 
 
@@ -183,23 +156,26 @@ class StreamedExperts:
 
     def __init__(self, experts: nn.ModuleList, feed: ExpertFeed) -> None:
         self.feed = feed
-        self.parameters = [_ExpertParameters(expert, unit) for expert, unit in zip(experts, feed.units, strict=True)]
-        self._unbind = [parameters.streamed.unbind for parameters in self.parameters]
+        self._experts = [_StreamedExpert(expert, unit) for expert, unit in zip(experts, feed.units, strict=True)]
+        self._unbind = [expert.unbind for expert in self._experts]
+
+    def dispatch(self, run: RunExperts, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        return self.feed.dispatch(run, hidden, chosen, weights, self._runs_on_host)
+
+    def _runs_on_host(self, index: int) -> bool:
+        return self._experts[index].is_as_loaded()
 
     def fetch(self, experts: nn.ModuleList, indexes: Sequence[int]) -> Iterator[nn.Module]:
         for weights, index in zip(self.feed.weights(indexes, self._unbind), indexes, strict=True):
-            self.parameters[index].streamed.bind(weights or [])
+            self._experts[index].bind(weights or [], self.feed.store.computes_beside_device)
             yield experts[index]
 
     def fetch_together(
         self, experts: nn.ModuleList, indexes: Sequence[int]
     ) -> Iterator[list[tuple[int, Sequence[Tensor]]]]:
+        beside_device = self.feed.store.computes_beside_device
         for group in self.feed.weights_together(indexes):
-            yield [(index, self.parameters[index].complete(weights)) for index, weights in group]
+            yield [(index, self._experts[index].complete(weights, beside_device)) for index, weights in group]
 
     def stacked(self, experts: nn.ModuleList) -> None:
         return None
-
-
-def _nothing() -> None:
-    pass

@@ -5,7 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -31,6 +31,7 @@ class Budget:
 
     devices: Mapping[torch.device, int]
     host: int | None = None
+    activation_room: int = field(default=0, compare=False)  # what `free` has left on the first device
 
     @property
     def main(self) -> torch.device:
@@ -77,9 +78,9 @@ class Budget:
             if other != main and size > activations:
                 devices[other] = size - activations
         if shares_host_memory(main):
-            return cls(devices)
+            return cls(devices, activation_room=reserve)
         logger.info("The host's cache for %s may take %s.", main, describe_host_cache_limit())
-        return cls(devices, int(free_bytes(CPU) * _pinnable_share()))
+        return cls(devices, int(free_bytes(CPU) * _pinnable_share()), reserve)
 
 
 def _available_devices() -> list[torch.device]:

@@ -32,6 +32,9 @@ class CopyStream:
     def drain(self) -> None:
         """Wait for all computing and copying."""
 
+    def release_unused(self) -> None:
+        """Give the device back the memory that torch holds for later tensors."""
+
     def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor], after: Event | None) -> Event | None:
         """Starts once `after` has passed. Returns its end."""
         for target, source in zip(targets, sources, strict=True):
@@ -74,6 +77,9 @@ class AsyncCopyStream(CopyStream):
 
     def drain(self) -> None:
         torch.accelerator.synchronize(self.device)
+
+    def release_unused(self) -> None:
+        torch.accelerator.empty_cache()
 
     def copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor], after: Event | None) -> Event:
         if after is not None:

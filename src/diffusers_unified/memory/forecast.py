@@ -7,7 +7,7 @@ from typing import Any
 from ..layers.forward_batch import Stage
 from .available import is_integrated
 from .budget import CPU
-from .plan import PlacementPlan
+from .plan import FEW_TOKENS, LENT_SHARE, PlacementPlan
 from .ranking import Ranking
 from .speeds import Speeds
 from .units import Kind, Unit
@@ -36,10 +36,12 @@ class PassCost:
     link_bytes: int  # from the host to a GPU
     used_bytes: int
     operations: int
+    cpu_bytes: int = 0  # of the used ones: experts that the CPU multiplies beside a GPU
 
     def seconds(self, speeds: Speeds, overlap: bool) -> float:
         moving = max(self.disk_bytes / speeds.disk, self.link_bytes / speeds.link)
-        computing = max(self.operations / speeds.operations, self.used_bytes / speeds.memory)
+        computing = max(self.operations / speeds.operations, (self.used_bytes - self.cpu_bytes) / speeds.memory)
+        computing += self.cpu_bytes / speeds.cpu_experts
         return max(moving, computing) if overlap else moving + computing
 
 
@@ -81,9 +83,12 @@ def _size(config: object, name: str) -> int:
 
 def kept_units(plan: PlacementPlan, stage: Stage) -> tuple[set[Unit], set[Unit]]:
     """What the device's cache and the host's settle on in a stage."""
+    lends = any(unit.stage == Stage.DENOISING for unit in [*plan.resident, *plan.streamed])  # it generates images
     ranking = Ranking(plan.cacheable)
     ranking.enter(stage)
     device_room = plan.device_cache
+    if stage == Stage.TEXT and lends:
+        device_room += int(LENT_SHARE * plan.activation_room)
     host_room = plan.host_cache
     on_device: set[Unit] = set()
     on_host: set[Unit] = set()
@@ -100,18 +105,20 @@ def kept_units(plan: PlacementPlan, stage: Stage) -> tuple[set[Unit], set[Unit]]
 
 def pass_cost(plan: PlacementPlan, stage: Stage, tokens: int, extra_operations: int = 0) -> PassCost:
     on_device, on_host = kept_units(plan, stage)
-    disk = copied = used = operations = 0.0
+    disk = copied = on_cpu = used = operations = 0.0
     for unit in _in_stage([*plan.resident, *plan.streamed], stage):
         chance = 1 - (1 - unit.share) ** tokens  # that any token needs it
         used += chance * unit.nbytes
         operations += 2 * unit.share * tokens * sum(weight.multiplications for weight in unit.weights)
         if unit in plan.resident or unit in on_device:
             continue
-        if plan.device != CPU:
+        if plan.cpu_experts and unit.kind is Kind.EXPERT and tokens <= FEW_TOKENS:
+            on_cpu += chance * unit.nbytes
+        elif plan.device != CPU:
             copied += chance * unit.nbytes
         if unit not in on_host:
             disk += chance * sum(weight.stored.nbytes for weight in unit.weights)
-    return PassCost(round(disk), round(copied), round(used), round(operations) + extra_operations)
+    return PassCost(round(disk), round(copied), round(used), round(operations) + extra_operations, round(on_cpu))
 
 
 def weight_bytes_at_peak(plan: PlacementPlan) -> int:

@@ -8,7 +8,6 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from ..checkpoints.header import StoredTensor
-from .budget import check_usable
 from .device_map import as_device_map
 from .plan import PlacementPlan
 from .reading import BufferLayout, Reader
@@ -26,8 +25,6 @@ def place(
     models: Mapping[str, nn.Module], units: Sequence[Unit], plan: PlacementPlan, fill: Fill | None = None
 ) -> None:
     """A model's key is the prefix of its units' names."""
-    for device in plan.devices:
-        check_usable(device)
     root = models.get("") or nn.ModuleDict(models)
     for buffer in root.buffers():
         buffer.data = buffer.to(plan.device)

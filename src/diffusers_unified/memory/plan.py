@@ -12,6 +12,9 @@ from .buffers import Buffers, choose_buffers, reads_directly
 from .reading import BufferLayout
 from .units import Kind, Unit
 
+FEW_TOKENS = 8  # a pass of no more decodes text: it needs few of the experts, and reading them bounds its speed
+LENT_SHARE = 2 / 3  # of `activation_room`, at least. The rest stays free for KV caches that grow or are copied.
+
 Residence = Mapping[Unit, torch.device]
 
 
@@ -33,6 +36,8 @@ class PlacementPlan:
     device_cache: int = 0  # bytes for keeping streamed units on a GPU
     host_cache: int = 0
     on_host: frozenset[Unit] = field(default_factory=frozenset)  # never evicted from the host's cache
+    activation_room: int = 0  # bytes left free on a GPU, which its cache borrows while text is decoded
+    cpu_experts: bool = False  # beside a GPU, the CPU multiplies a decoded token's experts that the GPU lacks
 
     @cached_property
     def cacheable(self) -> list[Unit]:
@@ -113,7 +118,7 @@ def plan_around(units: Sequence[Unit], resident: Residence, budget: Budget) -> P
     if device == CPU:
         return PlacementPlan(device, resident, pieces, buffers, host_cache=spare)
     host_cache = budget.host - buffers.nbytes if budget.host else 0
-    return PlacementPlan(device, resident, pieces, buffers, device_cache=spare, host_cache=host_cache)
+    return PlacementPlan(device, resident, pieces, buffers, spare, host_cache, activation_room=budget.activation_room)
 
 
 def _local_cache(plan: PlacementPlan) -> int:

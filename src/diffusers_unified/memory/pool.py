@@ -1,18 +1,49 @@
 """Buffers that are reused, within a limit on their total size."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .copy_streams import Event
+
+
+class Region(NamedTuple):
+    """Where a tensor lies in a buffer."""
+
+    start: int
+    stop: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
 
 
 @dataclass(eq=False)
 class Buffer:
     data: Tensor  # bytes
     busy: Event | None = None  # the end of its last use, before which it may be neither refilled nor dropped
+    size: int = field(init=False)
+    _regions: Sequence[Region] = ()
+    _views: list[Tensor] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.size = len(self.data)
+
+    @cached_property
+    def memory(self) -> memoryview:
+        """Of a buffer on the host."""
+        return self.data.numpy().data
+
+    def views(self, regions: Sequence[Region]) -> list[Tensor]:
+        """They are kept for the next unit, as one expert mostly lies like another and each call of torch takes time."""
+        if regions != self._regions:
+            with torch.inference_mode(False):
+                self._views = [self.data[start:stop].view(dtype).view(shape) for start, stop, dtype, shape in regions]
+            self._regions = regions
+        return self._views
 
     def wait(self) -> None:
         if self.busy is not None:
@@ -45,13 +76,17 @@ class Pool:
         return buffer
 
     def give_back(self, buffer: Buffer) -> None:
-        self._idle[len(buffer.data)].append(buffer)
+        self._idle[buffer.size].append(buffer)
 
     def shrink(self, total: int) -> None:
         for size, idle in self._idle.items():
             while idle and self.allocated > total:
                 idle.popleft().wait()
                 self.allocated -= size
+
+    def resize(self, limit: int) -> None:
+        self.limit = limit
+        self.shrink(limit)
 
     def forget(self) -> None:
         """Drop the idle buffers, and stop counting those that are in use."""

@@ -7,8 +7,8 @@ import os
 import sys
 import threading
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
@@ -19,11 +19,13 @@ from torch import Tensor
 from ..checkpoints.derived import DerivedTensor
 from ..checkpoints.excerpt import IndirectTensor
 from ..checkpoints.header import CheckpointError, StoredTensor
+from .pool import Buffer, Region
 from .units import Unit, Weight
 
 logger = logging.getLogger(__name__)
 
 PAGE = 4096  # direct reads must start, end and land on multiples of it
+_HUGE_PAGE = 2 * 2**20
 _TENSOR_ALIGNMENT = 256
 _SAMPLES = 32
 
@@ -32,12 +34,20 @@ def host_bytes(size: int) -> Tensor:
     """Page-aligned, and given back to the system when dropped, which malloc does not promise."""
     # A private mapping is not shared with a forked child. Windows has no fork, and would commit it twice.
     access = mmap.ACCESS_DEFAULT if sys.platform == "win32" else mmap.ACCESS_COPY
-    memory = mmap.mmap(-1, size, access=access)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # from a kernel without huge pages
-            memory.madvise(mmap.MADV_HUGEPAGE)  # a direct read must lock each page that it fills
+    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return _as_tensor(mmap.mmap(-1, size, access=access), 0, size)
+    # A direct read must lock each page that it fills, which costs half as much with huge ones. They must be aligned.
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, access=access)
+    start = -_as_tensor(memory, 0, size).data_ptr() % _HUGE_PAGE
+    with suppress(OSError):  # from a kernel without huge pages
+        memory.madvise(mmap.MADV_NOHUGEPAGE)  # so that the margins take no memory
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
+    return _as_tensor(memory, start, size)
+
+
+def _as_tensor(memory: mmap.mmap, start: int, size: int) -> Tensor:
     with torch.inference_mode(False):
-        return torch.frombuffer(memory, dtype=torch.uint8)
+        return torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=start)
 
 
 def _open_for_reading(file: Path, direct: bool) -> FileIO:
@@ -69,21 +79,22 @@ class BufferLayout:
     def size(self, unit: Unit) -> int:
         return sum(self.span(weight.nbytes) for weight in unit.weights)
 
-    def regions(self, unit: Unit, buffer: Tensor) -> Iterator[tuple[Weight, Tensor]]:
+    def regions(self, unit: Unit) -> list[Region]:
+        """In a device's buffer, where each weight is aligned."""
+        regions = []
         start = 0
         for weight in unit.weights:
-            yield weight, buffer[start : start + self.span(weight.nbytes)]
+            regions.append(_region(weight, start))
             start += self.span(weight.nbytes)
+        return regions
+
+    def lead(self, stored: StoredTensor, start: int) -> int:
+        """How many bytes a read brings before the byte `start` of the tensor."""
+        return (stored.offset + start) % PAGE if self.direct and not isinstance(stored, IndirectTensor) else 0
 
 
-def as_weight(raw: Tensor, weight: Weight) -> Tensor:
-    return raw[: weight.nbytes].view(weight.dtype).view(weight.stored.shape)
-
-
-def _tensor_at(memory: memoryview, offset: int, weight: Weight) -> Tensor:
-    """In two calls of torch. Each lets go of the interpreter lock, and so holds up the thread that computes."""
-    count = weight.nbytes // weight.dtype.itemsize
-    return torch.frombuffer(memory, dtype=weight.dtype, count=count, offset=offset).view(weight.stored.shape)
+def _region(weight: Weight, start: int) -> Region:
+    return Region(start, start + weight.nbytes, weight.dtype, weight.stored.shape)
 
 
 def lands_in_place(weight: Weight) -> bool:
@@ -114,6 +125,39 @@ def _adjoining(weights: Sequence[Weight]) -> list[tuple[list[int], int]]:
         else:
             end = None
     return runs
+
+
+@dataclass(frozen=True, slots=True)
+class UnitLayout:
+    """How a unit gets into a buffer. It is worked out once: Python runs slowly after a matmul has emptied the caches."""
+
+    size: int  # of the buffer
+    stored_bytes: int
+    reads: Sequence[tuple[StoredTensor, int, int]]  # the first tensor, the bytes from there on, and where they go
+    conversions: Sequence[tuple[StoredTensor, int]]  # a tensor that passes through staging, and its weight's index
+    on_host: Sequence[Region]
+    on_device: Sequence[Region]
+
+    @classmethod
+    def of(cls, unit: Unit, layout: BufferLayout) -> "UnitLayout":
+        reads = []
+        conversions = []
+        regions = {}
+        start = 0
+        for run, size in _adjoining(unit.weights):
+            first = unit.weights[run[0]]
+            origin = start - first.stored.offset  # turns an offset in the file into one in the buffer
+            if lands_in_place(first):
+                reads.append((first.stored, size, start))
+                origin += layout.lead(first.stored, 0)
+            else:
+                conversions.append((first.stored, run[0]))
+            for index in run:
+                regions[index] = _region(unit.weights[index], origin + unit.weights[index].stored.offset)
+            start += layout.span(size)
+        stored_bytes = sum(weight.stored.nbytes for weight in unit.weights)
+        on_host = [regions[index] for index in range(len(regions))]
+        return cls(layout.size(unit), stored_bytes, reads, conversions, on_host, layout.regions(unit))
 
 
 @dataclass(frozen=True)
@@ -147,27 +191,22 @@ class Reader:
         self._fingerprints = {file: _Fingerprint.of(file) for file in set(files)}
         self._direct = layout.direct
         self._thread_local = threading.local()
-        self._runs: dict[Unit, list[tuple[list[int], int]]] = {}
+        self._unit_layouts: dict[Unit, UnitLayout] = {}
 
-    def fill(self, unit: Unit, buffer: Tensor) -> list[Tensor]:
+    def layout_of(self, unit: Unit) -> UnitLayout:
+        if unit not in self._unit_layouts:
+            self._unit_layouts[unit] = UnitLayout.of(unit, self.layout)
+        return self._unit_layouts[unit]
+
+    def fill(self, unit: Unit, buffer: Buffer) -> list[Tensor]:
         """The unit's weights, as views of `buffer`."""
-        if unit not in self._runs:
-            self._runs[unit] = _adjoining(unit.weights)
-        views = {}
-        memory = buffer.numpy().data
-        start = 0
-        for run, size in self._runs[unit]:
-            first = unit.weights[run[0]]
-            if lands_in_place(first):
-                lead = self._read(first.stored, 0, size, memory[start:])
-                origin = start + lead - first.stored.offset  # turns an offset in the file into one in the buffer
-                for index in run:
-                    weight = unit.weights[index]
-                    views[index] = _tensor_at(memory, origin + weight.stored.offset, weight)
-            else:
-                views[run[0]] = self.copy(first.stored, _tensor_at(memory, start, first))
-            start += self.layout.span(size)
-        return [views[index] for index in range(len(views))]
+        layout = self.layout_of(unit)
+        for stored, size, start in layout.reads:
+            self._read(stored, 0, size, buffer.memory[start:])
+        weights = buffer.views(layout.on_host)
+        for stored, index in layout.conversions:
+            self.copy(stored, weights[index])
+        return weights
 
     def copy(self, stored: StoredTensor, target: Tensor) -> Tensor:
         """Into a contiguous tensor of any dtype on any device, a chunk at a time."""
@@ -191,58 +230,57 @@ class Reader:
 
     def _read_source(self, stored: StoredTensor) -> Tensor:
         if stored.file not in self._fingerprints:  # a derived tensor names only the file of its first source
-            with self._named_errors(stored.file):
+            try:
                 self._fingerprints[stored.file] = _Fingerprint.of(stored.file)
+            except OSError as error:
+                raise _unreadable(stored.file, error) from None
         return self.copy(stored, torch.empty(stored.shape, dtype=stored.dtype, device="cpu"))
 
     def _read(self, stored: StoredTensor, start: int, size: int, region: memoryview) -> int:
         """Read those bytes of `stored` into `region`, and return where in it they begin."""
-        if isinstance(stored, IndirectTensor):  # in short ranges, which direct reads would widen to whole pages
-            with self._named_errors(stored.file), self._opened(stored.file, direct=False) as stream:
-                stored.read_into(stream, start, region[:size])
-            return 0
-        lead = (stored.offset + start) % PAGE if self.layout.direct else 0
-        wanted = lead + size
-        padded = _round_up(wanted, PAGE) if self.layout.direct else wanted
-        target = region[:padded]
-        with self._named_errors(stored.file):
-            try:
-                self._read_range(stored.file, stored.offset + start - lead, target, wanted, self._direct)
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    raise
-                if self._direct:
-                    logger.info("%s cannot be read directly, so reads go through the page cache.", stored.file)
-                self._direct = False  # tmpfs and some network mounts refuse direct reads
-                self._read_range(stored.file, stored.offset + start - lead, target, wanted, direct=False)
+        lead = self.layout.lead(stored, start)
+        try:
+            if isinstance(stored, IndirectTensor):  # in short ranges, which direct reads would widen to whole pages
+                with _open_for_reading(stored.file, direct=False) as stream:
+                    self._check_unchanged(stored.file, stream)
+                    stored.read_into(stream, start, region[:size])
+            else:
+                self._read_range(stored.file, stored.offset + start - lead, lead + size, region)
+        except (OSError, EOFError) as error:
+            raise _unreadable(stored.file, error) from None
         return lead
 
-    @contextmanager
-    def _opened(self, file: Path, direct: bool) -> Iterator[FileIO]:
-        with _open_for_reading(file, direct) as stream:
-            if _Fingerprint.stamp_of(os.fstat(stream.fileno())) != self._fingerprints[file].stamp:
-                now = _Fingerprint.of(file)
-                if now.content != self._fingerprints[file].content:
-                    raise EOFError("it has been truncated or changed since the model was loaded")
-                self._fingerprints[file] = now  # the same file, put back
-            yield stream
-
-    def _read_range(self, file: Path, offset: int, target: memoryview, wanted: int, direct: bool) -> None:
-        with self._opened(file, direct) as stream:
-            stream.seek(offset)
-            done = 0
-            while done < wanted:
-                count = stream.readinto(target[done:])
-                if not count:
-                    raise EOFError("it has been truncated")
-                done += count
-
-    @contextmanager
-    def _named_errors(self, file: Path) -> Iterator[None]:
+    def _read_range(self, file: Path, offset: int, size: int, region: memoryview) -> None:
+        target = region[: _round_up(size, PAGE) if self.layout.direct else size]
+        direct = self._direct
         try:
-            yield
-        except (OSError, EOFError) as error:
-            raise CheckpointError(
-                f"{file} cannot be read: {getattr(error, 'strerror', None) or error}. Weights are read from it while "
-                "the model runs. Put the file back, and call again."
-            ) from None
+            with _open_for_reading(file, direct) as stream:
+                self._check_unchanged(file, stream)
+                stream.seek(offset)
+                done = 0
+                while done < size:
+                    count = stream.readinto(target[done:])
+                    if not count:
+                        raise EOFError("it has been truncated")
+                    done += count
+        except OSError as error:
+            if error.errno != errno.EINVAL or not direct:
+                raise
+            logger.info("%s cannot be read directly, so reads go through the page cache.", file)
+            self._direct = False  # tmpfs and some network mounts refuse direct reads
+            self._read_range(file, offset, size, region)
+
+    def _check_unchanged(self, file: Path, stream: FileIO) -> None:
+        known = self._fingerprints[file]
+        if _Fingerprint.stamp_of(os.fstat(stream.fileno())) != known.stamp:
+            now = _Fingerprint.of(file)
+            if now.content != known.content:
+                raise EOFError("it has been truncated or changed since the model was loaded")
+            self._fingerprints[file] = now  # the same file, put back
+
+
+def _unreadable(file: Path, error: Exception) -> CheckpointError:
+    return CheckpointError(
+        f"{file} cannot be read: {getattr(error, 'strerror', None) or error}. Weights are read from it while "
+        "the model runs. Put the file back, and call again."
+    )

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Protocol, cast
 
@@ -17,9 +18,9 @@ from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_f
 
 from ..checkpoints.header import StoredTensor
 from ..layers.experts import Experts
-from .binding import ExpertFeed
+from .expert_feed import ExpertFeed
 from .expert_updates import ExpertUpdate, add_updates
-from .plan import PlacementPlan
+from .plan import FEW_TOKENS, PlacementPlan
 from .streamed_tensor import StreamedTensor
 from .units import Kind, Unit, Weight, join
 
@@ -134,20 +135,24 @@ def streamed_experts_forward(
     """The operations and their order are those of transformers' grouped implementation, so the bits are too."""
     if not hasattr(layer, "expert_feed"):
         return grouped_mm_experts_forward(layer, hidden, chosen, weights)
-    origin = hidden.device
-    device = layer.expert_feed.store.plan.device  # it differs from `origin` in a layer on a second GPU
-    hidden = hidden.to(device)
-    chosen = chosen.to(device)
-    weights = weights.to(device)
+    device = layer.expert_feed.store.plan.device  # it differs from that of `hidden` in a layer on a second GPU
+    routing = hidden.to(device), chosen.to(device), weights.to(device)
+    output = layer.expert_feed.dispatch(partial(_run_experts, layer, updates), *routing, lambda _: not updates)
+    return output.to(hidden.device)
+
+
+def _run_experts(
+    layer: StackedLayer, updates: Sequence[ExpertUpdate], hidden: Tensor, chosen: Tensor, weights: Tensor
+) -> Tensor:
     sorted_experts, pairs = chosen.flatten().sort()
-    every_expert = torch.arange(len(layer.expert_feed.units) + 1, device=device)
+    every_expert = torch.arange(len(layer.expert_feed.units) + 1, device=hidden.device)
     bounds = torch.searchsorted(sorted_experts, every_expert).tolist()  # the layer's only read back from the device
     counts = {expert: end - start for expert, (start, end) in enumerate(pairwise(bounds)) if start < end}
     routed = list(counts)
     tokens = pairs // chosen.shape[1]
     inputs = dict(zip(routed, hidden[tokens].split(list(counts.values())), strict=True))
     # A scan keeps the file's order, in which kept and read experts alternate.
-    order = layer.expert_feed.kept_first(routed) if len(hidden) == 1 else routed
+    order = layer.expert_feed.kept_first(routed) if len(hidden) <= FEW_TOKENS else routed
     outputs = {}
     for expert_weights, expert in zip(layer.expert_feed.weights(order), order, strict=True):
         *first, second = cast(list[Tensor], expert_weights)  # a stacked layer is streamed whole, so none is None
@@ -158,7 +163,7 @@ def streamed_experts_forward(
         outputs[expert] = add_updates(updates, "down_proj", expert, inner, output)
     by_expert = torch.cat([outputs[expert] for expert in routed])
     by_token = by_expert[pairs.argsort()].unflatten(0, chosen.shape)
-    return (by_token * weights[..., None]).sum(dim=1).to(origin, hidden.dtype)
+    return (by_token * weights[..., None]).sum(dim=1).to(hidden.dtype)
 
 
 def _project(layer: StackedLayer, name: str, parts: Sequence[Tensor], expert: int, rows: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NoReturn
@@ -18,7 +19,7 @@ from .copy_streams import CopyStream
 from .plan import PlacementPlan
 from .pool import Buffer, Pool
 from .ranking import Ranking
-from .reading import Reader, as_weight, host_bytes
+from .reading import Reader, host_bytes
 from .stats import StreamingStats
 from .streamed_tensor import StreamedTensor
 from .tier import Loaded, Tier
@@ -66,7 +67,7 @@ class WeightStore:
         self._threads = _reading_threads(plan)
         self._process = os.getpid()
         self._closed = False
-        self.computes_on_host = not self.has_device
+        self.computes_beside_device = False  # the CPU is multiplying experts, though there is a device
         self._stats = StreamingStats()
         self._ranked_epoch: int = self.ranking.epoch
         self._host_pool = Pool(plan.host_cache + plan.buffers.lane_bytes, self._new_host_buffer)
@@ -82,8 +83,50 @@ class WeightStore:
         held = self._device_pool.peak if self.has_device else on_host
         return replace(self._stats, peak_bytes=self.plan.resident_bytes(self.plan.device) + held)
 
+    @property
+    def computes_on_host(self) -> bool:
+        return self.computes_beside_device or not self.has_device
+
+    @contextmanager
+    def computing_on_host(self) -> Iterator[None]:
+        """Meanwhile, units are given in host memory. Do not ask for one that only the device keeps."""
+        self.computes_beside_device = True
+        try:
+            yield
+        finally:
+            self.computes_beside_device = False
+
     def keeps(self, unit: Unit) -> bool:
         return unit in self._host.kept or unit in self._device.kept
+
+    def keeps_on_device(self, unit: Unit) -> bool:
+        return unit in self._device.kept
+
+    def best_for_device(self, units: Sequence[Unit]) -> Unit | None:
+        """The most valuable of them, if the device's cache would keep it."""
+        self._follow_ranking()
+        best = max(units, key=self.ranking.value, default=None)
+        return best if best and self._device.may_keep(best, self.reader.layout_of(best).size) else None
+
+    @property
+    def loan_in_use(self) -> int:
+        """Negative while the device's buffers take less than was planned."""
+        return self._device_pool.allocated - self.plan.device_cache - self.plan.buffers.lane_bytes
+
+    def set_loan(self, size: int) -> None:
+        """Let the device's cache have this many bytes more than was planned. No unit may be in use."""
+        was_lent = self._device.capacity > self.plan.device_cache
+        if not size and not was_lent:
+            return
+        self.release_all()
+        self._mid_update = True
+        self._follow_ranking()
+        self._device.resize(self.plan.device_cache + size)
+        self._device_pool.resize(self._device.capacity + self.plan.buffers.lane_bytes)
+        if was_lent != bool(size):
+            self._host.rank_again()
+            self.copy_stream.release_unused()  # or buffers would be cut out of the activations' blocks, and pin them
+        self._mid_update = False
 
     def use(self, unit: Unit, upcoming: Sequence[Unit], unbind: Callable[[], None]) -> list[Tensor]:
         """The unit's weights, good until `release` or the next use of its kind, when `unbind` is called."""
@@ -152,6 +195,8 @@ class WeightStore:
         if self._closed:
             raise RuntimeError("This module is part of a streamed model that has been deleted. Keep the whole model.")
         self.release(unit.kind)
+        if unit.auxiliary:  # a VAE or a vision tower needs the activations' room
+            self.set_loan(0)
         self._mid_update = True
         self.ranking.enter(unit.stage)
         return self._lanes[unit.kind]
@@ -171,7 +216,8 @@ class WeightStore:
         self._mid_update = True
         self._lanes[kind].current = None
         use.unbind()
-        self._follow_ranking()
+        if use.on_device or use.on_host:
+            self._follow_ranking()
         if use.on_device is not None:
             self._device.offer(use.unit, use.on_device)
             self._host.lowered(use.unit)
@@ -241,6 +287,7 @@ class WeightStore:
     def _init_bookkeeping(self) -> None:
         self._lanes = {kind: _Lane(slots) for kind, slots in self.plan.buffers.slots.items()}
         self._host = Tier(self.plan.host_cache, self._value_on_host, self._host_pool.give_back)
+        self._device_pool.limit = self.plan.device_cache + self.plan.buffers.lane_bytes
         self._device = Tier(self.plan.device_cache, self.ranking.value, self._discard_on_device)
         self._mid_update = False
 
@@ -256,14 +303,9 @@ class WeightStore:
             return _PINNED_VALUE
         return -_PINNED_VALUE if unit in self._device.kept else self.ranking.value(unit)
 
-    def _needs_reading(self, unit: Unit, lane: _Lane) -> bool:
-        if unit in self._host.kept or unit in lane.reading:
-            return False
-        return self.computes_on_host or (unit not in self._device.kept and unit not in lane.copying)
-
     def _take(self, pool: Pool, tier: Tier, unit: Unit) -> Buffer:
         """A unit that only passes through may take any buffer up to a slot's size. In a cache that would be waste."""
-        size = self.reader.layout.size(unit)
+        size = self.reader.layout_of(unit).size
         largest = size if tier.may_keep(unit, size) else self.plan.buffers.slot_bytes[unit.kind]
         return pool.take(size, largest)
 
@@ -272,21 +314,27 @@ class WeightStore:
 
         def read() -> list[Tensor]:
             buffer.wait()
-            return self.reader.fill(unit, buffer.data)
+            return self.reader.fill(unit, buffer)
 
         lane.reading[unit] = buffer, self._threads.submit(read)
-        self._stats.bytes_read += sum(weight.stored.nbytes for weight in unit.weights)
+        self._stats.bytes_read += self.reader.layout_of(unit).stored_bytes
 
     def _read_ahead(self, lane: _Lane, wanted: Sequence[Unit]) -> None:
         """Start reads in this order while there are slots. A wrong guess is given up when its slot is needed."""
+        on_host = self._host.kept
+        on_device = self._device.kept
+        copying = () if self.computes_on_host else lane.copying
         for unit in wanted:
-            if not self._needs_reading(unit, lane):
+            if unit in lane.reading or unit in on_host or unit in on_device or unit in copying:
                 continue
             if len(lane.reading) >= lane.slots:
-                dropped = next((other for other in lane.reading if other not in wanted), None)
-                if dropped is None and unit is not wanted[0]:
+                oldest = next(iter(lane.reading))
+                if oldest not in wanted:
+                    self._drop_read(lane, oldest)
+                elif unit is wanted[0]:
+                    self._drop_read(lane, next(reversed(lane.reading)))
+                else:
                     return
-                self._drop_read(lane, dropped or next(reversed(lane.reading)))
             self._start_read(unit, lane)
 
     def _drop_read(self, lane: _Lane, unit: Unit) -> None:
@@ -346,8 +394,7 @@ class WeightStore:
 
     def _start_copy(self, unit: Unit, source: Loaded) -> Loaded:
         buffer = self._take(self._device_pool, self._device, unit)
-        with torch.inference_mode(False):
-            weights = [as_weight(region, weight) for weight, region in self.reader.layout.regions(unit, buffer.data)]
+        weights = buffer.views(self.reader.layout_of(unit).on_device)
         buffer.busy = source.buffer.busy = self.copy_stream.copy(weights, source.weights, after=buffer.busy)
         return Loaded(buffer, weights)
 

@@ -14,11 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.experts import Experts
-from ..layers.forward_batch import Stage
+from ..layers.forward_batch import ForwardBatch, Stage
 from ..layers.model_plan import plan_of
+from .activation_room import ActivationRoom
 from .available import free_bytes
-from .binding import ExpertFeed, StreamedExperts, StreamedModule, StreamedTable
+from .binding import StreamedExperts, StreamedModule, StreamedTable
 from .copy_streams import copy_stream_to
+from .expert_feed import ExpertFeed
 from .plan import PlacementPlan
 from .state import PlaceholderParameter, leave_out_streamed
 from .stats import StreamingStats
@@ -92,6 +94,8 @@ def exclusive(subject: nn.Module | Pipeline) -> ExitStack:
 
 def make_room(model: nn.Module, size: int, device: torch.device) -> None:
     """Drop the cached weights if activations of this size would not fit beside them."""
+    for store in stores_of(model):
+        store.set_loan(0)
     if size > free_bytes(device):
         for store in stores_of(model):
             store.free_device()
@@ -148,18 +152,31 @@ def _attach_experts(store: WeightStore, root: nn.Module, experts: Sequence[Unit]
     layers = []
     for name, group in groupby(experts, key=lambda unit: unit.module.rpartition(".")[0]):
         layers.append((name, list(group)))
-    following: dict[Stage | None, list[Unit]] = {}  # for each stage, the streamed experts of the next layer
+    following: dict[Stage | None, ExpertFeed | None] = {}  # for each stage, the next layer
     for name, layer_units in reversed(layers):
         stage = layer_units[0].stage
         streamed = [None if unit in store.plan.resident else unit for unit in layer_units]
+        feed = None
         if any(streamed):
-            feed = ExpertFeed(store, streamed, following.get(stage, []))
+            feed = ExpertFeed(store, streamed, _find_router(root, name, len(streamed)), following.get(stage))
             layer: Any = root.get_submodule(name)
             if isinstance(layer, Experts):
                 layer.store = StreamedExperts(layer, feed)
             else:
                 layer.expert_feed = feed  # for the function that we register with transformers' experts interface
-        following[stage] = [unit for unit in streamed if unit]
+        following[stage] = feed
+
+
+def _find_router(root: nn.Module, layer: str, experts: int) -> Tensor | None:
+    """The resident matrix beside a layer of experts that has a row for each, if there is just one."""
+    parent, _, child = layer.rpartition(".")
+    matrices = []
+    for name, weight in root.get_submodule(parent).named_parameters():
+        if weight.ndim == 2 and len(weight) == experts and not name.startswith(f"{child}."):
+            matrices.append(weight)
+    if len(matrices) != 1 or matrices[0].is_meta or not matrices[0].is_floating_point():
+        return None
+    return matrices[0]
 
 
 def _guard(model: "PreTrainedModel | ModelMixin", streaming: Streaming, weights: dict[str, Weight]) -> None:
@@ -185,11 +202,14 @@ class _Locked:
     def __init__(self, model: nn.Module, store: WeightStore) -> None:
         self._model = weakref.ref(model)
         self._lock = store.lock
+        self._activation_room = ActivationRoom(store)
         self.__signature__ = inspect.signature(model.forward)  # `generate` reads it
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         model: Any = self._model()
         with self._lock:
+            if isinstance(batch := options.get("batch"), ForwardBatch):
+                self._activation_room.before_pass(batch)
             return type(model).forward(model, *arguments, **options)
 
 

@@ -1,6 +1,7 @@
 """The units that one kind of memory keeps."""
 
 import heapq
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
@@ -18,10 +19,6 @@ class Loaded:
     buffer: Buffer
     weights: list[Tensor]
 
-    @property
-    def size(self) -> int:
-        return len(self.buffer.data)
-
 
 class Tier:
     """Keeps the most valuable of the units offered to it. A unit is offered after its use, so keeping costs no copy."""
@@ -36,14 +33,14 @@ class Tier:
         self._cheapest: list[tuple[float, int, Unit]] = []  # a heap, whose values may have risen since
 
     def offer(self, unit: Unit, loaded: Loaded) -> None:
-        victims = None if unit.auxiliary else self._find_room(loaded.size, self._value(unit))
+        victims = None if unit.auxiliary else self._find_room(loaded.buffer.size, self._value(unit))
         if victims is None:
             self._discard(loaded.buffer)
             return
         for victim in victims:
             self._evict(victim)
         self.kept[unit] = loaded
-        self._used += loaded.size
+        self._used += loaded.buffer.size
         self._push(unit)
 
     def may_keep(self, unit: Unit, size: int) -> bool:
@@ -63,6 +60,11 @@ class Tier:
             if len(self._cheapest) > 2 * len(self.kept):
                 self.rank_again()
 
+    def resize(self, capacity: int) -> None:
+        self.capacity = capacity
+        for victim in self._find_room(0, math.inf) or ():
+            self._evict(victim)
+
     def clear(self) -> None:
         for unit in list(self.kept):
             self._evict(unit)
@@ -80,7 +82,7 @@ class Tier:
                 self._push(unit)
             else:
                 victims.append(unit)
-                room += self.kept[unit].size
+                room += self.kept[unit].buffer.size
         if room >= size:
             return victims
         for unit in victims:
@@ -98,5 +100,5 @@ class Tier:
 
     def _evict(self, unit: Unit) -> None:
         loaded = self.kept.pop(unit)
-        self._used -= loaded.size
+        self._used -= loaded.buffer.size
         self._discard(loaded.buffer)

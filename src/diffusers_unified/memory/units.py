@@ -26,6 +26,8 @@ class Kind(Enum):
     DENSE = "dense"
     EXPERT = "expert"
 
+    __hash__ = object.__hash__  # Enum's own runs in Python, and a lane is looked up for every use of a unit
+
 
 @dataclass(frozen=True, slots=True)
 class Weight:

@@ -36,7 +36,7 @@ FORMAT_VERSION = 1
 _CONFIG_FILE = "processor_config.json"
 # transformers' `pipeline` hands the model's arguments to the processor too.
 _MODEL_OPTIONS = ("attn_implementation", "device_map", "dtype", "max_memory", "offload_folder", "parallel_config")
-_MOOT_OPTIONS = (*_MODEL_OPTIONS, "quantization_config", "torch_dtype", "use_fast")
+_MOOT_OPTIONS = (*_MODEL_OPTIONS, "cpu_experts", "quantization_config", "torch_dtype", "use_fast")
 
 
 class PreparedImage(NamedTuple):

@@ -67,8 +67,8 @@ class UnifiedPipeline(
             max_memory: The bytes of weights that each device may hold, such as `{0: "20GiB", "cpu": "48GiB"}`. What
                 does not fit is streamed. Activations need room besides.
             **options: The Hub's arguments (`revision`, `token`, `cache_dir`, `local_files_only`, `force_download`,
-                `subfolder`), `torch_dtype`, `quantization_config`, `parallel_config`, and replacements for the
-                pipeline's components and defaults, such as `scheduler` and `system_prompt`.
+                `subfolder`), `torch_dtype`, `quantization_config`, `parallel_config`, `cpu_experts`, and replacements
+                for the pipeline's components and defaults, such as `scheduler` and `system_prompt`.
 
         Returns:
             The pipeline of the checkpoint's family. For FLUX.1 that is a subclass of diffusers' `FluxPipeline`.

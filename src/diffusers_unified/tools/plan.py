@@ -1,5 +1,6 @@
 """Will it fit, and how fast: the loader's first stages, on configs and file headers alone."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -13,12 +14,13 @@ from ..checkpoints.hub import Repository
 from ..engine.sizes import Size
 from ..layers.forward_batch import Stage
 from ..loading.causal_lm import empty_causal_lm
-from ..loading.loader import list_weights
+from ..loading.loader import Models, list_weights
 from ..loading.options import LoadOptions
 from ..loading.transformers_source import TransformersSource
 from ..memory import forecast
 from ..memory.available import free_bytes, shares_host_memory
 from ..memory.budget import CPU, Budget, check_usable, describe_host_cache_limit, format_bytes
+from ..memory.cpu_experts import cpu_experts_by_rule, cpu_is_faster, measure_cpu_experts
 from ..memory.device_map import as_device_map
 from ..memory.forecast import PassCost, Workload, pass_cost, weight_bytes_at_peak
 from ..memory.plan import PlacementPlan, minimum_bytes, plan_from_budget, total_bytes
@@ -42,6 +44,7 @@ class ModelOutline:
     repository: Repository
     options: LoadOptions
     folder: Path
+    models: Models  # on the meta device
     units: Sequence[Unit]
     config: object  # of the transformer
     dtype: torch.dtype
@@ -70,7 +73,8 @@ def read_outline(repository: Repository, options: LoadOptions, size: Size | None
             raise ValueError(f"{repository.name} generates only text, so it has no image size. Remove --size.")
         model = empty_causal_lm(folder, options.dtype_of(""))
         units = list_weights({"": model}, TransformersSource(repository, folder), options).units
-        return ModelOutline(repository, options, folder, units, model.config.get_text_config(), model.dtype, Workload())
+        config = model.config.get_text_config()
+        return ModelOutline(repository, options, folder, {"": model}, units, config, model.dtype, Workload())
 
     empty = open_pipeline(repository, options)
     family = family_of(empty.pipeline)
@@ -78,7 +82,9 @@ def read_outline(repository: Repository, options: LoadOptions, size: Size | None
     units = list_weights(empty.models, empty.source, options).units
     model = empty.pipeline.transformer
     workload = family.workload(size)
-    return ModelOutline(repository, options, folder, units, model.config, model.dtype, workload, size, empty.pipeline)
+    return ModelOutline(
+        repository, options, folder, empty.models, units, model.config, model.dtype, workload, size, empty.pipeline
+    )
 
 
 def describe_plan(outline: ModelOutline, speeds: Speeds | None = None) -> Report:
@@ -86,7 +92,7 @@ def describe_plan(outline: ModelOutline, speeds: Speeds | None = None) -> Report
     budget = outline.budget()
     plan = plan_from_budget(outline.units, budget)
     workload = outline.workload
-    speeds = speeds or _measure_speeds(outline, plan)
+    plan, speeds = _with_cpu_experts(outline, plan, speeds or _measure_speeds(outline, plan))
     activations = outline.activation_bytes + workload.decoding_bytes
     this_process = psutil.Process().memory_info().rss if shares_host_memory(plan.device) else 0
     kernels = report_kernels(outline.units, plan.streamed, plan.device, outline.dtype, outline.pipeline is not None)
@@ -107,6 +113,7 @@ def describe_plan(outline: ModelOutline, speeds: Speeds | None = None) -> Report
         "activation_bytes": activations,
         "peak_bytes": this_process + weight_bytes_at_peak(plan) + activations,
         "direct_reads": bool(plan.streamed) and plan.buffers.layout.direct,
+        "cpu_experts": plan.cpu_experts,
         "speeds": _speeds_as_json(speeds) if speeds else None,
         **_describe_passes(outline, plan, speeds),
         "device_map": as_device_map(plan),
@@ -121,7 +128,7 @@ def describe_with_int4(outline: ModelOutline) -> Report:
     report = describe_plan(outline)
     if outline.is_quantized:
         return {**report, INT4: None}
-    speeds = _speeds_from_json(report["speeds"]) if report["speeds"] else None
+    speeds = _speeds_from_json({**report["speeds"], "cpu_experts": None}) if report["speeds"] else None
     options = replace(outline.options, quantization=QuantizationConfig(INT4))
     try:
         return {**report, INT4: describe_plan(read_outline(outline.repository, options, outline.size), speeds)}
@@ -129,10 +136,23 @@ def describe_with_int4(outline: ModelOutline) -> Report:
         return {**report, INT4: None}
 
 
+def _with_cpu_experts(
+    outline: ModelOutline, plan: PlacementPlan, speeds: Speeds | None
+) -> tuple[PlacementPlan, Speeds | None]:
+    """The choice that loading would make, and the speeds with the CPU's rate, which depends on the experts' format."""
+    choice = cpu_experts_by_rule(plan, outline.options.cpu_experts)
+    if speeds and choice is not False and speeds.cpu_experts == math.inf:
+        speeds = replace(speeds, cpu_experts=measure_cpu_experts(outline.models, plan))
+    if choice is None:
+        choice = speeds is not None and cpu_is_faster(speeds.cpu_experts, speeds.link)
+    return replace(plan, cpu_experts=choice), speeds
+
+
 def _describe_passes(outline: ModelOutline, plan: PlacementPlan, speeds: Speeds | None) -> Report:
     def describe(cost: PassCost, overlap: bool) -> Report:
         seconds = cost.seconds(speeds, overlap) if speeds else None
-        return {"disk_bytes": cost.disk_bytes, "link_bytes": cost.link_bytes, "seconds": seconds}
+        moved = {"disk_bytes": cost.disk_bytes, "link_bytes": cost.link_bytes, "cpu_bytes": cost.cpu_bytes}
+        return {**moved, "seconds": seconds}
 
     # A token's experts are known only at their layer, so their reads hardly overlap the computing.
     passes = {"token": describe(pass_cost(plan, Stage.TEXT, 1), overlap=False)}
@@ -144,10 +164,16 @@ def _describe_passes(outline: ModelOutline, plan: PlacementPlan, speeds: Speeds 
     return passes
 
 
-def _measure_speeds(outline: ModelOutline, plan: PlacementPlan) -> Speeds | None:
+def _is_here(device: torch.device) -> bool:
     try:
-        check_usable(plan.device)
+        check_usable(device)
     except ValueError:
+        return False
+    return True
+
+
+def _measure_speeds(outline: ModelOutline, plan: PlacementPlan) -> Speeds | None:
+    if not _is_here(plan.device):
         return None
     files = list({weight.stored.file for unit in outline.units for weight in unit.weights})
     return measure_speeds(plan.device, outline.dtype, files, outline.folder, plan.buffers.layout.direct)
@@ -191,5 +217,5 @@ def _advice(outline: ModelOutline, plan: PlacementPlan, speeds: Speeds | None) -
         yield "The budget leaves no room to read while computing. Even a little more would help."
     if plan.device == CPU and speeds and cost.operations / speeds.operations > max(1, cost.disk_bytes / speeds.disk):
         yield f"The CPU limits each {name}. A GPU would help, even one with little memory."
-    if speeds and weight_bytes_at_peak(plan) + outline.activation_bytes > free_bytes(plan.device):
+    if _is_here(plan.device) and weight_bytes_at_peak(plan) + outline.activation_bytes > free_bytes(plan.device):
         yield f"{plan.device} has only {format_bytes(free_bytes(plan.device))} free. Lower the budget."
