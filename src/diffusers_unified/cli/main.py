@@ -14,6 +14,7 @@ from typing import NoReturn
 from .. import __version__
 from . import app, chat, check, convert, distributed, generate, plan, search, train
 from .mistakes import describe_mistake
+from .terminal import printable, printable_streams
 
 _COMMANDS = (generate, chat, app, plan, check, convert, train, search)
 _PROGRAM = "diffusers-unified"
@@ -22,7 +23,7 @@ _PACKAGE_LOGGER = "diffusers_unified"
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{_PROGRAM}: error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"{_PROGRAM}: error: {printable(message)} (see {self.prog} --help)\n")
 
 
 def build_parser() -> Parser:
@@ -51,6 +52,11 @@ def run_command(arguments: argparse.Namespace) -> int:
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
             stream.reconfigure(encoding="utf-8")
+    with printable_streams():
+        return _run_and_report(arguments)
+
+
+def _run_and_report(arguments: argparse.Namespace) -> int:
     try:
         logs = _log_to_stderr() if arguments.verbose else nullcontext()
         with warnings.catch_warnings(), logs:
@@ -68,7 +74,7 @@ def run_command(arguments: argparse.Namespace) -> int:
         mistake = describe_mistake(error)
         if mistake is None:
             raise
-        print(f"{_PROGRAM}: error: {mistake}", file=sys.stderr)
+        print(f"{_PROGRAM}: error: {printable(mistake)}", file=sys.stderr)
         return 2
 
 

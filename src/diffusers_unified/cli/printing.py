@@ -4,6 +4,8 @@ from typing import TextIO
 
 from transformers import PreTrainedTokenizerBase, TextStreamer
 
+from .terminal import printable
+
 
 class Printer(TextStreamer):
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stream: TextIO, keep_special: bool) -> None:
@@ -15,4 +17,6 @@ class Printer(TextStreamer):
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self._printed |= bool(text)
+        if self.stream.isatty():  # on stderr, a piece of the text could pass for a progress bar
+            text = printable(text)
         print(text, end="\n" if stream_end and self._printed else "", file=self.stream, flush=True)
