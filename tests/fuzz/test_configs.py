@@ -1,8 +1,10 @@
 import json
+import re
+import shutil
 
 import pytest
 
-from diffusers_unified import HunyuanImage3Config, QuantizationConfig, SenseNovaU1Config
+from diffusers_unified import HunyuanImage3Config, QuantizationConfig, SenseNovaU1Config, UnifiedPipeline
 from diffusers_unified.checkpoints.settings import Settings
 from diffusers_unified.quantization.stored import check_quantization
 from tests import tiny
@@ -25,7 +27,9 @@ def fuzz_loading(folder, files, count):
         file.write_bytes(damaged_file(rng, json.loads(good[file])))
         try:
             pipe = tiny.load(folder, dtype=None)
-            if hasattr(pipe, "_read_request"):  # FLUX.1's settings are read by diffusers and transformers as it draws
+            if not isinstance(pipe, UnifiedPipeline):
+                pipe("a fox", height=8, width=8, num_inference_steps=1, max_sequence_length=8)
+            else:
                 pipe("a fox", height=32, width=32, num_inference_steps=1, think=False)
                 tiny.ask(pipe, image=tiny.photo(), max_new_tokens=1)
         finally:
@@ -75,3 +79,25 @@ def test_loading_a_saved_folder(family, flux, tmp_path):
     tiny.load(flux if family == "flux" else family).save_pretrained(tmp_path)
     configs = [file for file in sorted(tmp_path.glob("*/*config.json")) if "tokenizer" not in file.name]
     fuzz_loading(tmp_path, [tmp_path / "model_index.json"] * 2 + configs, 8)
+
+
+FLUX_FAULTS = {
+    "transformer/config.json": {"axes_dims_rope": [[6, 6], [5, 5, 6], [0, 0, 0]]},
+    "vae/config.json": {"shift_factor": [None], "scaling_factor": [0], "norm_num_groups": [-1]},
+    "scheduler/scheduler_config.json": {"base_shift": [None, 1000], "max_image_seq_len": [256]},
+    "text_encoder/config.json": {"return_dict": [False], "eos_token_id": [None], "num_attention_heads": [-1]},
+    "text_encoder_2/config.json": {"relative_attention_max_distance": [0], "dropout_rate": [float("nan")]},
+    "tokenizer/tokenizer_config.json": {"model_max_length": [0, 1000, None], "pad_token": [None]},
+    "tokenizer_2/tokenizer_config.json": {"model_max_length": ["x"], "pad_token": [None]},
+}
+
+
+@pytest.mark.parametrize("name", FLUX_FAULTS)
+def test_a_flux_config_that_would_fail_in_a_call_is_named_in_one_line(name, flux, tmp_path):
+    file = shutil.copytree(flux, tmp_path / "flux") / name
+    good = read(file)
+    for key, values in FLUX_FAULTS[name].items():
+        for value in values:
+            file.write_text(json.dumps(good | {key: value}), encoding="utf-8")
+            with pytest.raises(ValueError, match=rf"\A{re.escape(str(file))}.*{key}.*\Z"):
+                tiny.load(tmp_path / "flux")

@@ -35,6 +35,7 @@ from ...quantization.stored import check_quantization
 from ..components import Component, building, saved_component
 from ..family import Arguments, CardInfo, Family
 from .adapters import read_updates
+from .config_checks import CONFIG_CHECKS, check_tokenizers
 from .job import FluxJob, call_defaults
 from .pipeline import FluxPipeline
 from .source import FluxSource, NunchakuSource
@@ -59,6 +60,7 @@ class FluxFamily(Family[FluxPipeline]):
     name = "FLUX.1"
     tasks = frozenset({Task.IMAGE})
     pipeline_class = FluxPipeline
+    config_checks = CONFIG_CHECKS
     card = CardInfo(
         tags=(),
         imports="from diffusers_unified import UnifiedPipeline",
@@ -87,6 +89,7 @@ class FluxFamily(Family[FluxPipeline]):
         components = {**built, **replacements}
         if not isinstance(components["transformer"], nn.Module) or components["vae"] is None:
             raise ValueError(f"{index.origin} lacks a transformer or a vae. Give the whole folder of a FLUX.1 release.")
+        check_tokenizers(source.folder, built)
         return {**built, "base_model": source.repository.hub_id}
 
     @classmethod
