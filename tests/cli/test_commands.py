@@ -1,5 +1,6 @@
 import io
 import json
+import re
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from builtin_model.checker import read_scene
 from builtin_model.scenes import Scene, Shape, picture
 from diffusers_unified import UnifiedPipeline
+from diffusers_unified.checkpoints.header import StoredTensor
 from diffusers_unified.cli import options
 from diffusers_unified.cli.main import main
 from diffusers_unified.cli.printing import Printer
@@ -175,6 +177,19 @@ def test_mistakes_are_found_before_the_weights_are_downloaded(run, hub, mistake)
     hub.publish("maker/large", tiny.CHECKPOINTS / tiny.HUNYUAN)
     assert run("generate", "a fox", "-m", "maker/large", *mistake)[0] == 2
     assert not any(file.endswith(".safetensors") for file in hub.downloads)
+
+
+@pytest.mark.parametrize("output", ["file/out.png", "x" * 300 + ".png"], ids=["under a file", "too long"])
+@pytest.mark.parametrize("command", ["generate a -o", "check -o", "convert {model}", "search {model} sample -o"])
+def test_an_output_that_cannot_be_written_is_found_before_the_model_loads(run, tmp_path, monkeypatch, command, output):
+    monkeypatch.setattr(StoredTensor, "read", lambda _: pytest.fail("a weight was read"))
+    monkeypatch.setattr("diffusers_unified.pipelines.loading.load", lambda *_, **__: pytest.fail("it was loaded"))
+    (tmp_path / "file").touch()
+    (tmp_path / "sample").write_text("a red fox " * 300, encoding="utf-8")
+    arguments = [word.format(model=tiny.CHECKPOINTS / tiny.SENSENOVA) for word in command.split()]
+    status, _, errors = run(*arguments, output)
+    assert status == 2 and re.search("file is a file|cannot be written", errors), errors
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["file", "sample"]
 
 
 def test_running_out_of_memory_is_one_line(run, monkeypatch):

@@ -244,6 +244,20 @@ def test_mistakes_are_named_before_the_model_loads(data, tmp_path, capsys, monke
     assert message in capsys.readouterr().err and not (tmp_path / "out" / "adapter_model.safetensors").exists()
 
 
+def test_a_second_run_into_one_folder_is_refused_and_an_edited_card_stays(data, tmp_path, capsys):
+    arguments, statuses = command(data, tmp_path / "out", "--steps", 1, "--resume"), []
+
+    def start_another(*_):
+        statuses.append(main(arguments))
+        (tmp_path / "out" / "README.md").write_text("My own words.", encoding="utf-8")
+
+    with register_optimizer_step_post_hook(start_another):
+        assert main(arguments) == 0
+    assert statuses == [2] and "Another process is writing to" in capsys.readouterr().err
+    assert (tmp_path / "out" / "README.md").read_text(encoding="utf-8") == "My own words."
+    assert not list((tmp_path / "out").glob(".partial*"))
+
+
 def test_a_state_of_format_1_resumes_and_is_never_overwritten_by_mistake(data, tmp_path, capsys):
     output = shutil.copytree(KEPT, tmp_path / "out")
     other_base = ["--resume", "--modules", "o_proj_mot_gen", "-m", tiny.CHECKPOINTS / "sensenova-u1-dense"]

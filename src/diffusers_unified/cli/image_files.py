@@ -9,7 +9,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from ..checkpoints.pinned import text_sha256
-from ..checkpoints.writing import staged_file
+from ..checkpoints.writing import check_writable, staged_file
 from ..pipelines.system_prompts import UsedSystemPrompt
 
 RECORD_KEY = "diffusers-unified"
@@ -22,11 +22,9 @@ _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 def choose_output(name: str | None) -> Path:
     """A path that can be written. Without a name, one that replaces no earlier image."""
     path = _unused_output() if name is None else Path(os.path.expanduser(name))
-    if path.is_dir() or path.suffix.lower() not in _FORMATS:
+    if os.path.isdir(path) or path.suffix.lower() not in _FORMATS:
         raise ValueError(f"Cannot write an image to {path}. Give a file name that ends in {', '.join(_FORMATS)}.")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise PermissionError(f"Cannot write {path}: {folder} is not a writable folder. Choose another with -o.")
+    check_writable(path)
     return path
 
 

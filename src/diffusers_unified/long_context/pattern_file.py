@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 from transformers import PreTrainedConfig
 
-from ..checkpoints.writing import staged_file
+from ..checkpoints.writing import check_writable, staged_file
 from .patterns import PATTERNS, AShape, BlockSparse, Pattern, VerticalSlash, make_pattern
 
 _Container = TypeVar("_Container", list, dict)
@@ -24,9 +24,8 @@ def describe_model(config: PreTrainedConfig) -> dict[str, object]:
     return {key: getattr(config, key) for key in _MODEL_KEYS}
 
 
-def check_writable(path: Path) -> None:
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Give the name of a file, such as patterns.json.")
+def check_output(path: Path) -> None:
+    check_writable(path)
     if not path.parent.is_dir():
         raise FileNotFoundError(f"The folder {path.parent} does not exist. Create it, or write somewhere else.")
 
@@ -49,12 +48,12 @@ def read_patterns(path: Path, config: PreTrainedConfig) -> list[list[Pattern]]:
         size = path.stat().st_size
         if size > _LARGEST_FILE:
             raise ValueError(f"it has {size // 2**20} MiB, which is far too much")
-        contents = json.loads(path.read_text(encoding="utf-8-sig"))
+        contents = json.loads(path.read_bytes())
         if isinstance(contents, list):
             return _from_minference(contents, config)
         return _from_native(contents, config)
     except (ValueError, RecursionError) as error:
-        cause = str(error).rstrip(".")
+        cause = f"it is not valid JSON ({error})" if isinstance(error, json.JSONDecodeError) else str(error).rstrip(".")
         if len(cause) > 240:  # it may quote much of the file
             cause = f"{cause[:100]} ... {cause[-120:]}"
         raise ValueError(f"{path} is not a pattern file for this model: {cause}. {_FIX}") from None

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from ..layers.attention import KVCache, PackedAttention, Run, Segment, attend_causally
 from ..layers.forward_batch import ForwardBatch, Stage
 from .interface import IMPLEMENTATION, find_decoder, is_unified
-from .pattern_file import check_writable, write_patterns
+from .pattern_file import check_output, write_patterns
 from .patterns import AShape, BlockSparse, Dense, Pattern, VerticalSlash
 from .selection import TILE, tile_starts
 from .sparse import MIN_LENGTH
@@ -74,7 +74,7 @@ def check_search(length: int, recall: float, path: Path) -> None:
         raise ValueError(f"The sample has {length} tokens; the search needs at least {MIN_LENGTH}. Give a longer one.")
     if not 0 < recall <= 1:
         raise ValueError(f"`recall` is {recall!r}; expected a share above 0 and at most 1.")
-    check_writable(path)
+    check_output(path)
 
 
 def candidates(length: int) -> list[Pattern]:

@@ -24,7 +24,7 @@ from ..checkpoints.location import hub_location
 from ..checkpoints.settings import Settings
 from ..checkpoints.shards import lay_out_shards, weight_patterns
 from ..checkpoints.transfer import Journal, Shards, Transfer, in_reading_order, run_transfers, verify_progress
-from ..checkpoints.writing import check_disk_space, staged_folder
+from ..checkpoints.writing import check_disk_space, check_writable, staged_folder
 from ..loading import causal_lm
 from ..loading.link import LinkedSource
 from ..loading.loader import Models, list_weights
@@ -208,6 +208,7 @@ def check_output(folder: str | os.PathLike[str], checkpoint: Path) -> Path:
     target = Path(os.path.expanduser(folder)).absolute()
     if target.resolve().is_relative_to(checkpoint.resolve()):
         raise ValueError(f"{target} is inside the checkpoint that is being converted. Choose a folder outside it.")
+    check_writable(target / CARD_FILE)
     return target
 
 

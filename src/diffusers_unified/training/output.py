@@ -1,21 +1,19 @@
 """The output folder of a run: whether it can be used, its saves, and the checkpoints that are kept."""
 
-import os
 import sys
-import tempfile
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from diffusers import DiffusionPipeline
 
-from ..lora.writing import PEFT_WEIGHTS
+from ..checkpoints.writing import WORKSPACE, check_writable, locked
+from ..lora.writing import PEFT_CONFIG, PEFT_WEIGHTS
 from ..pipelines.card_text import CARD_FILE, is_users_card
 from .loop import Trainer
 from .state import STATE_FILE
 
 _PREFIX = "checkpoint-"
-_CHECKPOINT_FILES = (PEFT_WEIGHTS, "adapter_config.json", STATE_FILE)  # the state marks it as ours, so it goes last
-_SUBFOLDERS = ("samples", ".cache")
+_CHECKPOINT_FILES = (PEFT_WEIGHTS, PEFT_CONFIG, STATE_FILE)  # the state marks it as ours, so it goes last
 
 
 class Saver:
@@ -56,19 +54,13 @@ class Saver:
 
 def check_output(output: Path) -> None:
     """Fail now where the first save would. Nothing is left behind."""
-    for folder in (output, *(output / name for name in _SUBFOLDERS)):
-        existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-        if not existing.is_dir():
-            kind = "a file" if existing.exists() else "a broken link"
-            raise NotADirectoryError(f"{existing} is {kind}. Give a folder with -o.")
-        try:
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=existing) as trial:
-                (Path(trial) / folder.relative_to(existing)).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise OSError(f"{folder} cannot be written ({error.strerror}). Choose another with -o.") from None
-    for name in (*_CHECKPOINT_FILES, CARD_FILE):
-        if (output / name).is_dir():
-            raise IsADirectoryError(f"{output / name} is a folder, where the run saves a file. Choose another with -o.")
+    for name in (*_CHECKPOINT_FILES, CARD_FILE, "samples/final.png", ".cache/entry"):
+        check_writable(output / name)
+
+
+def claim_output(output: Path) -> AbstractContextManager[None]:
+    """For the whole run: a second one would replace this one's saves with its own."""
+    return locked(output / f"{WORKSPACE}-run", output, wait=False)
 
 
 def checkpoint_folder(output: Path, step: int) -> Path:

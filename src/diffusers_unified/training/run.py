@@ -4,6 +4,7 @@ import hashlib
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import cycle
@@ -20,11 +21,11 @@ from ..checkpoints.writing import check_disk_space
 from ..engine.arguments import warn, whole_number
 from ..layers.forward_batch import Stage
 from ..loading.options import LoadOptions
-from ..lora.writing import PEFT_WEIGHTS
+from ..lora.writing import PEFT_CONFIG, PEFT_WEIGHTS
 from ..memory.available import shares_host_memory
 from ..memory.budget import CPU, Budget, DeviceName, format_bytes, parse_bytes, parse_device
 from ..pipelines import loading
-from ..pipelines.card_text import CARD_FILE, write_card
+from ..pipelines.card_text import CARD_FILE, is_users_card, write_card
 from ..pipelines.single_file import model_repository
 from .batches import ExampleStream, check_records
 from .cache import ImageCache
@@ -34,7 +35,7 @@ from .images import byte_count
 from .loop import Trainer
 from .loss import objective_of
 from .optimizers import STATE_VALUES, check_optimizer
-from .output import Saver, check_output, list_checkpoints
+from .output import Saver, check_output, claim_output, list_checkpoints
 from .records import Reader, Record
 from .samples import Sample, make_samples, save_grid, save_png
 from .settings import TrainingSettings
@@ -79,10 +80,23 @@ class Reporting:
 def train(
     reader: Reader, output: Path, base: Base, settings: TrainingSettings, reporting: Reporting, resume: bool
 ) -> None:
-    # 1. Check everything before the weights are loaded.
     _check_options(base, settings, reporting)
     check_output(output)
     accelerator = _accelerator(base, reporting, output)
+    with claim_output(output) if accelerator.is_main_process else nullcontext():
+        _train(accelerator, reader, output, base, settings, reporting, resume)
+
+
+def _train(
+    accelerator: Accelerator,
+    reader: Reader,
+    output: Path,
+    base: Base,
+    settings: TrainingSettings,
+    reporting: Reporting,
+    resume: bool,
+) -> None:
+    # 1. Check everything before the weights are loaded.
     main = accelerator.is_main_process
     survey = reader.read()
     _print_once(accelerator, str(survey))
@@ -151,9 +165,11 @@ def train(
         for index, sample in enumerate(samples):
             if sample.image:
                 save_png(sample.image, output / sample_file(index))
-        write_card(training_card(pipeline, settings, records, samples, reader.trigger, repository), output / CARD_FILE)
+        if not is_users_card(output / CARD_FILE):
+            card = training_card(pipeline, settings, records, samples, reader.trigger, repository)
+            write_card(card, output / CARD_FILE)
         if repository:
-            files = [PEFT_WEIGHTS, "adapter_config.json", "README.md", *map(sample_file, range(len(samples)))]
+            files = [PEFT_WEIGHTS, PEFT_CONFIG, CARD_FILE, *map(sample_file, range(len(samples)))]
             Repository(repository).ask_hub(
                 lambda name, **_: upload_folder(repo_id=name, folder_path=output, allow_patterns=files)
             )
@@ -214,7 +230,7 @@ def _earlier_progress(
 ) -> Progress | None:
     progress = read_progress(output)
     if progress is None:
-        names = [PEFT_WEIGHTS, "README.md", "config.json", "model_index.json"]
+        names = [PEFT_WEIGHTS, PEFT_CONFIG, CARD_FILE, "config.json", "model_index.json"]
         if settings.keep_checkpoints:
             names += [folder.name for folder in list_checkpoints(output)]
         if taken := [name for name in names if (output / name).exists()]:
