@@ -63,6 +63,26 @@ def test_what_the_writer_cannot_see_is_dropped_from_a_caption(tmp_path):
     assert prompts(tmp_path) == {"a.png": "a red fox\n# 2"}
 
 
+def test_accents_are_joined_to_their_letters(tmp_path):
+    apart = unicodedata.normalize("NFD", "café")
+    make(tmp_path, {"a.png": None, "a.txt": apart, "b.png": None, "metadata.csv": f"file_name,text\nb.png,{apart}"})
+    assert [record.prompt for record in read(tmp_path).values()] == ["café", "café"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("captions.tsv", "photo\ttext\na.png\ta fox", "captions.tsv has no header line"),
+        ("metadata.json", '[{"file_name": "a.png", "text": "a fox"},]', "line 1 is not valid JSON"),
+        ("metadata.xlsx", "", "Export the examples as metadata.csv"),
+        ("a.rtf", "", "Save a caption as plain text"),
+    ],
+)
+def test_missing_captions_are_traced_to_the_file_that_was_meant(tmp_path, name, text, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(make(tmp_path, {"a.png": None, name: text}))
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_another_encoding_is_named(tmp_path, encoding):
     with pytest.raises(ValueError, match=r"a\.txt.*Save it as UTF-8"):

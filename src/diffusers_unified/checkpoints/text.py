@@ -1,6 +1,8 @@
 """Read a text file that a person wrote, with whatever editor."""
 
 import codecs
+import re
+import unicodedata
 from pathlib import Path
 
 MAX_TEXT_BYTES = 2**30
@@ -11,6 +13,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\x1a\ufeff]")  # a terminal's colours, padding, and marks of a file's ends
 
 
 def read_text(file: Path, limit: int = MAX_TEXT_BYTES) -> str:
@@ -26,6 +29,17 @@ def read_text(file: Path, limit: int = MAX_TEXT_BYTES) -> str:
     if text is None or 10 * text.rstrip("\0").count("\0") > len(text):
         raise ValueError(f"{file} is neither UTF-8 nor marked as UTF-16. Save it as UTF-8.")
     return text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def tidy(text: str) -> str:
+    """Remove the characters that a person cannot see but a tokenizer can."""
+    visible = _INVISIBLE.sub("", text).replace("\xa0", " ")
+    return "\n".join(line.rstrip() for line in visible.split("\n")).strip()
+
+
+def tidy_prompt(text: str) -> str:
+    """Also joins accents to their letters, as they are typed. Text that is pasted on macOS may have them apart."""
+    return unicodedata.normalize("NFC", tidy(text))
 
 
 def _encoding_of(data: bytes) -> str:

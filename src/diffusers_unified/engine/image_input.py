@@ -1,8 +1,11 @@
-"""The one way in for images: whatever users hold becomes an upright 8-bit RGB image."""
+"""The one way in for images: whatever users hold becomes an upright 8-bit sRGB image."""
 
 import io
 import os
 import urllib.request
+from collections.abc import Iterable
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +13,13 @@ import torch
 from PIL import Image, ImageOps
 
 from .arguments import warn
+from .colour import to_srgb
 from .limits import MAX_INPUT_PIXELS
 from .sizes import Size
 
 MAX_ASPECT_RATIO = 200
+HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+HOW_TO_READ_HEIF = "For HEIC, run: pip install pillow-heif"
 _MAX_DOWNLOAD_BYTES = 256 * 2**20
 
 
@@ -32,11 +38,14 @@ def as_image_list(images: object) -> list[object]:
 
 def load_image(source: object, composite: bool = True) -> Image.Image:
     """Never alters `source`. Transparency is put on white, or with `composite=False` ignored."""
-    return _to_rgb(open_image(source), composite)
+    image = to_8_bit_grey(open_image(source))
+    if image.mode == "La":  # PIL cannot convert it directly
+        image = image.convert("LA")
+    return _to_rgb(to_srgb(image, _name_for_errors(source, "an input image")), composite)
 
 
 def open_image(source: object, description: str = "An input image") -> Image.Image:
-    """Upright and within the limits, but still in its own mode."""
+    """Upright and within the limits, but still in its own mode and colour space: a mask's values are no colours."""
     name = _name_for_errors(source, description)
     try:
         image = _upright(source)
@@ -50,13 +59,33 @@ def open_image(source: object, description: str = "An input image") -> Image.Ima
         if not isinstance(source, str | os.PathLike | Image.Image):
             raise
         reason = f"{error!s:.300}"
-        raise ValueError(f"{name} cannot be read as an image ({reason}). Save it again as PNG or JPEG.") from error
+        lacks_decoder = name.lower().endswith(HEIF_SUFFIXES) and not reads_heif()
+        fix = HOW_TO_READ_HEIF if lacks_decoder else "Save it again as PNG or JPEG."
+        raise ValueError(f"{name} cannot be read as an image ({reason}). {fix}") from error
     if min(image.size) == 0 or max(image.size) > MAX_ASPECT_RATIO * min(image.size):
         raise ValueError(
             f"{name} is {image.width} x {image.height}, but the aspect ratio may be at most {MAX_ASPECT_RATIO}:1. "
             "Crop or pad it."
         )
     return image
+
+
+@cache
+def reads_heif() -> bool:
+    """Registers pillow-heif with Pillow, if it is installed."""
+    if find_spec("pillow_heif") is None:
+        return False
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    return True
+
+
+def installed_formats(formats: Iterable[str]) -> list[str]:
+    """Those that have a decoder here, for `Image.open(formats=...)`. HEIC is "HEIF"."""
+    reads_heif()
+    Image.init()
+    return [name for name in formats if name in Image.OPEN]
 
 
 def to_tensor(image: Image.Image) -> torch.Tensor:
@@ -79,6 +108,7 @@ def _upright(source: object) -> Image.Image:
         raise TypeError(f"An image is a path, a URL, a PIL image, an array or a tensor, not a {type(source).__name__}.")
     is_url = isinstance(source, str) and source.startswith(("http://", "https://", "data:"))
     file = _download(str(source)) if is_url else Path(os.path.expanduser(source))
+    reads_heif()
     with Image.open(file) as image:
         if image.format == "EPS":
             raise OSError("PostScript is a program, which is not run")
@@ -89,7 +119,7 @@ def _first_frame(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_INPUT_PIXELS:  # known from the header, before any pixel is decoded
         raise _TooLarge
     frame = image.tell()
-    if frame == 0:
+    if frame == 0 or image.format == "HEIF":  # a HEIC file opens at its main image, wherever that is
         return ImageOps.exif_transpose(image) or image  # older Pillow's annotation allows None
     try:
         image.seek(0)
@@ -107,10 +137,7 @@ def _download(url: str) -> io.BytesIO:
 
 
 def _to_rgb(image: Image.Image, composite: bool) -> Image.Image:
-    image = to_8_bit_grey(image)
     if image.has_transparency_data:
-        if image.mode == "La":  # PIL cannot convert it directly
-            image = image.convert("LA")
         image = image.convert("RGBA")
         if composite:
             background = Image.new("RGB", image.size, "white")
@@ -132,7 +159,9 @@ def to_8_bit_grey(image: Image.Image) -> Image.Image:
         white = 65535
     else:
         white = 255
-    return Image.fromarray((grey / white * 255).round().clip(0, 255).astype(np.uint8))
+    narrowed = Image.fromarray((grey / white * 255).round().clip(0, 255).astype(np.uint8))
+    narrowed.info["icc_profile"] = image.info.get("icc_profile")
+    return narrowed
 
 
 def _from_array(source: np.ndarray | torch.Tensor) -> Image.Image:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..checkpoints.settings import shown
+from ..checkpoints.text import tidy, tidy_prompt
 from .images import IMAGE_SUFFIXES, EmbeddedImage
 
 ImageCell = str | EmbeddedImage
@@ -24,7 +25,6 @@ _MASKS = ("mask", "mask_image", "loss_mask")
 _CAPTIONS = ("text", "caption", "prompt", "instruction", "edit_prompt", "question", "txt")
 _PATH_ENDINGS = ("s", "_file_name", "_file_names", "_path", "_paths")
 _INPUT_WORDS = {"image", "img", "mask", "control", "caption", "prompt", "text", "tag", "weight", "repeat", "video"}
-_INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\x1a\ufeff]")  # a terminal's colours, padding, and marks of a file's ends
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,6 @@ class ColumnChoice:
     def names(self) -> list[str]:
         given = (self.image, *self.sources, self.mask, self.caption, self.answer)
         return [column_key(name) for name in given if name is not None]
-
-
-def tidy(text: str) -> str:
-    """Remove the characters that a person cannot see but a tokenizer can."""
-    visible = _INVISIBLE.sub("", text).replace("\xa0", " ")
-    return "\n".join(line.rstrip() for line in visible.split("\n")).strip()
 
 
 def column_key(name: str) -> str:
@@ -195,4 +189,4 @@ def _image_cell(value: object, origin: str) -> ImageCell:
 def _text_cell(value: object, origin: str) -> str | None:
     if not isinstance(value, str | None):
         raise ValueError(f"{origin} has {shown(value)} where a text belongs. Put it in quotes.")
-    return value
+    return value and tidy_prompt(value)

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..checkpoints.matching import describe
-from ..checkpoints.text import read_text
+from ..checkpoints.text import read_text, tidy_prompt
+from ..engine.image_input import HEIF_SUFFIXES, HOW_TO_READ_HEIF
 from . import metadata
-from .columns import ColumnReader, ImageCell, Row, tidy
+from .columns import ColumnReader, ImageCell, Row
 from .companions import MASK_LABEL, SOURCE_LABEL, PairedFolder, is_companion, sort_images
 from .images import IMAGE_SUFFIXES
 from .listing import CAPTION_SUFFIXES, Listing
@@ -19,6 +20,7 @@ from .repeats import Repeat, describe_repeats, find_repeats
 MAX_CAPTION_BYTES = 2_000_000
 # For files that look like inputs and that no example uses: their suffixes, what they are, and what to do.
 _UNUSED_FILES = (
+    (HEIF_SUFFIXES, "HEIC image(s)", f"One with a converted copy beside it counts once. {HOW_TO_READ_HEIF}"),
     (
         IMAGE_SUFFIXES,
         "image(s)",
@@ -27,8 +29,10 @@ _UNUSED_FILES = (
     ),
     (CAPTION_SUFFIXES, "text file(s)", "A caption file has its image's name, and yields to a caption in the metadata."),
     ((*metadata.SUFFIXES, ".parquet", ".arrow"), "table(s)", "To train on one, give it in place of the folder."),
+    ((".xlsx", ".xls", ".ods", ".numbers"), "spreadsheet(s)", "Export the examples as metadata.csv, in UTF-8."),
+    ((".rtf", ".docx", ".odt"), "document(s)", "Save a caption as plain text, in a .txt file."),
     ((".toml", ".yaml", ".yml"), "config file(s)", "Give their repeats, masks and control images as options."),
-    ((".heic", ".heif", ".jxl", ".psd", ".dng", ".svg", ".mp4", ".mov", ".webm"), "media file(s)", "Use PNG or JPEG."),
+    ((".jxl", ".psd", ".dng", ".svg", ".mp4", ".mov", ".webm"), "media file(s)", "Use PNG or JPEG."),
     ((".zip", ".tar", ".7z", ".rar"), "archive(s)", "Unpack those that hold examples."),
 )
 
@@ -137,8 +141,10 @@ class FolderReader(Reader):
         beside = [
             file for file in listing.files if file.parent == self.folder and file.suffix.lower() in metadata.SUFFIXES
         ]
-        tables = [file for file in beside if not metadata.why_no_table(file, columns.header_names)]
+        reasons = {file: metadata.why_no_table(file, columns.header_names) for file in beside}
+        tables = [file for file, reason in reasons.items() if not reason]
         if len(tables) != 1:
+            survey.warnings += [reason for reason in reasons.values() if reason and reason not in survey.warnings][:3]
             return []
         survey.details.append(f"The examples are those of {tables[0].name!r}.")
         return tables
@@ -210,7 +216,7 @@ def _first_caption(files: Sequence[Path], used: set[Path]) -> str:
     """Adds the files that it reads to `used`."""
     for file in files:
         used.add(file)
-        if caption := tidy(read_text(file, MAX_CAPTION_BYTES)):
+        if caption := tidy_prompt(read_text(file, MAX_CAPTION_BYTES)):
             return caption
     return ""
 
@@ -219,6 +225,7 @@ def _describe_unused(files: Collection[Path], root: Path) -> list[str]:
     warnings = []
     for suffixes, kind, advice in _UNUSED_FILES:
         matching = [file for file in files if file.suffix.lower() in suffixes]
+        files = [file for file in files if file.suffix.lower() not in suffixes]
         names = [str(file.relative_to(root) if file.is_relative_to(root) else file) for file in matching]
         if names:
             warnings.append(f"Not used: {describe(kind, names)}. {advice}")

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from PIL import Image, ImageChops
 
-from ..engine.image_input import cover_and_crop, load_image, open_image
+from ..engine.image_input import HEIF_SUFFIXES, cover_and_crop, installed_formats, load_image, open_image, to_8_bit_grey
 from ..engine.sizes import Size
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
-_EMBEDDED_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", *HEIF_SUFFIXES)
+_EMBEDDED_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF")
 _SAME_SHAPE = 0.02  # the most that the aspect ratios of an aligned pair differ by
 
 
@@ -43,7 +43,7 @@ def read_mask(stored: object) -> Image.Image:
     """In mode L, where white counts in full. What is transparent counts as black."""
     image = open_image(_as_source(stored))
     if not image.has_transparency_data:
-        return load_image(image).convert("L")
+        return to_8_bit_grey(image).convert("L")
     grey, alpha = image.convert("LA").split()
     return ImageChops.multiply(grey, alpha)
 
@@ -73,10 +73,8 @@ def crop_mask(mask: Image.Image, image: Image.Image, size: Size) -> Image.Image:
 def _as_source(stored: object) -> object:
     if not isinstance(stored, EmbeddedImage):
         return stored
-    Image.init()
-    formats = [name for name in _EMBEDDED_FORMATS if name in Image.OPEN]
     try:
-        image = Image.open(io.BytesIO(stored.read()), formats=formats)
+        image = Image.open(io.BytesIO(stored.read()), formats=installed_formats(_EMBEDDED_FORMATS))
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"{stored} cannot be read as an image ({error!s:.300}). Remove that row.") from None
     image.filename = str(stored)  # for the errors of decoding

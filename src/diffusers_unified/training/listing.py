@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ..engine.image_input import HEIF_SUFFIXES, reads_heif
 from .images import IMAGE_SUFFIXES
 from .state import STATE_FILE
 
@@ -21,7 +22,7 @@ class Listing:
         self.folder = folder
         self.skipped: list[Path] = []
         self.files = list(self._walk(folder, frozenset(path.resolve() for path in excluded)))
-        self.images = [file for file in self.files if file.suffix.lower() in IMAGE_SUFFIXES]
+        self.images = _images_among(self.files)
         self._by_name = {folded(file): file for file in self.files}
         self._by_stem: dict[str, list[Path]] = defaultdict(list)
         for image in self.images:
@@ -59,6 +60,17 @@ class Listing:
                 self.skipped.append(entry)
             elif entry.resolve() not in excluded:
                 yield from self._walk(entry, excluded)
+
+
+def _images_among(files: list[Path]) -> list[Path]:
+    """A photo that has been converted from HEIC counts once, though the original lies beside it."""
+    images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+    usual = [file for file in images if file.suffix.lower() not in HEIF_SUFFIXES]
+    if len(usual) == len(images) or not reads_heif():
+        return usual
+    converted = {folded(file.with_suffix("")) for file in usual}
+    originals = {file for file in set(images).difference(usual) if folded(file.with_suffix("")) in converted}
+    return [file for file in images if file not in originals]
 
 
 def folded(path: Path | str) -> str:

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 
 from ..checkpoints.settings import shown
-from ..checkpoints.text import read_text
-from .columns import column_key, tidy
+from ..checkpoints.text import read_text, tidy
+from .columns import column_key
 
 NAMES = ("metadata.jsonl", "metadata.csv")
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json")
