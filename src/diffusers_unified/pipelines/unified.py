@@ -252,9 +252,10 @@ class UnifiedPipeline(
             self_correct: Let SenseNova-U1.6 criticise its image and try again. The last attempt is the result.
             max_new_tokens: The longest thought.
             system_prompt: Replaces the model's own. "" means none.
-            latents: The starting noise, as (images, channels, height, width), in place of the generator's.
+            latents: The starting noise, as (images, channels, height, width), in place of the generator's. It sets the
+                size if none is given.
             generator: A `torch.Generator`, or one for each image. Do not edit an image with the seed that made it.
-            output_type: "pil", "np", "pt" or "latent".
+            output_type: "pil", "np", "pt" or "latent". SenseNova-U1's latents are its pixels, from about -1 to 1.
             callback_on_step_end: Called with (pipe, step, timestep, {"latents": ...}) after each step. It may return
                 other latents, set `pipe.guidance_scale`, or set `pipe._interrupt = True` to end its call early.
             callback_on_step_end_tensor_inputs: The tensors that the callback gets. Only "latents" is offered.
