@@ -59,6 +59,7 @@ COMMANDS = {
         Command("benchmarks.overhead"),
         Command("benchmarks.release {last_release}"),
         Command("benchmarks.streamed_decoding", "--tokens 32"),
+        Command("benchmarks.disk"),
         Command("benchmarks.streamed_step", "--repeats 3"),
         Command(_DISTIL, "--budget 10GiB", f"--budget 500MB {_BRIEF_REHEARSAL}"),
         Command(f"{_DISTIL} --int4", "--budget 6GiB", f"--budget 500MB {_BRIEF_REHEARSAL}"),
@@ -78,6 +79,7 @@ COMMANDS = {
     "quantization": [
         Command("benchmarks.quantized_quality experts {book}", peer="bitsandbytes"),
         Command("benchmarks.quantized_quality activations {book}"),
+        Command("benchmarks.quantized_quality integers {book}"),
         Command("benchmarks.quantized_toy"),
         Command("benchmarks.quantized_decoding --profile", optional="--llama-cpp {llama_cpp}"),
     ],

@@ -2,6 +2,7 @@
 
 python -m benchmarks.quantized_quality experts TEXT_FILE       Granite MoE: int8, int4, and bitsandbytes' NF4
 python -m benchmarks.quantized_quality activations TEXT_FILE   SmolLM2: SVDQuant and plain rounding, both at W4A4
+python -m benchmarks.quantized_quality integers TEXT_FILE      SmolLM2: inputs rounded as in a GPU's integer matmuls
 
 Everything is computed in float32, so that the figures show the formats and not the dtype.
 """
@@ -9,12 +10,14 @@ Everything is computed in float32, so that the figures show the formats and not 
 import argparse
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from diffusers_unified import QuantizationConfig, load_streamed
+from diffusers_unified.quantization.integer_matmul import round_inputs
 from diffusers_unified.quantization.layers import quantized_layers
 from diffusers_unified.quantization.svdquant import round_activations
 
@@ -51,6 +54,13 @@ def plain_w4a4(name: Path) -> tuple[torch.nn.Module, float]:
         layer.register_forward_pre_hook(
             lambda own, inputs: round_activations(inputs[0].flatten(0, -2), own.format.group).view_as(inputs[0])
         )
+    return model, bits
+
+
+def with_int8_inputs(name: Path, format: str) -> tuple[torch.nn.Module, float]:
+    model, bits = ours(name, QuantizationConfig(format))
+    for layer in quantized_layers(model).values():
+        layer.register_forward_pre_hook(lambda _, inputs: round_inputs(inputs[0].flatten(0, -2)).view_as(inputs[0]))
     return model, bits
 
 
@@ -95,9 +105,9 @@ def compare(name: Path, variants: dict[str, Variant], text: str, tokens: int, wi
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("subject", choices=("experts", "activations"))
+    parser.add_argument("subject", choices=("experts", "activations", "integers"))
     parser.add_argument("text", type=Path)
-    parser.add_argument("--tokens", type=int, help="default: 20,000 for experts, 4,000 for activations")
+    parser.add_argument("--tokens", type=int, help="default: 20,000 for experts, and otherwise 4,000")
     parser.add_argument("--window", type=int, default=512)
     args = parse_arguments(parser, tokens=126, window=64)
     if args.subject == "experts":
@@ -107,6 +117,12 @@ def main() -> None:
             "int4": lambda: ours(name, QuantizationConfig("int4")),
             "bitsandbytes NF4": lambda: nf4_experts(name),
         }
+    elif args.subject == "integers":
+        name, tokens = download(SMOLLM, args.small), 4_000
+        variants = {}
+        for format in ("int8", "int4"):
+            variants[format] = partial(ours, name, QuantizationConfig(format))
+            variants[f"{format}, int8 inputs"] = partial(with_int8_inputs, name, format)
     else:
         name, tokens = download(SMOLLM, args.small), 4_000
         variants = {

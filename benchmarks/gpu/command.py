@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 
 from ..small import parse_arguments
@@ -34,6 +35,9 @@ def list_jobs(setup: Setup) -> Iterator[Job]:
         yield job("A step beside its bare products", model.name, "models:compare_with_products", model)
     for matrix in setup.sizes.matrices:
         yield job("Quantised kernels", "{} x {}".format(*matrix), "kernels:compare_with_bfloat16", matrix)
+        yield job("Integer matmuls", "{} x {}".format(*matrix), "kernels:compare_integers", matrix)
+    for model, format in product(models, ("bfloat16", "int4")):
+        yield job("Experts on the CPU", f"{model.name}, {format}", "experts:compare_cpu_with_copies", model, format)
     for length in setup.sizes.lengths:
         yield job("Sparse attention", f"{length} tokens", "attention:compare_with_dense", length)
     for tier in ("resident", "host", "disk"):
@@ -65,7 +69,7 @@ def main() -> int:
     parser.add_argument("-o", "--output", type=Path, default=Path("gpu-report.md"), help="default: %(default)s")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="CUDA_VISIBLE_DEVICES picks a GPU")
     parser.add_argument("--folder", type=Path, help="on the disk to measure (default: the temporary folder)")
-    parser.add_argument("--time-limit", type=float, default=450, help="in seconds, for all jobs (default: %(default)s)")
+    parser.add_argument("--time-limit", type=float, default=600, help="in seconds, for all jobs (default: %(default)s)")
     args = parse_arguments(parser)
     for folder in filter(None, (args.folder, args.output.parent)):
         if not folder.is_dir():

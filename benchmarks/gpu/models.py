@@ -3,6 +3,9 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from itertools import pairwise
+from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -32,9 +35,9 @@ def write(setup: Setup, model: Model) -> Iterator[Row]:
     }
 
 
-def load(setup: Setup, model: Model, **placement: object) -> UnifiedPipeline:
+def load(setup: Setup, model: Model, checkpoint: Path | None = None, **placement: object) -> UnifiedPipeline:
     release_memory()
-    pipeline = UnifiedPipeline.from_pretrained(setup.checkpoint(model), **placement)
+    pipeline = UnifiedPipeline.from_pretrained(checkpoint or setup.checkpoint(model), **placement)
     pipeline.set_progress_bar_config(disable=True)
     if hasattr(pipeline, "vae"):
         pipeline.vae.enable_tiling()  # as the planner assumes
@@ -60,6 +63,14 @@ def step_seconds(
     options = {"think": False, "generator": torch.Generator().manual_seed(0), **call_options(model)}
     pipeline(PROMPT, num_inference_steps=repeats + 1, callback_on_step_end=after_step, **options)
     return statistics.median(end - start for start, end in zip(starts[:-1], ends[1:], strict=True))
+
+
+def token_seconds(pipeline: UnifiedPipeline, tokens: int) -> float:
+    """The streamer gets each token once it has reached the host. The prompt and two tokens warm up."""
+    arrivals = []
+    streamer = SimpleNamespace(put=lambda _: arrivals.append(time.perf_counter()), end=lambda: None)
+    pipeline.generate_text(PROMPT, system_prompt="", max_new_tokens=tokens + 2, do_sample=False, streamer=streamer)
+    return statistics.median(after - before for before, after in pairwise(arrivals[2:]))
 
 
 def compare_with_products(setup: Setup, model: Model) -> Iterator[Row]:

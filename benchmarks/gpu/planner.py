@@ -2,19 +2,13 @@
 
 import io
 import json
-import statistics
-import time
 from collections.abc import Iterator
 from contextlib import redirect_stdout
-from itertools import pairwise
-from types import SimpleNamespace
 
-from diffusers_unified import UnifiedPipeline
 from diffusers_unified.cli.main import main as run_command
 
-from ..publisher import PROMPT
 from .machine import flush_to_disk, peak_bytes
-from .models import load, step_seconds
+from .models import load, step_seconds, token_seconds
 from .report import megabytes, milliseconds
 from .runner import Row
 from .sizes import Model, Setup
@@ -33,7 +27,7 @@ def compare_with_plan(setup: Setup, model: Model, tier: str) -> Iterator[Row]:
     def run() -> None:
         pipeline = load(setup, model, max_memory=max_memory)
         measured["step"] = step_seconds(pipeline, model, setup.repeats(tier))
-        measured["token"] = _token_seconds(pipeline, 2 * setup.repeats(tier))
+        measured["token"] = token_seconds(pipeline, 2 * setup.repeats(tier))
 
     peak = peak_bytes(setup.device, run)
     figures = {
@@ -60,11 +54,3 @@ def _plan(setup: Setup, model: Model, max_memory: dict[str, str]) -> dict:
     if status:
         raise RuntimeError(f"`plan {' '.join(options)}` ended with status {status}, and gave its reason on stderr.")
     return json.loads(printed.getvalue())
-
-
-def _token_seconds(pipeline: UnifiedPipeline, tokens: int) -> float:
-    """The streamer gets each token once it has reached the host. The prompt and two tokens warm up."""
-    arrivals = []
-    streamer = SimpleNamespace(put=lambda _: arrivals.append(time.perf_counter()), end=lambda: None)
-    pipeline.generate_text(PROMPT, system_prompt="", max_new_tokens=tokens + 2, do_sample=False, streamer=streamer)
-    return statistics.median(after - before for before, after in pairwise(arrivals[2:]))

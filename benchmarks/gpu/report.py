@@ -19,6 +19,14 @@ SECTIONS = {
         "One linear layer, with the kernel that the package chooses; the log below has each choice and its timings. "
         "The error is relative to the unpacked matrix in float32, so with 4-bit activations it includes their rounding."
     ),
+    "Integer matmuls": (
+        "Inputs rounded to int8 against each format, the rounding included in the time and in the error, whichever "
+        "kernel the package would choose. Without a GPU, the plain reference stands in."
+    ),
+    "Experts on the CPU": (
+        "The time of a decoded token, with every expert in host memory. The log below has the rates that the default "
+        "is chosen by."
+    ),
     "Sparse attention": (
         "One layer's causal attention, with the estimate of the pattern included, beside torch's dense kernel. Random "
         "queries and keys scatter the diagonals of vertical-slash, which is its worst case."

@@ -8,6 +8,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from diffusers_unified.cli.main import main
+from diffusers_unified.models.flux import nunchaku_layers
+from diffusers_unified.quantization.integer_matmul import round_inputs
 from tests import rank_tasks, tiny, tiny_flux
 from tests.flux import nunchaku_truth as truth
 from tests.ranks import forks, on_ranks
@@ -62,6 +64,23 @@ def test_the_picture_is_that_of_diffusers_with_the_same_weights(release, streame
     for own in (pipe, stock):
         own.load_lora_weights(lora)
     tiny.assert_same(tiny_flux.draw(pipe), tiny_flux.draw(stock), atol)
+
+
+@torch.no_grad()
+def test_int4_layers_hand_their_codes_to_the_integer_kernel(release, monkeypatch):
+    def reference(rows, codes, scales):
+        calls.append(codes.dtype)
+        return round_inputs(rows) @ (codes * scales.repeat_interleave(64, dim=1)).T
+
+    precision, folder, file = release
+    model, calls = tiny.load(folder, transformer=file).transformer, []
+    layer = model.single_transformer_blocks[0].proj_out
+    inputs = torch.randn(2, 5, layer.in_features)
+    expected = layer(inputs)
+    monkeypatch.setattr(nunchaku_layers, "integer_matmul", reference)
+    monkeypatch.setattr(nunchaku_layers.Int8, "multiplies_in_integers", lambda _: True)
+    assert (layer(inputs) - expected).norm() < 0.01 * expected.norm()
+    assert calls == ([torch.int8] * 2 if precision == "int4" else [])
 
 
 def test_the_weights_stay_packed_and_the_originals_are_not_needed(release, tmp_path):

@@ -10,6 +10,7 @@ from diffusers_unified.quantization.svdquant import SvdQuant
 from tests import tiny
 from tests.gpu.checks import TIERS, TOLERANCES, assert_rows_close, placement
 from tests.marks import small_images
+from tests.quantization import integer_check
 
 pytestmark = [pytest.mark.gpu, small_images]
 
@@ -31,8 +32,9 @@ def test_a_layer_and_its_gradient(format, dtype, device):
     for rows in ROWS:
         inputs, upstream = (torch.randn(rows, width).to(dtype) for width in (format.inputs, format.outputs))
         moved = inputs.to(device, copy=True).requires_grad_()
+        may_round_inputs = rows > 64 and dtype != torch.float32
         with torch.no_grad():
-            assert_rows_close(layer(moved), inputs.double() @ matrix.T, TOLERANCES[dtype])
+            assert_rows_close(layer(moved), inputs.double() @ matrix.T, TOLERANCES[dtype] + 0.01 * may_round_inputs)
         layer(moved).backward(upstream.to(device))
         assert_rows_close(moved.grad, upstream.double() @ matrix, TOLERANCES[dtype])
 
@@ -48,6 +50,11 @@ def test_the_triton_kernel(format, triton_dtype, device):
         inputs = torch.randn(rows, format.inputs).to(triton_dtype)
         found = triton_kernels.matmul(inputs.to(device), *moved, 8 if isinstance(format, Int8) else 4)
         assert_rows_close(found, inputs.double() @ matrix.T, TOLERANCES[triton_dtype])
+
+
+@pytest.mark.parametrize("format", integer_check.FORMATS, ids=repr)
+def test_the_integer_kernel(format, triton_dtype, device):
+    integer_check.check(format, triton_dtype, device, TOLERANCES[triton_dtype])
 
 
 @pytest.mark.parametrize("format", FORMATS[:-1], ids=repr)

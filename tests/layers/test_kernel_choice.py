@@ -15,11 +15,13 @@ from diffusers_unified.long_context import sparse
 from diffusers_unified.memory import budget
 from diffusers_unified.quantization import formats, kernels
 from diffusers_unified.quantization.formats import Int4, Int8
+from diffusers_unified.quantization.integer_matmul import INTEGER_VARIABLE
 from tests import tiny
 from tests.marks import no_official_prompt
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 PLAIN, FUSED = Candidate("plain", lambda: torch.ones(3)), Candidate("fused", lambda: torch.ones(3))
+INTEGERS = "Triton in integers"
 FEW, _, MANY = kernels.ROW_RANGES
 needs_vector_code = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="no vector kernel"
@@ -128,7 +130,31 @@ def test_few_and_many_rows_are_each_timed_once(clock, gpu):
     assert is_fused(1)
     clock.seconds["Triton"] = 5.0
     assert [is_fused(rows) for rows in (16, 65, 9000, 2, 0)] == [True, False, False, True, False]
-    assert clock.timed == ["Triton", "unpacking"] * 2
+    assert clock.timed == ["Triton", "unpacking"] * 2 + [INTEGERS]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "setting", "timing", "capability", "chosen"),
+    [
+        (0.5, "", "", 8, True),
+        (0.9, "", "", 8, False),
+        (0.5, "0", "", 8, False),
+        (0.5, "", "0", 8, False),
+        (9.0, "1", "0", 8, True),
+        (0.5, "1", "", 7, False),
+    ],
+)
+def test_many_rows_are_multiplied_in_integers_if_that_is_clearly_faster_or_wanted(
+    clock, gpu, seconds, setting, timing, capability, chosen, monkeypatch
+):
+    gpu((capability, 5))
+    clock.seconds[INTEGERS] = seconds
+    monkeypatch.setenv(INTEGER_VARIABLE, setting)
+    monkeypatch.setenv(TIMING_VARIABLE, timing)
+    for rows, expected in ((65, chosen), (64, False)):
+        inputs = SimpleNamespace(is_cuda=True, shape=(rows, 64), device=GPU, dtype=torch.bfloat16)
+        assert Int8.multiplies_in_integers(inputs) == expected
+    assert (Int4.choose_kernel(MANY, GPU, torch.bfloat16).name == INTEGERS) == chosen
 
 
 @pytest.mark.parametrize(("capability", "for_many"), [((7, 5), "unpacking"), ((8, 0), "Triton")])

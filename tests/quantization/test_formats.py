@@ -116,6 +116,9 @@ for bits, format in [(8, formats.Int8(70, 100)), (4, formats.Int4(96, 96, 32)), 
         parts, inputs = format.pack(torch.randn(format.outputs, format.inputs)), torch.randn(rows, format.inputs).half()
         found = triton_kernels.matmul(inputs, *parts.values(), bits)
         torch.testing.assert_close(found.float(), inputs.float() @ format.matrix(parts).T, atol=0.03, rtol=0.002)
+from tests.quantization import integer_check
+for format in integer_check.FORMATS:
+    integer_check.check(format, torch.float16, "cpu", tolerance=0.001)
 print("equal")
 """
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")

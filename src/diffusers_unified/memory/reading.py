@@ -129,7 +129,7 @@ def _adjoining(weights: Sequence[Weight]) -> list[tuple[list[int], int]]:
 
 @dataclass(frozen=True, slots=True)
 class UnitLayout:
-    """How a unit gets into a buffer. It is worked out once: Python runs slowly after a matmul has emptied the caches."""
+    """How a unit gets into a buffer. It is worked out once, as Python is slow after a matmul empties the caches."""
 
     size: int  # of the buffer
     stored_bytes: int

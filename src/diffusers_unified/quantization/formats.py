@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from ..layers.kernel_choice import Choice
 from ..layers.matmul import linear, matmul_dtype
 from . import kernels
+from .integer_matmul import integer_matmul
 from .rounding import round_groups
 
 Parts = Mapping[str, Tensor]  # a layer's stored tensors, by the name of their parameter
@@ -107,6 +108,11 @@ class Int8(Format):
     @staticmethod
     def choose_kernel(rows: int, device: torch.device, dtype: torch.dtype) -> Choice[kernels.Kernel | None]:
         return kernels.choose_matmul(8, rows, device, dtype, _int8_sample)
+
+    @staticmethod
+    def multiplies_in_integers(inputs: Tensor) -> bool:
+        """Whether `integer_matmul` is the chosen kernel for int8 codes and these (rows, inputs)."""
+        return inputs.is_cuda and kernels.fused_kernel(8, inputs, _int8_sample) is integer_matmul
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..layers.kernel_choice import Candidate, Choice, Operation, Trial, choose, triton_obstacle
 from ..layers.matmul import matmul_dtype
+from .integer_matmul import integer_candidate, integer_setting
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # (inputs, codes, scales)
 
@@ -77,6 +78,8 @@ def choose_matmul(
     can_fuse = any(candidate.obstacle is None for candidate in fused)
     unpacks = can_fuse and _prefers_unpacking(rows, device, dtype)
     candidates = [_UNPACKING, *fused] if unpacks else [*fused, _UNPACKING]
+    if rows == _MANY_ROWS and device.type == "cuda":  # it rounds more, so by default only a timing can choose it
+        candidates.insert(0 if integer_setting() else len(candidates), integer_candidate(device, dtype))
     make_trial = partial(_make_trial, make_sample, rows, device, dtype)
     operation = Operation(f"int{bits} matmul of {ROW_RANGES[rows]}", device, dtype, candidates, _UNPACKING, make_trial)
     return choose(operation)

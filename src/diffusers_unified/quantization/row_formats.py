@@ -84,7 +84,7 @@ class ByteCodes(ScaledCodes):
 
 @dataclass(frozen=True)
 class RotatedInt8(ByteCodes):
-    """Unlike ComfyUI's fast path, this does not round the activations."""
+    """Once its inputs are rotated, it has the kernels of `Int8`."""
 
     def layout(self) -> dict[str, Tensor]:
         return self._layout(torch.int8)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ...layers.matmul import linear
+from ...quantization.formats import Int8
+from ...quantization.integer_matmul import integer_matmul
 
 TILE = 128
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)  # by fp4 code
@@ -69,15 +71,33 @@ class NunchakuLinear(_Packed):
 
     def unpack(self, part: str = "") -> dict[str, Tensor]:
         """The terms of the formula, in plain order."""
+        terms = self._unpack_small(part)
+        dtype = terms["smooth"].dtype
+        values, scales = self._unpack_residual(part)
+        residual = values.to(dtype).view(*scales.shape, -1).mul_(scales.to(dtype)[..., None]).flatten(1)
+        return {"residual": residual, **terms}
+
+    def _unpack_small(self, part: str) -> dict[str, Tensor]:
+        return {
+            "smooth": _untile_scales(getattr(self, "smooth" + part)),
+            "down": _untile_low_rank(getattr(self, "down" + part), down=True),
+            "up": _untile_low_rank(getattr(self, "up" + part), down=False),
+            "bias": _untile_scales(getattr(self, "bias" + part)),
+        }
+
+    def _is_fp4(self, part: str) -> bool:
+        return getattr(self, "scales" + part).dtype == torch.uint8
+
+    def _unpack_residual(self, part: str) -> tuple[Tensor, Tensor]:
+        """Its values, in int8 if they are integers, and their (outputs, groups) scales."""
         packed = getattr(self, "weight" + part)
         scales = getattr(self, "scales" + part)
-        smooth = getattr(self, "smooth" + part)
-        if scales.dtype == torch.uint8:
-            table = smooth.new_tensor(_E2M1)
+        if self._is_fp4(part):
+            table = getattr(self, "smooth" + part).new_tensor(_E2M1)
             values = table[_untile_codes(packed.view(torch.uint8)).int()]
             scales = _untile_fp8_scales(scales)
         else:
-            values = _untile_codes(packed).to(smooth.dtype)
+            values = _untile_codes(packed)
             scales = _untile_scales(scales)
         channel_scales = getattr(self, "channel_scales" + part, None)
         if channel_scales is not None:
@@ -85,21 +105,21 @@ class NunchakuLinear(_Packed):
         tensor_scale = getattr(self, "tensor_scale" + part, None)
         if tensor_scale is not None:
             scales = scales * tensor_scale
-        return {
-            "residual": values.view(*scales.shape, -1).mul_(scales.to(smooth.dtype)[..., None]).flatten(1),
-            "smooth": _untile_scales(smooth),
-            "down": _untile_low_rank(getattr(self, "down" + part), down=True),
-            "up": _untile_low_rank(getattr(self, "up" + part), down=False),
-            "bias": _untile_scales(getattr(self, "bias" + part)),
-        }
+        return values, scales
 
     def forward(self, inputs: Tensor) -> Tensor:
         terms = []
         slices = inputs.split([width for _, width, _ in self.parts], dim=-1)
         for (part, _, shift), part_inputs in zip(self.parts, slices, strict=True):
-            layer = self.unpack(part)
             shifted = part_inputs + shift if shift else part_inputs
-            output = linear(shifted / layer["smooth"], layer["residual"])
+            may_round = not self._is_fp4(part) and not shifted.requires_grad  # the kernel has no backward pass
+            if may_round and Int8.multiplies_in_integers(shifted.flatten(0, -2)):
+                layer = self._unpack_small(part)
+                rows = (shifted / layer["smooth"]).flatten(0, -2)
+                output = integer_matmul(rows, *self._unpack_residual(part)).unflatten(0, shifted.shape[:-1])
+            else:
+                layer = self.unpack(part)
+                output = linear(shifted / layer["smooth"], layer["residual"])
             low_rank = linear(part_inputs, layer["down"])
             output.add_(linear(low_rank, layer["up"], layer["bias"]))
             terms.append(output)
