@@ -21,6 +21,7 @@ nav:
       - cli.md
       - api.md
       - app.md
+      - serving.md
       - inpainting.md
   - Models:
       - models.md

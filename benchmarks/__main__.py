@@ -95,6 +95,7 @@ COMMANDS = {
         Command(f"{_RANKS} hunyuan-image-3-instruct --modes tensor expert --dtype bfloat16"),
         Command("benchmarks.parallel_estimate"),
     ],
+    "serving": [Command("benchmarks.serving"), Command("benchmarks.serving_soak")],
     "step-cache": [Command("benchmarks.step_cache"), Command("benchmarks.step_cache_flux", peer="cache_dit")],
     "long-context": [
         Command("benchmarks.long_quality {book} {folder}/long-16k", peer="kvpress"),

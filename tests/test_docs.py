@@ -30,8 +30,9 @@ HUNYUAN = {
 SENSENOVA = [f"sensenova/SenseNova-{release}-MoT" for release in ("U1-A3B", "U1.5-8B", "U1.6-8B")]
 ADAPTERS = "sensenova/SenseNova-U1.5-8B-MoT-LoRAs"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-# These wait for a browser, or need a file that only their own tests can make.
-ONLY_PARSED = re.compile(r"^app|--transformer|--parallel|--companion|FOLDER")
+# These wait for a browser or a client, or need a file that only their own tests can make.
+ONLY_PARSED = re.compile(r"^app|^serve|--transformer|--parallel|--companion|FOLDER")
+RUN_ELSEWHERE = ("long-context.md", "serving.md")  # their Python runs beside the feature's tests
 # Random weights never end a thought or an answer, so their texts are cut short, as is all else that is slow.
 BRIEFLY = {
     r"^train": "--steps 1 --samples 0 --resolution 32",
@@ -90,9 +91,8 @@ def workplace(stand_ins, hub, tmp_path, monkeypatch):
         (tmp_path / name).write_text("a red dog " * 350, encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page, "python") and page != "long-context.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page, "python") and page not in RUN_ELSEWHERE])
 def test_the_python_snippets_run_in_order(page, workplace):
-    """Those of long-context.md run beside that feature's tests."""
     names = {}
     with pytest.warns(UserWarning, match=WARNINGS[page]) if page in WARNINGS else nullcontext():
         for snippet in snippets(page, "python"):

@@ -11,6 +11,7 @@ from tests.tiny import ROOT
 PACKAGE = ROOT / "src" / "diffusers_unified"
 LAYERS = (
     {"cli", "__main__"},
+    {"serving"},
     {"training", "tools"},
     {"pipelines"},
     {"engine"},
@@ -72,7 +73,7 @@ def is_private(name):
 def defined_names(tree):
     """Functions, classes, variables, and attributes that are set on `self`."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield node.name
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             yield node.id

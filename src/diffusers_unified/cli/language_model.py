@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..checkpoints.hub import Repository
 from ..checkpoints.settings import Settings
@@ -23,20 +23,11 @@ def start_chat(repository: Repository, arguments: argparse.Namespace) -> Callabl
     """Load the model, and return the function that prints and returns its answer."""
     if arguments.image:
         raise ValueError("`chat` gives a language model only text. Remove -i, or use load_streamed with its processor.")
-    if distributed.parallel_config(arguments):
-        raise ValueError("A language model runs in one process. Remove --parallel, and start it without torchrun.")
-    folder = repository.open()
-    load_options = options.load_options(arguments)
-
-    # Everything is checked before the weights are fetched, which can take hours.
-    check_chats(empty_causal_lm(folder, None))
-    tokenizer = open_tokenizer(folder)
+    tokenizer = check_language_model(repository, arguments)
     system = [{"role": "system", "content": arguments.system_prompt}] if arguments.system_prompt else []
     chat_inputs(tokenizer, [*system, {"role": "user", "content": "?"}], arguments.think)
-    adapters = [(_adapter_folder(name), scale) for name, scale in arguments.lora]
 
-    model = load_causal_lm(repository, folder, load_options)
-    _add_adapters(model, adapters)
+    model = load_language_model(repository, arguments)
     torch.manual_seed(options.seeded_generator(arguments).initial_seed())
     limit = arguments.max_new_tokens or model.generation_config.max_new_tokens or _MAX_NEW_TOKENS
     cache = PrefixCache(arguments.prefix_cache) if arguments.question is None else None
@@ -48,6 +39,24 @@ def start_chat(repository: Repository, arguments: argparse.Namespace) -> Callabl
         return str(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 
     return answer
+
+
+def check_language_model(repository: Repository, arguments: argparse.Namespace) -> PreTrainedTokenizerBase:
+    """Before the weights are fetched, which can take hours. Returns the tokenizer."""
+    if distributed.parallel_config(arguments):
+        raise ValueError("A language model runs in one process. Remove --parallel, and start it without torchrun.")
+    folder = repository.open()
+    check_chats(empty_causal_lm(folder, None))
+    return open_tokenizer(folder)
+
+
+def load_language_model(repository: Repository, arguments: argparse.Namespace) -> PreTrainedModel:
+    """With the adapters of --lora."""
+    load_options = options.load_options(arguments)
+    adapters = [(_adapter_folder(name), scale) for name, scale in arguments.lora]
+    model = load_causal_lm(repository, repository.open(), load_options)
+    _add_adapters(model, adapters)
+    return model
 
 
 def _adapter_folder(name: str) -> Path:

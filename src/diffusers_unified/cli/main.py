@@ -12,11 +12,11 @@ from functools import partial
 from typing import NoReturn
 
 from .. import __version__
-from . import app, chat, check, convert, distributed, generate, plan, search, train
+from . import app, chat, check, convert, distributed, generate, plan, search, serve, train
 from .mistakes import describe_mistake
 from .terminal import printable, printable_streams
 
-_COMMANDS = (generate, chat, app, plan, check, convert, train, search)
+_COMMANDS = (generate, chat, app, serve, plan, check, convert, train, search)
 _PROGRAM = "diffusers-unified"
 _PACKAGE_LOGGER = "diffusers_unified"
 

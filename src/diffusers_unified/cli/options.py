@@ -33,12 +33,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add_loading_options(parser)
 
 
-def add_loading_options(parser: argparse.ArgumentParser) -> None:
+def add_loading_options(parser: argparse.ArgumentParser, lora_help: str = _LORA_HELP) -> None:
     add = parser.add_argument
     add("-m", "--model", help="folder, single file or Hub id (default: the built-in toy, which knows only shapes)")
     add_single_file_options(parser)
     add("--revision", help="branch, tag or commit on the Hub")
-    add("--lora", action="append", default=[], type=lora, metavar="FILE[:SCALE]", help=_LORA_HELP)
+    add("--lora", action="append", default=[], type=lora, metavar="FILE[:SCALE]", help=lora_help)
     add("--device", default="auto", help="such as cpu, cuda:1 or mps (default: auto, for every GPU)")
     add_memory_options(parser)
     add_cpu_experts_option(parser)
