@@ -30,7 +30,7 @@ def latents(pipe, **options):
         raise StopIteration
 
     with pytest.raises(StopIteration):
-        draw(pipe, callback_on_step_end=stop, guidance_scale=1)
+        draw(pipe, callback_on_step_end=stop, guidance_scale=1, **options)
     return seen[0]
 
 

@@ -11,9 +11,11 @@ import pytest
 import torch
 
 from diffusers_unified import streaming_stats
-from tests import tiny
+from diffusers_unified.pipelines.hunyuan_image_3.buckets import list_buckets
+from tests import tiny, tiny_flux
 from tests.lora.test_adapters import keyed, random_pairs
 from tests.marks import small_images
+from tests.rank_tasks import is_flux, load
 from tests.ranks import slow
 
 
@@ -24,10 +26,12 @@ def interrupt(*_):
 def mixed_calls(pipe, adapter, rng):
     def draw(**options):
         size = {"height": 32 * rng.randint(1, 2), "width": 32 * rng.randint(1, 2)}
-        tiny.draw(pipe, "a red fox " * rng.randint(1, 4), num_inference_steps=1, **size, **options)
+        (tiny_flux if is_flux(pipe) else tiny).draw(
+            pipe, "a red fox " * rng.randint(1, 4), num_inference_steps=1, **size, **options
+        )
 
     def interrupt_inside_a_layer():
-        layers = [module for name, module in pipe.transformer.named_modules() if name.endswith(".self_attn")]
+        layers = [module for name, module in pipe.transformer.named_modules() if name.endswith((".self_attn", ".attn"))]
         with rng.choice(layers).register_forward_pre_hook(interrupt):
             draw()
 
@@ -39,11 +43,15 @@ def mixed_calls(pipe, adapter, rng):
         draw,
         switch_adapter,
         interrupt_inside_a_layer,
-        lambda: draw(image=tiny.photo(rng.randint(20, 60), rng.randint(20, 60))),
         lambda: draw(callback_on_step_end=interrupt),
+    ]
+    shapes = list_buckets(32, with_later=False)  # at 4:3, even the small HunyuanImage-3.0 would encode 1024 x 768
+    unified_calls = [
+        lambda: draw(image=tiny.photo(*rng.choice(shapes))),
         lambda: tiny.ask(pipe, max_new_tokens=2),
         lambda: tiny.ask(pipe, streamer=SimpleNamespace(put=interrupt, end=lambda: None)),
     ]
+    calls += [] if is_flux(pipe) else unified_calls
     while True:
         yield from rng.sample(calls, len(calls))
 
@@ -64,14 +72,16 @@ def resources(pipe):
     )
 
 
-@pytest.mark.parametrize("name", [tiny.SENSENOVA, pytest.param(tiny.HUNYUAN, marks=slow)])
-@small_images
-def test_200_mixed_calls_leave_nothing_behind(name):
+def soak(name, calls):
+    """What a streamed pipeline holds after 50 calls and after all of them."""
     resident = tiny.load(name)
-    adapter = keyed(dict(islice(random_pairs(resident).items(), 8)))
+    if is_flux(resident):
+        adapter = tiny_flux.lora(resident.transformer)
+    else:
+        adapter = keyed(dict(islice(random_pairs(resident).items(), 8)))
     budget = {"cpu": sum(weight.nbytes for weight in resident.transformer.parameters()) // 3}
-    pipe = tiny.load(name, max_memory=budget)
-    for number, call in enumerate(islice(mixed_calls(pipe, adapter, random.Random(0)), 200)):
+    pipe = load(name, streamed=True) if is_flux(resident) else tiny.load(name, max_memory=budget)
+    for number, call in enumerate(islice(mixed_calls(pipe, adapter, random.Random(0)), calls)):
         with suppress(KeyboardInterrupt):
             call()
         if number == 49:
@@ -79,6 +89,23 @@ def test_200_mixed_calls_leave_nothing_behind(name):
     late = resources(pipe)
     assert late.threads <= early.threads and late.files <= early.files
     assert late.tensors <= early.tensors + 20 and late.objects < early.objects + 1000  # the cache's contents vary
-    assert late.rss < early.rss + 32 * 2**20
-    assert 0 < streaming_stats(pipe).peak_bytes <= budget["cpu"]
-    assert torch.equal(tiny.draw(pipe), tiny.draw(tiny.load(name, max_memory=budget)))
+    if not is_flux(pipe):
+        assert 0 < streaming_stats(pipe).peak_bytes <= budget["cpu"]
+        assert torch.equal(tiny.draw(pipe), tiny.draw(tiny.load(name, max_memory=budget)))
+    return early.rss, late.rss
+
+
+@small_images
+def test_200_mixed_calls_leave_nothing_behind():
+    early, late = soak(tiny.SENSENOVA, 200)
+    assert late < early + 32 * 2**20
+
+
+@slow
+@pytest.mark.parametrize("name", [*tiny.FAMILIES, "flux"])
+def test_resident_memory_is_flat_over_500_mixed_calls(name, flux):
+    """In a process of its own, as the bound on oneDNN's caches must be set before their first use."""
+    script = "import sys; from tests.pipelines.test_endurance import soak; print(*soak(sys.argv[1], 500))"
+    early, late = map(int, tiny.run_python("-c", script, flux if name == "flux" else name).split())
+    print(f"{name}: {early / 1e6:.1f} MB after 50 calls, {late / 1e6:.1f} MB after 500")
+    assert late < early + 6 * 2**20

@@ -18,6 +18,7 @@ from ..lora.access import Use, access_to, holding
 from ..lora.choice import ACTIVE_ADAPTERS, AdapterChoice, adapters_in_use
 from ..models.unified import UnifiedModel
 from ..parallel.ranks import ranks_of
+from .admission import Footprint
 from .batching import Batch, pass_key, run_batches
 from .events import Event
 
@@ -40,6 +41,8 @@ class Job(ABC, Generic[Result]):
         text_count: How many texts it decodes.
         adapters: Which of the loaded adapters it uses, whatever other jobs use.
         adapted_models: Those that the adapters may change, with `model` first.
+        footprint: The memory that it needs, which its family fills in.
+        prompt_tokens: An estimate for its longest prompt, with the images. `TextStarted` has the exact number.
         finished: Whether `result` is ready.
     """
 
@@ -56,6 +59,8 @@ class Job(ABC, Generic[Result]):
         self.adapters = adapters
         self.adapted_models = [model]
         self.text_count = text_count
+        self.footprint = Footprint()
+        self.prompt_tokens = 0
         self.interrupt = interrupt or threading.Event()
         self.finished = False
         self._steps: Steps[Result] | None = None
@@ -68,11 +73,15 @@ class Job(ABC, Generic[Result]):
     def run(self) -> Steps[Result]:
         """The work. Its local variables are the KV caches, the latents and the step cache."""
 
+    def activation_bytes(self) -> int:
+        """A generous estimate of its peak memory beside the weights, on each rank."""
+        return self.footprint.expected
+
     def hold_model(self) -> None:
         """Waits, the first time, for any change that another thread is making."""
         if self._release is None:
             access = access_to(self.model)
-            self._release = weakref.finalize(self, access.release, access.acquire(self.use))
+            self._release = weakref.finalize(self, access.release, access.acquire(self.use, self.activation_bytes()))
 
     def next_batch(self) -> Batch | None:
         """What the job is waiting to have computed. None if it is between two steps, or has finished."""

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..long_context.switch import has_sparse_attention
-from ..lora.access import access_to, moves_weights
+from ..lora.access import access_to
 from ..lora.choice import Layer
+from ..lora.modules import moves_weights
 
 
 @cache

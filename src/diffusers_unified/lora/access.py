@@ -19,7 +19,7 @@ from ..forking import notify_after_fork
 from ..memory.streaming import Pipeline, exclusive, streaming_of
 from ..parallel.ranks import ranks_of
 from .choice import ACTIVE_ADAPTERS, adapters_in_use
-from .modules import base_model
+from .modules import base_model, moves_weights
 
 RESERVED_SECONDS = 1.0  # after a change, other threads' changes wait this long for the call that it was made for
 _revisions = count()
@@ -42,6 +42,7 @@ class Use(Enum):
 @dataclass(eq=False)
 class Hold:
     use: Use
+    activation_bytes: int
     thread: int = field(default_factory=threading.get_ident)
 
 
@@ -66,9 +67,14 @@ class ModelAccess:
         self._is_broken = False
         notify_after_fork(self)
 
-    def acquire(self, use: Use) -> Hold:
+    @property
+    def activation_bytes(self) -> int:
+        """What the running jobs expect to need."""
+        return sum(hold.activation_bytes for hold in self._held)
+
+    def acquire(self, use: Use, activation_bytes: int = 0) -> Hold:
         self._recover_from_fork()
-        hold = Hold(use)
+        hold = Hold(use, activation_bytes)
         with self._changed:
             is_nested = self._is_holding(hold.thread)
             if not is_nested:
@@ -162,11 +168,6 @@ _accesses: WeakKeyDictionary[nn.Module, ModelAccess] = WeakKeyDictionary()
 def access_to(model: nn.Module) -> ModelAccess:
     model = base_model(model)
     return _accesses.get(model) or _accesses.setdefault(model, ModelAccess(model))
-
-
-def moves_weights(model: nn.Module) -> bool:
-    """Whether it has hooks of accelerate or diffusers, which offload or cast its weights in place as it runs."""
-    return any("_hf_hook" in vars(module) or "_diffusers_hook" in vars(module) for module in model.modules())
 
 
 @contextmanager

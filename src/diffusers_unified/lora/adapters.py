@@ -3,7 +3,8 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import nn
 
 from ..parallel.adapters import join_adapter, output_join
 from .fitting import FittedAdapter
-from .modules import base_modules, compute_dtype, whole_modules
+from .modules import base_modules, compute_dtype, holds_adapters, moves_weights, outer_modules, whole_modules
 from .patches import PatchedLayer, unjoined
 from .updates import LowRankUpdate
 
@@ -27,16 +28,36 @@ if TYPE_CHECKING:
 
 def adapted_layers(model: nn.Module) -> list[tuple[str, BaseTunerLayer]]:
     """Of every kind, under the names of their base layers. Where wrappers are nested, a name comes several times."""
-    layers = []
-    for name, module in model.named_modules():
+    layers: dict[BaseTunerLayer, str] = {}
+    for name, module in outer_modules(model):
         if isinstance(module, BaseTunerLayer):
-            layers.append((name.replace(".base_layer", ""), module))
-    return layers
+            layers.setdefault(module, name.replace(".base_layer", ""))  # T5 has its table under two names
+    return [(name, layer) for layer, name in layers.items()]
+
+
+@contextmanager
+def others_set_aside(model: nn.Module) -> Iterator[None]:
+    """Hide the loaded adapters' modules, as peft and diffusers visit every module several times to add one adapter.
+
+    Offloading has to see them all, to renew its hooks.
+    """
+    hidden: list[tuple[BaseTunerLayer, str, Any]] = []
+    try:
+        for _, layer in [] if moves_weights(model) else adapted_layers(model):
+            for attribute, by_adapter in list(layer.named_children()):
+                if holds_adapters(layer, by_adapter):
+                    hidden.append((layer, attribute, by_adapter))
+                    setattr(layer, attribute, type(by_adapter)())
+        yield
+    finally:
+        for layer, attribute, by_adapter in hidden:
+            by_adapter.update(getattr(layer, attribute))
+            setattr(layer, attribute, by_adapter)
 
 
 def saved_modules(model: nn.Module) -> dict[str, ModulesToSaveWrapper]:
     """The wrappers that peft makes for `modules_to_save`."""
-    return {name: module for name, module in model.named_modules() if isinstance(module, ModulesToSaveWrapper)}
+    return {name: module for name, module in outer_modules(model) if isinstance(module, ModulesToSaveWrapper)}
 
 
 def adaptable_layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -176,15 +197,20 @@ def move_adapter(model: nn.Module, name: str, device: torch.device | str | int) 
             wrapper.modules_to_save[name].to(device)
 
 
-def remove_adapter(model: "PreTrainedModel | ModelMixin", name: str) -> None:
-    for _, layer in adapted_layers(model):
-        layer.set_adapter([other for other in layer.active_adapters if other != name], inference_mode=True)
-        layer.delete_adapter(name)
-    for wrapper in saved_modules(model).values():
-        others = [other for other in wrapper.active_adapters if other != name]
-        wrapper.set_adapter(others, inference_mode=True)
-        wrapper.delete_adapter(name, others)
-    del model.peft_config[name]
+def remove_adapters(model: "PreTrainedModel | ModelMixin", names: Collection[str]) -> None:
+    layers = [layer for _, layer in adapted_layers(model)]
+    with others_set_aside(model):
+        for layer in layers:
+            layer.set_adapter([other for other in layer.active_adapters if other not in names], inference_mode=True)
+    wrappers = saved_modules(model).values()
+    for name in names:
+        for layer in layers:
+            layer.delete_adapter(name)
+        for wrapper in wrappers:
+            others = [other for other in wrapper.active_adapters if other not in names]
+            wrapper.set_adapter(others, inference_mode=True)
+            wrapper.delete_adapter(name, others)
+        del model.peft_config[name]
     if not model.peft_config:
         del model.peft_config
     unwrap_unused(model)
@@ -193,7 +219,8 @@ def remove_adapter(model: "PreTrainedModel | ModelMixin", name: str) -> None:
 def unwrap_unused(parent: nn.Module) -> None:
     """A layer that is left with no adapter gets its plain form back."""
     for name, child in parent.named_children():
-        unwrap_unused(child)
+        if not holds_adapters(parent, child):
+            unwrap_unused(child)
         if isinstance(child, ModulesToSaveWrapper) and not child.modules_to_save:
             setattr(parent, name, child.original_module)
         elif isinstance(child, BaseTunerLayer):

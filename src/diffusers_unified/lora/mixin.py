@@ -84,13 +84,17 @@ class LoraMixin(LoraSaving):
         layers = Names(whole_modules(self._adapted))
         check_fit = partial(parse_adapter, targets=layers)
         adapter = read_adapter_argument(pretrained_model_name_or_path_or_dict, options, check_fit)
-        fitted = fit_adapter(self._adapted, parse_adapter(adapter, layers), self._execution_device)
+        with adapters.others_set_aside(self._adapted):
+            device = self._execution_device
+        fitted = fit_adapter(self._adapted, parse_adapter(adapter, layers), device)
         adapters.check_room(self._adapted, fitted)
         if hotswap:
             self.delete_adapters(adapter_name or "")
         name = catalog.new_adapter_name(self._adapted, adapter_name, adapter.name)
         active = self.get_active_adapters()
-        adapters.add_fitted(self._adapted, name, fitted, self._execution_device)
+        with adapters.others_set_aside(self._adapted):
+            adapters.add_fitted(self._adapted, name, fitted, device)
+            adapters.set_active(self._adapted, [*active, name])
         if fitted.patches:
             catalog.adapter_files(self._adapted)[name] = adapter
         defaults = self._adapter_defaults_for(adapter.name)
@@ -98,7 +102,7 @@ class LoraMixin(LoraSaving):
             set_adapter_defaults(self, adapter_defaults(self).adding(name, defaults))
             listed = " and ".join(f"{key}={value}" for key, value in defaults.items())
             warnings.warn(f"{adapter.name} is a few-step adapter: while it is on, {listed} by default.", stacklevel=1)
-        self._set_active([*active, name])
+        self._apply_defaults()
 
     def set_adapters(
         self, adapter_names: str | Sequence[str], adapter_weights: AdapterWeight | Sequence[AdapterWeight] = None
@@ -230,12 +234,12 @@ class LoraMixin(LoraSaving):
         self._remove(names)
 
     def _remove(self, names: Sequence[str]) -> None:
-        active = [name for name in self.get_active_adapters() if name not in names]
-        for name in dict.fromkeys(names):
-            adapters.remove_adapter(self._adapted, name)
+        if names:
+            adapters.remove_adapters(self._adapted, dict.fromkeys(names))
+        for name in names:
             catalog.adapter_files(self._adapted).pop(name, None)
         set_adapter_defaults(self, adapter_defaults(self).without(names))
-        self._set_active(active)
+        self._apply_defaults()
 
     @between_calls
     def unload_lora_weights(self) -> None:

@@ -1,7 +1,7 @@
 """A model's modules and weights as they are without adapters, wherever the weights are kept."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 import torch
@@ -33,6 +33,28 @@ def base_modules(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
             modules[prefix + name] = child
         modules |= base_modules(child, f"{prefix}{name}.")
     return modules
+
+
+def holds_adapters(parent: nn.Module, child: nn.Module) -> bool:
+    """Whether the child is one of the dicts in which peft keeps a part of each adapter."""
+    return isinstance(child, nn.ModuleDict | nn.ParameterDict) and isinstance(parent, BaseTunerLayer)
+
+
+def outer_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """As `named_modules`, without the adapters' own, so that it takes no longer with many adapters than with one."""
+    yield name, model
+    for child_name, child in model.named_children():
+        if not holds_adapters(model, child):
+            yield from outer_modules(child, f"{name}.{child_name}" if name else child_name)
+
+
+def moves_weights(model: nn.Module) -> bool:
+    """Whether it has hooks of accelerate or diffusers, which offload or cast its weights in place as it runs."""
+    for _, module in outer_modules(model):
+        registry = vars(module).get("_diffusers_hook")  # a call of FLUX.1 leaves an empty one
+        if "_hf_hook" in vars(module) or (registry and registry.hooks):
+            return True
+    return False
 
 
 def whole_modules(model: nn.Module) -> dict[str, nn.Module]:

@@ -48,15 +48,18 @@ class PassCost:
 def activation_bytes(config: object, itemsize: int, workload: Workload) -> int:
     """The KV caches, and the tensors of one layer."""
     width = _size(config, "hidden_size")
-    heads = _size(config, "num_attention_heads")
-    kv_heads = _size(config, "num_key_value_heads") or heads
-    head_size = _size(config, "head_dim") or width // max(heads, 1)
     inner_width = _size(config, "intermediate_size") or width
-    cached_per_token = 2 * _size(config, "num_hidden_layers") * kv_heads * head_size
     live_per_token = width * (8 + 8 // itemsize) + 3 * inner_width
     cached_tokens = workload.branches * workload.prefix_tokens + workload.step_tokens
     live_tokens = max(workload.step_tokens, workload.prefix_tokens)
-    return itemsize * (cached_per_token * cached_tokens + live_per_token * live_tokens)
+    return cached_bytes_per_token(config, itemsize) * cached_tokens + itemsize * live_per_token * live_tokens
+
+
+def cached_bytes_per_token(config: object, itemsize: int) -> int:
+    heads = _size(config, "num_attention_heads")
+    kv_heads = _size(config, "num_key_value_heads") or heads
+    head_size = _size(config, "head_dim") or _size(config, "hidden_size") // max(heads, 1)
+    return 2 * _size(config, "num_hidden_layers") * kv_heads * head_size * itemsize
 
 
 def reserved_bytes(config: object, itemsize: int, workload: Workload) -> int:

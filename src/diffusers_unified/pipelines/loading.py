@@ -3,6 +3,7 @@
 This is the part that knows of pipelines. Weights are placed and read by `load`, in the package `loading`.
 """
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -111,6 +112,7 @@ def _single_file_source(
 
 def fill_pipeline(empty: EmptyPipeline, options: LoadOptions) -> DiffusionPipeline:
     """Download, place and read the weights."""
+    _bound_kernel_caches()
     pipeline = empty.pipeline
     transformer = pipeline.transformer
     family = family_of(pipeline)
@@ -145,6 +147,15 @@ def fill_pipeline(empty: EmptyPipeline, options: LoadOptions) -> DiffusionPipeli
     if "transformer" in empty.models:
         record_checkpoint(pipeline)
     return pipeline
+
+
+def _bound_kernel_caches() -> None:
+    """On a CPU, oneDNN and torch's wrapper of it each keep the kernels of the last 1,024 shapes of convolution.
+
+    A VAE has dozens for each size of image, so memory would grow for hundreds of calls. Both read this at first use.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
 
 
 def calibrate(empty: EmptyPipeline, config: QuantizationConfig, options: LoadOptions) -> dict[str, Tensor]:

@@ -1,8 +1,11 @@
 """The family of a language model that also denoises: from a call's arguments to the engine's jobs."""
 
+import math
 import os
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,6 +16,7 @@ from torch import Tensor, nn
 from ..checkpoints.hub import Repository
 from ..checkpoints.settings import Settings
 from ..engine.adapter_choice import read_adapter_choice
+from ..engine.admission import admit
 from ..engine.arguments import generator_for_each, one_of, optional_count, real_number, warn
 from ..engine.call_state import CallState
 from ..engine.decoding import TextDecoder
@@ -48,6 +52,7 @@ from ..quantization.repack_record import has_text_head
 from ..quantization.stored import check_quantization
 from .callbacks import bind_callback, register_call
 from .family import Arguments, Family
+from .footprint import CallFootprint, Prompts
 from .objective import Memoize, Objective, recompute
 from .saved_settings import read_saved_arguments
 from .saving import models_of
@@ -123,6 +128,15 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         """The clean latents that the head's `to_pixels` turns back into this image."""
         return to_tensor(image)[None].to(runner.device) * 2 - 1
 
+    @property
+    def head_width(self) -> int:
+        """The values that the diffusion head holds for each token at its peak, if it may be wider than a layer."""
+        return 0
+
+    def input_image_tokens(self, request: Request) -> list[int]:
+        """About how many tokens each input image becomes."""
+        return [self.workload(self.default_size).image_tokens] * len(request.images)
+
     def check_request(self, request: Request) -> None:
         """Refuse, or warn of, what this checkpoint cannot do."""
 
@@ -180,7 +194,9 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         decoder = TextDecoder(runner, sampler, max_new_tokens)
         adapters = read_adapter_choice(params.adapters, params.attention_kwargs, [runner.model])
         make_template = partial(self.template, runner, request)
-        return TextJob(request.conversations, generators, make_template, decoder, adapters)
+        job = TextJob(request.conversations, generators, make_template, decoder, adapters)
+        self.admit(job, request, [None] * len(generators), max_new_tokens)
+        return job
 
     def _image_job(self, params: GenerationParams) -> ImageJob:
         request = self.read_request(params)
@@ -204,7 +220,41 @@ class UnifiedFamily(Family[UnifiedPipeline]):
         make_template = partial(self.template, runner, request)
         head = self.diffusion_head(runner, params)
         encoder = partial(self.encode_image, runner)
-        return ImageJob(specs, make_template, thinker, denoiser, head, encoder, noise, params.output_type)
+        job = ImageJob(specs, make_template, thinker, denoiser, head, encoder, noise, params.output_type)
+        thought_tokens = thinker.max_new_tokens if thinker else 0
+        self.admit(job, request, [spec.size or self.default_size for spec in specs], thought_tokens, denoiser)
+        return job
+
+    def admit(
+        self,
+        job: Job,
+        request: Request,
+        sizes: Sequence[Size | None],
+        new_tokens: int,
+        denoiser: Denoiser | None = None,
+    ) -> None:
+        """Give the job its footprint, or refuse it. `sizes` has one for each image made at once, or None for a text."""
+        model = self.pipeline.transformer
+        prompts = Prompts.of(request, self.input_image_tokens(request))
+        estimate = CallFootprint(
+            model=model,
+            prompts=prompts,
+            new_tokens=new_tokens,
+            workload=self.workload,
+            latent_format=self.latent_format,
+            head_width=self.head_width,
+        )
+        if denoiser is not None:
+            branches = max((len(denoiser.guidance.weights(time)) for time in denoiser.schedule.times), default=1)
+            least_branches = 1 if denoiser.callback else branches
+            returns_pixels = not denoiser.returns_latents
+            estimate = replace(
+                estimate, branches=branches, least_branches=least_branches, returns_pixels=returns_pixels
+            )
+        # The images of one size are a batch, and the batches run in turn.
+        size, count = max(Counter(sizes).items(), key=lambda batch: batch[1] * math.prod(batch[0] or ()))
+        job.footprint = admit(model, execution_device(self.pipeline), estimate, count, size)
+        job.prompt_tokens = prompts.tokens
 
     def runner(self) -> ModelRunner:
         model = self.pipeline.transformer

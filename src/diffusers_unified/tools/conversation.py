@@ -10,7 +10,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ..engine.prefix_cache import PrefixCache
 from ..engine.stamp import stamp_of
-from ..memory.forecast import Workload, activation_bytes
+from ..memory.forecast import cached_bytes_per_token
 
 Messages = list[dict[str, str]]
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # as chat templates name it
@@ -80,6 +80,6 @@ def _can_reuse(model: PreTrainedModel, prompt_tokens: int, max_bytes: int) -> bo
     kinds = {type(layer) for layer in DynamicCache(config=config).layers}
     if DynamicSlidingWindowLayer in kinds:  # keeping what has left the window must not take more than the cache may
         kinds.remove(DynamicSlidingWindowLayer)
-        if activation_bytes(config, model.dtype.itemsize, Workload(prefix_tokens=prompt_tokens)) > max_bytes:
+        if cached_bytes_per_token(config, model.dtype.itemsize) * prompt_tokens > max_bytes:
             return False
     return kinds <= {DynamicLayer}

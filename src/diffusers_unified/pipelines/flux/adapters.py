@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -117,6 +118,16 @@ def _input_width(tensors: Mapping[str, Tensor], names: FluxNames) -> int | None:
 def load_adapter(pipeline: FluxPipeline, source: AdapterSource, name: str | None, options: dict[str, Any]) -> None:
     """All that can be refused is refused before a model is changed."""
     hotswap = options.pop("hotswap", False)
+    with ExitStack() as hidden:
+        if not hotswap:
+            for model in _models(pipeline).values():
+                hidden.enter_context(adapters.others_set_aside(model))
+        _load_adapter(pipeline, source, name, hotswap, options)
+
+
+def _load_adapter(
+    pipeline: FluxPipeline, source: AdapterSource, name: str | None, hotswap: bool, options: dict[str, Any]
+) -> None:
     name = _checked_name(pipeline, name, hotswap)
     updates = read_updates(pipeline, source, options)
     models = _models(pipeline)
@@ -190,7 +201,7 @@ def _widen(pipeline: FluxPipeline, width: int) -> None:
     outputs = transformer.inner_dim
     empty = LowRankUpdate(torch.zeros(1, width, device="cpu"), torch.zeros(outputs, 1, device="cpu"), 1)
     FluxPipeline.load_lora_weights(pipeline, _for_diffusers({_INPUT_LAYER: empty}), "widening")
-    adapters.remove_adapter(transformer, "widening")
+    adapters.remove_adapters(transformer, ["widening"])
 
 
 def _load_with_diffusers(pipeline: FluxPipeline, name: str, loras: Mapping[str, LowRankUpdate], hotswap: bool) -> None:

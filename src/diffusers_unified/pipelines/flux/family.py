@@ -36,7 +36,7 @@ from ..components import Component, building, saved_component
 from ..family import Arguments, CardInfo, Family
 from .adapters import read_updates
 from .config_checks import CONFIG_CHECKS, check_tokenizers
-from .job import FluxJob, call_defaults
+from .job import LIVE_IN_BLOCKS, LIVE_IN_DECODER, FluxJob, call_defaults
 from .pipeline import FluxPipeline
 from .source import FluxSource, NunchakuSource
 
@@ -126,8 +126,8 @@ class FluxFamily(Family[FluxPipeline]):
         pipeline = self.pipeline
         pixels = size.height * size.width
         tokens = pixels // (2 * pipeline.vae_scale_factor) ** 2 + self.defaults["max_sequence_length"]
-        in_blocks = 24 * tokens * pipeline.transformer.inner_dim
-        in_decoder = 12 * pixels * pipeline.vae.config.block_out_channels[0]
+        in_blocks = LIVE_IN_BLOCKS * tokens * pipeline.transformer.inner_dim
+        in_decoder = LIVE_IN_DECODER * pixels * pipeline.vae.config.block_out_channels[0]
         return Workload(
             image_tokens=tokens,
             steps=self.defaults["num_inference_steps"],

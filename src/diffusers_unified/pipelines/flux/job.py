@@ -1,6 +1,7 @@
 """A call of FLUX.1. diffusers' own loop runs it, so the job is a single step and shares no pass."""
 
 import inspect
+import math
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from diffusers import FluxTransformer2DModel
 from diffusers.pipelines.flux.pipeline_output import FluxPipelineOutput
 from torch import Tensor
 
+from ...engine.admission import Footprint, admit
 from ...engine.arguments import warn, whole_number
 from ...engine.denoising import any_rank_interrupted
 from ...engine.events import TextEnded
@@ -16,13 +18,17 @@ from ...engine.job import Job, Steps
 from ...engine.limits import check_characters, check_pixels
 from ...engine.output import not_finite
 from ...engine.params import StepCallback
+from ...engine.sizes import Size
 from ...lora.access import Use
 from ...lora.scaling import strengths_kept
 from ...parallel.ranks import ranks_of
 from ..saving import models_of
-from ..state import state_of
+from ..state import execution_device, state_of
 from .step_cache import cached_steps
 
+# How many tensors are alive at the peak, generously and at least: of a block's width, and of the VAE's last level.
+LIVE_IN_BLOCKS, _LEAST_IN_BLOCKS = 24, 12
+LIVE_IN_DECODER, _LEAST_IN_DECODER = 12, 3
 _CALL = inspect.signature(diffusers.FluxPipeline.__call__)
 _PROMPTS = ("prompt", "prompt_2", "negative_prompt", "negative_prompt_2")
 _SAME_ON_EVERY_RANK = (
@@ -67,6 +73,7 @@ class FluxJob(Job[FluxPipelineOutput]):
         given = _bind(arguments, options)
         self.arguments: dict[str, Any] = {**call_defaults(pipeline.transformer), **given}
         self._check_limits()
+        self._admit()
         if "negative_prompt" in given and given.get("true_cfg_scale", 1) <= 1:
             warn("In FLUX.1, negative_prompt has no effect unless true_cfg_scale is above 1.")
         if given.get("guidance_scale") and not pipeline.transformer.config.guidance_embeds:
@@ -83,6 +90,33 @@ class FluxJob(Job[FluxPipelineOutput]):
                 texts = [texts]
             for text in texts:
                 check_characters(len(text), f"`{name}`")
+
+    def _admit(self) -> None:
+        arguments = self.arguments
+        side = self.pipeline.config.image_size
+        size = Size(arguments.get("height", side), arguments.get("width", side))
+        prompts = arguments.get("prompt_embeds", arguments.get("prompt", ""))
+        count = arguments.get("num_images_per_prompt", 1) * (1 if isinstance(prompts, str) else len(prompts))
+        self.prompt_tokens = arguments["max_sequence_length"]
+        self.footprint = admit(self.model, execution_device(self.pipeline), self._estimate, count, size)
+
+    def _estimate(self, count: int, size: Size | None) -> Footprint:
+        pipeline = self.pipeline
+        pixels = math.prod(size or ())
+        image_tokens = pixels // (2 * pipeline.vae_scale_factor) ** 2
+        per_token = count * pipeline.transformer.inner_dim * pipeline.transformer.dtype.itemsize
+        least = _LEAST_IN_BLOCKS * image_tokens * per_token
+        expected = LIVE_IN_BLOCKS * (image_tokens + self.prompt_tokens) * per_token
+        vae = pipeline.vae
+        if vae is None or self.arguments.get("output_type") == "latent":
+            return Footprint(least, expected)
+        decoded = (1 if vae.use_slicing else count) * pixels
+        if vae.use_tiling:
+            decoded = min(decoded, count * vae.tile_latent_min_size**2 * pipeline.vae_scale_factor**2)
+        widest = decoded * vae.config.block_out_channels[0] * vae.dtype.itemsize
+        images = 3 * count * pixels * vae.dtype.itemsize
+        least_in_decoder = 0 if vae.use_tiling else _LEAST_IN_DECODER * widest
+        return Footprint(max(least, least_in_decoder, images), max(expected, LIVE_IN_DECODER * widest + 4 * images))
 
     def run(self) -> Steps[FluxPipelineOutput]:
         yield TextEnded()

@@ -188,6 +188,10 @@ class HunyuanImage3Family(UnifiedFamily):
     def system_prompt_origin(self, text: str) -> str:
         return system_prompt.UNIFIED.origin_of(text)
 
+    def input_image_tokens(self, request: Request) -> list[int]:
+        from_tower = getattr(self.pipeline.feature_extractor, "max_num_patches", 0)
+        return [from_vae + from_tower for from_vae in super().input_image_tokens(request)]
+
     def check_request(self, request: Request) -> None:
         if request.negative_text:
             raise ValueError("HunyuanImage-3.0 has no negative prompt. Say what you want in the prompt instead.")

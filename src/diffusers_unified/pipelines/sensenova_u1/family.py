@@ -34,7 +34,7 @@ from ..system_prompts import OfficialPrompt
 from ..unified_family import UnifiedFamily
 from . import releases, single_file, system_prompt
 from .diffusion_head import SenseNovaU1Head
-from .images import embed_image, resize_input
+from .images import embed_image, fit_area, resize_input
 from .interleaved import AnswerSpec, InterleavedJob
 from .objective import SenseNovaU1Objective
 from .pipeline import SenseNovaU1Pipeline
@@ -161,6 +161,17 @@ class SenseNovaU1Family(UnifiedFamily):
         images = runner.embed_images(request.images, bounds, embed)
         return SenseNovaU1Template(codec, images, request.system, request.think, request.negative_prompt)
 
+    @property
+    def head_width(self) -> int:
+        return 2 * self.pipeline.transformer.config.head_hidden_size  # before and after the activation
+
+    def input_image_tokens(self, request: Request) -> list[int]:
+        counts = []
+        for image, bounds in zip(request.images, self._area_bounds(request), strict=True):
+            size = fit_area(Size(image.height, image.width), self.cell_size, *bounds)
+            counts.append(size.height * size.width // self.cell_size**2)
+        return counts
+
     def _area_bounds(self, request: Request) -> list[tuple[int, int]]:
         """The least and the most pixels of each input image. The images of one edit share a total."""
         config = self.pipeline.config
@@ -229,7 +240,7 @@ class SenseNovaU1Family(UnifiedFamily):
     ) -> InterleavedJob:
         runner = self.runner()
         max_new_tokens = optional_count(params.max_new_tokens, "max_new_tokens", _INTERLEAVED_TOKENS)
-        return InterleavedJob(
+        job = InterleavedJob(
             specs,
             partial(self.template, runner, request),
             TextDecoder(runner, Sampler({}, params.sampling), max_new_tokens),
@@ -240,3 +251,5 @@ class SenseNovaU1Family(UnifiedFamily):
             keeps_last_image=params.self_correct,
             output_type=params.output_type,
         )
+        self.admit(job, request, [specs[0].size], max_new_tokens, job.denoiser)  # it makes one image at a time
+        return job
