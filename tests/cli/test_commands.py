@@ -15,27 +15,11 @@ from builtin_model.scenes import Scene, Shape, picture
 from diffusers_unified import UnifiedPipeline
 from diffusers_unified.checkpoints.header import StoredTensor
 from diffusers_unified.cli import options
-from diffusers_unified.cli.main import main
 from diffusers_unified.cli.printing import Printer
 from tests import cases, tiny
 from tests.marks import no_official_prompt, small_images
 
 pytestmark = small_images
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Returns (exit status, stdout, stderr)."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        try:
-            status = main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def record(path):

@@ -1,23 +1,27 @@
 """Generate an image, or edit the images given with -i."""
 
 import argparse
-import os
 import sys
 import warnings
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from .. import __version__
 from . import distributed, options
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
 
+    from ..engine.params import GenerationParams
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("prompt")
-    add("-o", "--output", metavar="FILE", help="default: out.png, or the next free out-N.png")
+    add("prompt", nargs="?")
+    add("--prompts", metavar="FILE", help="a prompt on each line, or JSON Lines with each one's settings")
+    add("-n", dest="count", type=options.positive, default=1, metavar="N", help="images for each prompt (default: 1)")
+    add("--batch-size", type=options.positive, default=4, metavar="N", help="the most images at once (default: 4)")
+    add("--from", dest="source", metavar="PNG", help="take the prompt and the settings from an image's record")
+    add("-o", "--output", metavar="FILE", help="default: the next free out-N.png; for several images, a folder")
     add("--size", type=options.size, metavar="WxH", help="default: the model's")
     add("--steps", type=options.positive, metavar="N", help="default: the model's")
     add("--guidance", type=float, metavar="SCALE", help="default: the model's")
@@ -35,77 +39,68 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.prompt is not None and arguments.prompts is not None:
+        raise ValueError("There is both a prompt and --prompts. Remove one of them.")
+    if arguments.source is not None:
+        from .replay import apply_record
+
+        apply_record(arguments, arguments.source)
+    if arguments.prompt is None and arguments.prompts is None:
+        raise ValueError("The prompt is missing. Give one, a file of them with --prompts, or an image with --from.")
+    arguments.parallel = distributed.parallel_config(arguments, "sequence" if arguments.transformer else "tensor")
+    _warn_of_reused_seed(arguments)
+    if arguments.prompts is None and arguments.count == 1:
+        _generate_one(arguments)
+        return
+
+    from .batch import Batch
+
+    batch = Batch(arguments)
+    with batch.claiming_folder():
+        batch.run(_load(arguments, batch.check))
+
+
+def _generate_one(arguments: argparse.Namespace) -> None:
     from ..engine.params import GenerationParams, Task
     from ..pipelines.registry import family_of
-    from .image_files import choose_output, recorded_seed, save_image
+    from .image_files import choose_output
+    from .recording import call_arguments, save_with_record
 
-    parallel = distributed.parallel_config(arguments, "sequence" if arguments.transformer else "tensor")
     output = choose_output(arguments.output) if distributed.is_first() else None
     generator = options.seeded_generator(arguments)  # of several ranks, only the first one's counts
-    for image in arguments.image:
-        if recorded_seed(image) == arguments.seed:
-            warnings.warn(f"{image} was made with this seed, which tends to ruin an edit. Use another.", stacklevel=1)
-    replacements = {"transformer": arguments.transformer} if arguments.transformer else None
-    pipeline = options.load_pipeline(
-        arguments, lambda empty: GenerationParams(**_call_arguments(empty, arguments)), parallel, replacements
-    )
-    if arguments.step_cache:
-        pipeline.enable_step_cache()
+    pipeline = _load(arguments, lambda empty: GenerationParams(**call_arguments(empty, arguments)))
 
     from .printing import Printer
 
-    call = _call_arguments(pipeline, arguments)
     streamer = None
     if output and Task.TEXT in family_of(pipeline).tasks:
         streamer = Printer(pipeline.tokenizer, sys.stderr, keep_special=True)
-    result = pipeline(**call, generator=generator, streamer=streamer)
+    result = pipeline(**call_arguments(pipeline, arguments), generator=generator, streamer=streamer)
     if output is None:
         return
-    setup = _describe_setup(pipeline, arguments, parallel)
-    system_prompt = family_of(pipeline).used_system_prompt(call["think"], arguments.system_prompt)
-    save_image(result.images[0], output, {**setup, "seed": arguments.seed, **call}, system_prompt)
+    save_with_record(result.images[0], output, pipeline, arguments)
     print(f"seed {arguments.seed}", file=sys.stderr)
     print(output)
 
 
-def _describe_setup(
-    pipeline: "DiffusionPipeline", arguments: argparse.Namespace, parallel: dict[str, int] | None
-) -> dict[str, object]:
-    """How the model was loaded, for the image's record."""
-    from ..pipelines.state import state_of
+def _load(
+    arguments: argparse.Namespace, call: "Callable[[DiffusionPipeline], GenerationParams]"
+) -> "DiffusionPipeline":
+    from .replay import warn_of_other_system_prompt
 
-    dtype = str(pipeline.transformer.dtype).removeprefix("torch.")
-    setup = {"version": __version__, "model": arguments.model, "dtype": dtype, "lora": arguments.lora}
-    optional = {name: getattr(arguments, name) for name in ("quantize", "step_cache", "transformer")}
-    if arguments.model and not os.path.exists(os.path.expanduser(arguments.model)):
-        # The Hub's cache names a folder after its commit.
-        optional["revision"] = Path(state_of(pipeline).folder or "").name
-    optional["parallel"] = parallel
-    return setup | {name: value for name, value in optional.items() if value}
+    replacements = {"transformer": arguments.transformer} if arguments.transformer else None
+    pipeline = options.load_pipeline(arguments, call, arguments.parallel, replacements)
+    if arguments.step_cache:
+        pipeline.enable_step_cache()
+    if arguments.source is not None and arguments.system_prompt is None:
+        warn_of_other_system_prompt(pipeline, arguments)
+    return pipeline
 
 
-def _call_arguments(pipeline: "DiffusionPipeline", arguments: argparse.Namespace) -> dict[str, Any]:
-    """With the defaults filled in, for the image's record."""
-    from ..pipelines.registry import family_of
+def _warn_of_reused_seed(arguments: argparse.Namespace) -> None:
+    from .image_files import recorded_seed
 
-    defaults = family_of(pipeline).defaults
-    width, height = arguments.size or (None, None)
-    call = {
-        "prompt": arguments.prompt,
-        "image": arguments.image,
-        "width": width,
-        "height": height,
-        "num_inference_steps": arguments.steps or defaults["num_inference_steps"],
-        "guidance_scale": defaults["guidance_scale"] if arguments.guidance is None else arguments.guidance,
-        "negative_prompt": arguments.negative_prompt,
-        "think": defaults.get("think") if arguments.think is None else arguments.think,
-        "max_new_tokens": arguments.max_new_tokens,
-        "system_prompt": arguments.system_prompt,
-    }
-    repainting = {"strength": arguments.strength, "mask_image": arguments.mask}
-    call |= {name: value for name, value in repainting.items() if value is not None}
-    if arguments.no_edit:
-        call["edit"] = False
-    if arguments.self_correct:
-        call |= {"self_correct": True, "think": bool(arguments.think)}
-    return call
+    for image in arguments.image if arguments.seed is not None else ():
+        seed = recorded_seed(image)
+        if seed is not None and 0 <= seed - arguments.seed < arguments.count:
+            warnings.warn(f"{image} was made with this seed, which tends to ruin an edit. Use another.", stacklevel=1)

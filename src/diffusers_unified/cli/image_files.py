@@ -4,11 +4,13 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
+from PIL.PngImagePlugin import PngImageFile, PngInfo
 
 from ..checkpoints.pinned import text_sha256
+from ..checkpoints.settings import shown
 from ..checkpoints.writing import check_writable, staged_file
 from ..pipelines.system_prompts import UsedSystemPrompt
 
@@ -16,14 +18,14 @@ RECORD_KEY = "diffusers-unified"
 # A chunk of its own, because readers of version 1 pass the record's unknown keys on to the pipeline.
 SYSTEM_PROMPT_KEY = "diffusers-unified-system-prompt"
 RECORD_VERSION = 1
-_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
 
 def choose_output(name: str | None) -> Path:
     """A path that can be written. Without a name, one that replaces no earlier image."""
     path = _unused_output() if name is None else Path(os.path.expanduser(name))
-    if os.path.isdir(path) or path.suffix.lower() not in _FORMATS:
-        raise ValueError(f"Cannot write an image to {path}. Give a file name that ends in {', '.join(_FORMATS)}.")
+    if os.path.isdir(path) or path.suffix.lower() not in FORMATS:
+        raise ValueError(f"Cannot write an image to {path}. Give a file name that ends in {', '.join(FORMATS)}.")
     check_writable(path)
     return path
 
@@ -51,14 +53,33 @@ def save_image(
     text = json.dumps({"format_version": RECORD_VERSION, **record}, ensure_ascii=False)
     info.add_itxt(RECORD_KEY, text.encode("utf-8", "backslashreplace").decode())  # a file's name may not be UTF-8
     with staged_file(path) as staging:
-        image.save(staging, _FORMATS[path.suffix.lower()], pnginfo=info, quality=95)
+        image.save(staging, FORMATS[path.suffix.lower()], pnginfo=info, quality=95)
+
+
+def read_chunk(path: str, key: str) -> dict[str, object] | None:
+    """None for any file without such a chunk that we can read."""
+    try:
+        with Image.open(Path(os.path.expanduser(path)), formats=["PNG"]) as image:
+            # Optimisers move text behind the pixels, and only `text` reads that far.
+            values = json.loads(image.info.get(key) or cast(PngImageFile, image).text[key])
+    except Exception:  # PIL raises all kinds
+        return None
+    return values if isinstance(values, dict) else None
+
+
+def read_record(path: str) -> dict[str, object]:
+    if not os.path.isfile(os.path.expanduser(path)):
+        raise FileNotFoundError(f"The image {path} does not exist.")
+    record = read_chunk(path, RECORD_KEY)
+    if record is None:
+        raise ValueError(f"{path} has no record of how it was made. Give a PNG as `generate` wrote it.")
+    if record.get("format_version") != RECORD_VERSION:
+        version = shown(record.get("format_version"))
+        raise ValueError(f"The record in {path} has format_version {version}. Upgrade diffusers-unified to read it.")
+    return record
 
 
 def recorded_seed(path: str) -> int | None:
-    """None for any file without a record that we can read. If it is no image either, loading it will say so."""
-    try:
-        with Image.open(Path(os.path.expanduser(path)), formats=["PNG"]) as image:
-            seed = json.loads(image.info[RECORD_KEY])["seed"]
-    except Exception:  # PIL raises all kinds
-        return None
+    """If the file is no image, loading it will say so."""
+    seed = (read_chunk(path, RECORD_KEY) or {}).get("seed")
     return seed if type(seed) is int else None
