@@ -268,8 +268,10 @@ def test_a_record_of_format_1_is_carried_out_but_never_outside_its_folder(tmp_pa
 def test_a_linked_subfolder_is_not_written_through_and_files_get_the_usual_mode(tmp_path, writers):
     shared, target = make(tmp_path / "shared", {"a": b"0"}), make(tmp_path / "target", {"plain": b""})
     (target / "part").symlink_to(shared)
-    with pytest.raises(FileExistsError, match="leads out of"):
-        write_folder(target)
+    with pytest.raises(FileExistsError, match="leads out of"), staged_folder(target, "index", ["part/*"]):
+        pytest.fail("the work began")
+    with pytest.raises(FileExistsError, match="leads out of"), staged_folder(target, "index") as staging:
+        make(staging, NEW)
     assert contents(shared) == {"a": b"0"}
     writers["adapter"](target, 0)
     assert (target / "adapter_model.safetensors").stat().st_mode == (target / "plain").stat().st_mode

@@ -11,7 +11,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -44,7 +44,7 @@ def staged_file(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def staged_folder(target: Path, marker: str, replaces: Iterable[str] = (), resumable: bool = False) -> Iterator[Path]:
+def staged_folder(target: Path, marker: str, replaces: Sequence[str] = (), resumable: bool = False) -> Iterator[Path]:
     """A folder to write into. Its files move into `target` if all goes well, and the other files of `target` stay.
 
     Args:
@@ -55,6 +55,8 @@ def staged_folder(target: Path, marker: str, replaces: Iterable[str] = (), resum
             and a second writer is refused. Otherwise the folder starts empty, and a second writer waits its turn.
     """
     with _workspace(target / WORKSPACE, target, resumable) as new:
+        for pattern in replaces:  # before the work, as far as the names are known
+            _check_place(target, pattern)
         yield new
         _commit(new, target, marker, replaces)
 
@@ -244,9 +246,10 @@ def _files_in(folder: Path) -> list[str]:
 
 
 def _check_place(target: Path, name: str) -> None:
-    """A linked subfolder may be shared with another model, and may be on another disk."""
+    """A linked subfolder may be shared with another model, and no file can be renamed to another disk."""
     place = target / name
-    if not place.parent.resolve().is_relative_to(target.resolve()):
+    is_mounted = place.parent.is_dir() and place.parent.stat().st_dev != target.stat().st_dev
+    if is_mounted or not place.parent.resolve().is_relative_to(target.resolve()):
         raise FileExistsError(f"{place.parent} leads out of {target}, so nothing is saved there. Choose a new folder.")
     if place.is_dir():
         raise IsADirectoryError(f"{place} is a folder, where a file is to be written. Choose a new folder.")
@@ -264,7 +267,7 @@ def _clear(workspace: Path) -> None:
     for entry in workspace.iterdir():
         if entry.is_dir() and not entry.is_symlink():
             shutil.rmtree(entry)
-        elif entry.name != _LOCK:
+        elif entry.name != _LOCK and not entry.name.startswith("."):  # NFS hides the last holder's lock for a moment
             entry.unlink()
 
 
