@@ -1,5 +1,6 @@
 """Put a conversation to a language model of transformers."""
 
+import inspect
 from pathlib import Path
 from typing import Any, cast
 
@@ -62,7 +63,9 @@ def generate_reusing(
     for layer, (keys, values) in enumerate(zip(kept[::2], kept[1::2], strict=True)):
         past.update(keys, values, layer)
     cache.reused_tokens += match.length
-    tokens = model.generate(**inputs, past_key_values=past, cache_implementation=None, **options)
+    has_new_name = "cache" in inspect.signature(model.forward).parameters
+    options["cache" if has_new_name else "past_key_values"] = past
+    tokens = model.generate(**inputs, cache_implementation=None, **options)
     computed = tokens[0, : past.get_seq_length()].tolist()
     cache.store(stamp, computed, [tensor for layer in past.layers for tensor in (layer.keys, layer.values)])
     return tokens
