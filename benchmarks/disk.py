@@ -18,7 +18,6 @@ from itertools import product
 from pathlib import Path
 from unittest import mock
 
-import psutil
 import torch
 from transformers import AutoTokenizer
 
@@ -29,7 +28,7 @@ from diffusers_unified.memory.reading import Reader
 from .language_models import GRANITE, download
 from .small import parse_arguments
 from .streamed_decoding import PROMPT
-from .timing import describe_machine, drop_from_page_cache
+from .timing import describe_disk, describe_machine, drop_from_page_cache
 
 _MIB = 2**20
 _SIZES = (_MIB // 4, _MIB, 4 * _MIB, 16 * _MIB)
@@ -71,18 +70,6 @@ def _touched_buffer(size: int) -> mmap.mmap:
     buffer.madvise(mmap.MADV_HUGEPAGE)
     buffer.write(bytes(size))
     return buffer
-
-
-def describe_disk(file: Path) -> str:
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if file.resolve().is_relative_to(mount.mountpoint)]
-    mount = max(mounts, key=lambda mount: len(mount.mountpoint))
-    block = Path("/sys/class/block", Path(mount.device).name).resolve()
-    device = (block.parent if (block / "partition").exists() else block) / "device"
-    if (device / "model").exists():
-        kind = (device / "model").read_text(encoding="utf-8").strip()
-    else:
-        kind = (device / "driver").resolve().name if device.exists() else "no block device"
-    return f"{mount.fstype} on {mount.device} ({kind})"
 
 
 def decoding_rates(model: torch.nn.Module, ids: torch.Tensor, tokens: int) -> tuple[float, float, float]:

@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--host", default="44GiB", help="for weights")
     parser.add_argument("--activations", default="7GiB", help="the room that an automatic budget leaves on the GPU")
     args = parse_arguments(parser, names=RELEASES[:1], timed=RELEASES[0])
-    print("| GiB | Format | Weights | Least for weights | Drawing | Training | Read from disk a step |")
+    print("| GiB | Format | Weights | Least for weights | An image | Training | Read from disk a step |")
     for name in args.names:
         for format in (None, "int4"):
             outline = outline_of(name, format, args)

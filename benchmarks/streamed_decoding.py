@@ -25,7 +25,7 @@ from diffusers_unified.memory.buffers import DIRECT_VARIABLE
 
 from .language_models import GRANITE, download
 from .small import parse_arguments
-from .timing import describe_machine, drop_from_page_cache
+from .timing import describe_disk, describe_machine, drop_from_page_cache
 
 PROMPT = "Explain how a lighthouse works, and why ships still need them."
 
@@ -95,7 +95,7 @@ def main() -> None:
                 stats = streaming_stats(model)
                 del model
 
-    print(f"{describe_machine()}\n| Run | Seconds a token | MB read a token | Same tokens |")
+    print(f"{describe_machine()}; {describe_disk(folder)}\n| Run | Seconds a token | MB read a token | Same tokens |")
     expected = runs["transformers, resident"][0].tokens
     for label, own in runs.items():
         seconds, read = (statistics.median(getattr(run, name) for run in own) for name in ("seconds", "bytes_read"))

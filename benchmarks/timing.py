@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -57,3 +58,15 @@ def describe_machine() -> str:
     cpu = torch.cpu.get_capabilities().get("cpu_name", "CPU")
     cpu += f" ({torch.backends.cpu.get_cpu_capability()})"
     return f"{cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def describe_disk(file: Path) -> str:
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if file.resolve().is_relative_to(mount.mountpoint)]
+    mount = max(mounts, key=lambda mount: len(mount.mountpoint))
+    block = Path("/sys/class/block", Path(mount.device).name).resolve()
+    device = (block.parent if (block / "partition").exists() else block) / "device"
+    if (device / "model").exists():
+        kind = (device / "model").read_text(encoding="utf-8").strip()
+    else:
+        kind = (device / "driver").resolve().name if device.exists() else "no block device"
+    return f"{mount.fstype} on {mount.device} ({kind})"

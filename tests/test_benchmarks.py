@@ -50,7 +50,7 @@ def test_the_gpu_benchmark_reports_every_section_on_the_cpu(tmp_path):
     assert column("Streaming", "From") == ["host", "host", "disk", "disk"]
     assert {"int8", "int4", "svdquant-int4"} <= set(column("Quantised kernels", "Format"))
     assert all(0 < number(error) < 0.01 for error in column("Integer matmuls", "Error"))
-    assert column("Experts on the CPU", "Experts") == ["bfloat16", "int4"] * len(names)
+    assert column("Experts on the CPU", "Model") == names
     assert column("Sparse attention", "Pattern") == ["a-shape", "vertical-slash", "block-sparse"]
     assert column("The planner", "Figure") == ["Step", "Token", "Peak memory"] * 3 * len(names)
 

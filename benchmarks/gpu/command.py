@@ -3,7 +3,7 @@
 python -m benchmarks.gpu [-o REPORT.md]
 python -m benchmarks.gpu --device cpu --small
 
-It needs no network. At full size it needs 24 GB on the GPU, 32 GB of memory and 20 GB of disk. Linux only.
+It needs no network. At full size it needs 24 GB on the GPU, 32 GB of memory and 25 GB of disk. Linux only.
 """
 
 import argparse
@@ -36,7 +36,7 @@ def list_jobs(setup: Setup) -> Iterator[Job]:
     for matrix in setup.sizes.matrices:
         yield job("Quantised kernels", "{} x {}".format(*matrix), "kernels:compare_with_bfloat16", matrix)
         yield job("Integer matmuls", "{} x {}".format(*matrix), "kernels:compare_integers", matrix)
-    for model, format in product(models, ("bfloat16", "int4")):
+    for model, format in product(models, setup.sizes.expert_formats):
         yield job("Experts on the CPU", f"{model.name}, {format}", "experts:compare_cpu_with_copies", model, format)
     for length in setup.sizes.lengths:
         yield job("Sparse attention", f"{length} tokens", "attention:compare_with_dense", length)

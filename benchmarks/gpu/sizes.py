@@ -19,6 +19,7 @@ class Sizes:
     models: tuple[Model, ...]
     matrices: tuple[tuple[int, int], ...]  # outputs and inputs of the quantised layers
     rows: tuple[int, ...]
+    expert_formats: tuple[str, ...]
     attention: tuple[int, int, int]  # heads, KV heads and head size
     lengths: tuple[int, ...]
     pattern_options: dict[str, dict[str, int]]
@@ -85,6 +86,7 @@ FULL = Sizes(
     ),
     matrices=((12288, 4096), (6144, 4096), (768, 2048)),
     rows=(1, 16, 512, 8192),
+    expert_formats=("bfloat16", "int4"),
     attention=(32, 8, 128),
     lengths=(2**14, 2**16, 2**17),
     pattern_options={"a-shape": {}, "vertical-slash": {}, "block-sparse": {}},
@@ -98,6 +100,7 @@ SMALL = Sizes(
     ),
     matrices=((128, 128),),
     rows=(1, 32),
+    expert_formats=("bfloat16",),
     attention=(4, 2, 32),
     lengths=(2048,),
     pattern_options={

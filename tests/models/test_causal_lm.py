@@ -117,6 +117,13 @@ def test_the_next_layers_likely_expert_is_read_before_its_router_runs(tmp_path):
     likeliest = (seen["hidden"] @ second.gate.weight.T).argmax()
     assert seen["reading"] == [f"model.layers.1.mlp.experts.{likeliest}"]
 
+    second.experts.expert_feed.router = -second.gate.weight  # guesses that are always wrong are given up
+    bytes_read = []
+    for token in range(8):
+        model(torch.tensor([[token]]))
+        bytes_read.append(streaming_stats(model).bytes_read)
+    assert bytes_read[-1] - bytes_read[-2] == 2 * 2 * (3 * 64 * 48 * 4)
+
 
 def test_gradients_are_not_taken_from_a_refilled_buffer(tmp_path):
     stock = save(tmp_path)

@@ -12,6 +12,8 @@ from .units import Kind, Unit
 
 _NEARLY_ALL = 0.75  # of a layer's experts
 _GUESSED_SHARE = 0.75  # of a token's experts. The guesses after those are often wrong, and each costs a read.
+_LEAST_ACCURACY = 0.75  # of a layer's recent guesses, below which they waste more of the disk's time than they save
+_RECENT_GUESSES = 8
 
 
 class ExpertFeed:
@@ -31,7 +33,9 @@ class ExpertFeed:
         self.next_layer = next_layer
         self.first_units = [unit for unit in units if unit is not None][:LOOKAHEAD]
         self.had_to_read = True  # in its last pass
-        self._guesses: Sequence[Unit] = ()
+        self._guesses: Sequence[Unit] = ()  # of the next layer's reads
+        self._likely: set[int] = set()  # the guess of this layer's next routing
+        self._accuracy = 1.0
 
     def dispatch(
         self, run: RunExperts, hidden: Tensor, chosen: Tensor, weights: Tensor, runs_on_host: Callable[[int], bool]
@@ -39,6 +43,10 @@ class ExpertFeed:
         """Give the layer's output. `runs_on_host` says whether the CPU may compute an expert beside a GPU."""
         if not 0 < hidden.shape[0] <= FEW_TOKENS or torch.is_grad_enabled():
             return run(hidden, chosen, weights)
+        if self._likely:
+            right = self._likely.intersection(chosen.flatten().tolist())
+            self._accuracy += (len(right) / len(self._likely) - self._accuracy) / _RECENT_GUESSES
+            self._likely = set()
         guesses = self.next_layer.guess(hidden, chosen.shape[1]) if self.next_layer else ()
         try:
             if self.store.plan.cpu_experts and not torch.is_autocast_enabled(hidden.device.type):
@@ -63,6 +71,9 @@ class ExpertFeed:
             return ()
         logits = torch.nn.functional.linear(earlier_hidden.to(router.dtype), router)
         likely = logits.topk(max(1, int(_GUESSED_SHARE * top_k))).indices.flatten().tolist()
+        self._likely = set(likely)
+        if self._accuracy < _LEAST_ACCURACY:
+            return ()
         units = dict.fromkeys(self.units[index] for index in likely)
         return [unit for unit in units if unit is not None and not self.store.keeps(unit)]
 

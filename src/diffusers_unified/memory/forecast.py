@@ -39,9 +39,9 @@ class PassCost:
     cpu_bytes: int = 0  # of the used ones: experts that the CPU multiplies beside a GPU
 
     def seconds(self, speeds: Speeds, overlap: bool) -> float:
-        moving = max(self.disk_bytes / speeds.disk, self.link_bytes / speeds.link)
+        from_host = self.link_bytes / speeds.link + self.cpu_bytes / speeds.cpu_experts
+        moving = max(self.disk_bytes / speeds.disk, from_host)  # the host's experts are used while others are read
         computing = max(self.operations / speeds.operations, (self.used_bytes - self.cpu_bytes) / speeds.memory)
-        computing += self.cpu_bytes / speeds.cpu_experts
         return max(moving, computing) if overlap else moving + computing
 
 

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -158,22 +158,23 @@ class WeightStore:
         missing = [unit for unit in experts if unit not in kept]
         self._stats.hits += len(group)
         self._stats.misses += len(missing)
-        while True:
-            self._read_ahead(lane, [*missing, *upcoming])
-            arrived = [] if group or not missing else self._wait_for_any(lane, missing)
-            for unit in arrived:
-                group[unit] = lane.reading[unit][1].result()
-                missing.remove(unit)
+        self._read_ahead(lane, [*missing, *upcoming])
+        self._mid_update = False
+        if group:
+            yield group
+        while missing:
+            self._mid_update = True
+            group = self._await_reads(lane, missing)
             self._mid_update = False
-            if not group:
-                return
             yield group
             self._mid_update = True
             self._follow_ranking()
-            for unit in arrived:
+            for unit, weights in group.items():
                 buffer, _ = lane.reading.pop(unit)
-                self._host.offer(unit, Loaded(buffer, group[unit]))
-            group = {}
+                self._host.offer(unit, Loaded(buffer, weights))
+                missing.remove(unit)
+            self._read_ahead(lane, [*missing, *upcoming])
+            self._mid_update = False
 
     def _refetch(self, unit: Unit, upcoming: Sequence[Unit], index: int) -> Tensor:
         with self.lock:
@@ -343,13 +344,17 @@ class WeightStore:
         del lane.reading[unit]
         self._host_pool.give_back(buffer)
 
-    def _wait_for_any(self, lane: _Lane, units: Sequence[Unit]) -> list[Unit]:
-        """Those whose reads have ended, once there is one."""
-        futures = {lane.reading[unit][1]: unit for unit in units if unit in lane.reading}
+    def _await_reads(self, lane: _Lane, units: Sequence[Unit]) -> dict[Unit, list[Tensor]]:
+        """The weights of those that have arrived, once the first has."""
         started = time.perf_counter()
-        done, _ = wait(futures, return_when=FIRST_COMPLETED)
+        arrived = {}
+        for unit in units:
+            if unit in lane.reading:
+                _, future = lane.reading[unit]
+                if not arrived or future.done():
+                    arrived[unit] = future.result()
         self._stats.seconds_waiting += time.perf_counter() - started
-        return [unit for future, unit in futures.items() if future in done]
+        return arrived
 
     def _bring(self, lane: _Lane, use: _Use) -> list[Tensor]:
         """To the host."""

@@ -14,7 +14,6 @@ from torch.nn.functional import pad
 from ..layers.kernel_choice import Choice
 from ..layers.matmul import linear, matmul_dtype
 from . import kernels
-from .integer_matmul import integer_matmul
 from .rounding import round_groups
 
 Parts = Mapping[str, Tensor]  # a layer's stored tensors, by the name of their parameter
@@ -112,7 +111,7 @@ class Int8(Format):
     @staticmethod
     def multiplies_in_integers(inputs: Tensor) -> bool:
         """Whether `integer_matmul` is the chosen kernel for int8 codes and these (rows, inputs)."""
-        return inputs.is_cuda and kernels.fused_kernel(8, inputs, _int8_sample) is integer_matmul
+        return inputs.is_cuda and kernels.uses_integers(8, inputs, _int8_sample)
 
 
 @dataclass(frozen=True)

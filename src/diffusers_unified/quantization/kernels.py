@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..layers.kernel_choice import Candidate, Choice, Operation, Trial, choose, triton_obstacle
 from ..layers.matmul import matmul_dtype
-from .integer_matmul import integer_candidate, integer_setting
+from .integer_matmul import integer_candidate, integer_matmul, integer_setting
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # (inputs, codes, scales)
 
@@ -60,6 +60,16 @@ def fused_kernel(bits: int, inputs: Tensor, make_sample: MakeSample) -> Kernel |
 @torch.compiler.assume_constant_result
 def _unpacks(bits: int, rows: int, device: torch.device, dtype: torch.dtype, make_sample: MakeSample) -> bool:
     return choose_matmul(bits, rows, device, dtype, make_sample).kernel is None
+
+
+def uses_integers(bits: int, inputs: Tensor, make_sample: MakeSample) -> bool:
+    """Whether `fused_kernel` would give `integer_matmul`. Asking this does not end a graph."""
+    return inputs.shape[0] > 64 and _chooses_integers(bits, inputs.device, inputs.dtype, make_sample)
+
+
+@torch.compiler.assume_constant_result
+def _chooses_integers(bits: int, device: torch.device, dtype: torch.dtype, make_sample: MakeSample) -> bool:
+    return choose_matmul(bits, _MANY_ROWS, device, dtype, make_sample).kernel is integer_matmul
 
 
 @torch.compiler.disable
