@@ -1,6 +1,7 @@
 """A long prompt with five facts in it, and the queries, keys and values that a model makes of it."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,13 +22,23 @@ class Fact:
     answer: str
 
 
-FACTS = (
-    Fact(0.1, "What is the password of the harbour office?", "The password of the harbour office is", "marigold"),
-    Fact(0.3, "What is Captain Orlov's parrot called?", "Captain Orlov's parrot is called", "Pistachio"),
-    Fact(0.5, "What is the number of the porter's locker?", "The number of the porter's locker is", "7351"),
-    Fact(0.7, "In which town is the antidote hidden?", "The antidote is hidden in the town of", "Tromso"),
-    Fact(0.9, "What is the favourite dish of the astronomer?", "The favourite dish of the astronomer is", "goulash"),
-)
+FACTS = {
+    "tuning": (
+        Fact(0.1, "What is the password of the harbour office?", "The password of the harbour office is", "marigold"),
+        Fact(0.3, "What is Captain Orlov's parrot called?", "Captain Orlov's parrot is called", "Pistachio"),
+        Fact(0.5, "What is the number of the porter's locker?", "The number of the porter's locker is", "7351"),
+        Fact(0.7, "In which town is the antidote hidden?", "The antidote is hidden in the town of", "Tromso"),
+        Fact(0.9, "What is the favourite dish of the astronomer?", "The favourite dish of the astronomer is", "goulash"),
+    ),
+    # Choose no default on these. At 16k tokens all of them lie outside InfLLM's window.
+    "held-out": (
+        Fact(0.08, "Which instrument does the widow Pemberton play?", "The widow Pemberton plays the", "bassoon"),
+        Fact(0.25, "In which year was the windmill rebuilt?", "The windmill was rebuilt in the year", "1694"),
+        Fact(0.42, "What is the name of the blacksmith's goat?", "The name of the blacksmith's goat is", "Juniper"),
+        Fact(0.6, "What is the bishop's chessboard made of?", "The bishop's chessboard is made of", "amber"),
+        Fact(0.78, "To which city did the glassblower move?", "The glassblower moved to the city of", "Valencia"),
+    ),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--length", type=int, default=16384)
+    parser.add_argument("--facts", choices=FACTS, default="held-out")
 
 
 def load(arguments: argparse.Namespace):
@@ -46,7 +58,7 @@ def load(arguments: argparse.Namespace):
     return model.requires_grad_(False), AutoTokenizer.from_pretrained(name)
 
 
-def build_prompt(tokenizer, text: Path, length: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
+def build_prompt(tokenizer, text: Path, length: int, facts: Sequence[Fact]) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """The start of a user's turn, (1, length), and for each fact the tokens that end it and open the reply."""
 
     def encode(words: str) -> list[int]:
@@ -54,14 +66,15 @@ def build_prompt(tokenizer, text: Path, length: int) -> tuple[torch.Tensor, list
 
     turns = [{"role": "system", "content": "Answer from the text."}, {"role": "user", "content": "@@"}]
     before, after = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True).split("@@")
-    ids, facts = encode(before), list(FACTS)
+    ids = encode(before)
+    pending = list(facts)
     for paragraph in text.read_text(encoding="utf-8").split("\n\n"):
-        if facts and len(ids) >= facts[0].depth * length:
-            fact = facts.pop(0)
+        if pending and len(ids) >= pending[0].depth * length:
+            fact = pending.pop(0)
             ids += encode(f"{fact.opening} {fact.answer}.\n\n")
         ids += encode(f"{paragraph}\n\n")
-        if len(ids) >= length and not facts:
-            endings = [torch.tensor([encode(f"\n\n{fact.question}{after}{fact.opening}")]) for fact in FACTS]
+        if len(ids) >= length and not pending:
+            endings = [torch.tensor([encode(f"\n\n{fact.question}{after}{fact.opening}")]) for fact in facts]
             return torch.tensor([ids[:length]]), endings
     raise SystemExit(f"{text} is too short: it needs {length} tokens, in paragraphs with blank lines between them.")
 

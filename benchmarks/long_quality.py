@@ -41,7 +41,8 @@ METHODS = ("dense", *BUDGETS, "snapkv", "snapkv-512", "kvpress", "infllm")
 class Trial:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.model, self.tokenizer = load(arguments)
-        self.ids, self.endings = build_prompt(self.tokenizer, arguments.text, arguments.length)
+        self.facts = FACTS[arguments.facts]
+        self.ids, self.endings = build_prompt(self.tokenizer, arguments.text, arguments.length, self.facts)
         self.folder: Path = arguments.folder
         self.length: int = arguments.length
 
@@ -91,13 +92,17 @@ class Trial:
         return result
 
     def inf_llm(self) -> dict:
-        result = self.prefill(past_key_values=(cache := InfLLMCache(self.model, window=2048, blocks=8)))
-        result |= {"device_bytes": cache.nbytes, "replies": []}
+        """It cannot take tokens back, so each question goes to a copy that has not read the text's end."""
+        start = self.length - OVERLAP
+        cache = InfLLMCache(self.model, window=self.length // 8, blocks=self.length // 2048)
+        earlier = self.read(self.ids[:, :start], 0, cache, keep=SCORED + 1 - OVERLAP)
+        replies = []
         for ending in self.endings:
-            logits = self.read(ending, self.length, own := copy.deepcopy(cache))
-            result["replies"].append(self.reply(logits, self.length + ending.shape[1], own))
-            del own
-        return result
+            duplicate = copy.deepcopy(cache)
+            logits = self.read(torch.cat([self.ids[:, start:], ending], dim=1), start, duplicate)
+            replies.append(self.reply(logits, self.length + ending.shape[1], duplicate))
+        logits = torch.cat([earlier, self.read(self.ids[:, start:], start, cache, keep=OVERLAP)], dim=1)
+        return {"perplexity": self.perplexity(logits), "device_bytes": cache.nbytes, "replies": replies}
 
     def compressed(self, cut) -> dict:
         """The text's end is scored after the cut, against a quarter of what came before it."""
@@ -149,9 +154,9 @@ def main() -> None:
     arguments = parse_arguments(parser, length=SMALL_LENGTH)
     print(describe_machine())
     trial = Trial(arguments)
-    dense = trial.dense_prefill()
+    dense = None if arguments.methods == ["infllm"] else trial.dense_prefill()  # alone, it needs no dense pass
     runs = {
-        "dense": lambda: dense | {"replies": trial.ask(DynamicCache(trial.dense_past(trial.length)))},
+        "dense": lambda: trial.dense_prefill() | {"replies": trial.ask(DynamicCache(trial.dense_past(trial.length)))},
         "snapkv": lambda: trial.compressed(cut_with_snap_kv),
         "snapkv-512": lambda: trial.compressed(partial(cut_with_snap_kv, window=512)),
         "kvpress": lambda: trial.compressed(cut_with_kvpress),
@@ -159,9 +164,10 @@ def main() -> None:
     }
     for method in arguments.methods:
         result = runs[method]() if method in runs else trial.sparse(method)
-        found = [fact.answer.lower() in reply.lower() for fact, reply in zip(FACTS, result["replies"], strict=True)]
-        line = f"{method}: found {sum(found)} of {len(FACTS)}, perplexity {result['perplexity']:.3f}"
-        line += f" ({result['perplexity'] / dense['perplexity'] - 1:+.2%})"
+        found = [fact.answer.lower() in reply.lower() for fact, reply in zip(trial.facts, result["replies"], strict=True)]
+        line = f"{method}: found {sum(found)} of {len(found)}, perplexity {result['perplexity']:.3f}"
+        if dense is not None:
+            line += f" ({result['perplexity'] / dense['perplexity'] - 1:+.2%})"
         if "seconds" in result:
             line += f", prefill {result['seconds']:.0f} s of CPU time ({dense['seconds'] / result['seconds']:.2f}x)"
         if "device_bytes" in result:

@@ -21,7 +21,7 @@ from diffusers_unified.long_context.selection import tile_starts
 from diffusers_unified.long_context.sparse import SparsePrefill
 from tests.peak_memory import peak_bytes
 
-from .long_prompt import SMALL_LENGTH, add_arguments, build_prompt, layer_file, load, record_attention
+from .long_prompt import FACTS, SMALL_LENGTH, add_arguments, build_prompt, layer_file, load, record_attention
 from .small import parse_arguments
 from .timing import describe_machine, seconds
 
@@ -42,12 +42,12 @@ def record(arguments: argparse.Namespace) -> None:
     model, tokenizer = load(arguments)
     model.model.layers = model.model.layers[: arguments.layers]
     record_attention(model, arguments.folder, sparse)
-    model.model(build_prompt(tokenizer, arguments.text, arguments.length)[0], use_cache=False)
+    model.model(build_prompt(tokenizer, arguments.text, arguments.length, FACTS[arguments.facts])[0], use_cache=False)
 
 
 def time_prefill(arguments: argparse.Namespace) -> None:
     model, tokenizer = load(arguments)
-    ids = build_prompt(tokenizer, arguments.text, arguments.length)[0]
+    ids = build_prompt(tokenizer, arguments.text, arguments.length, FACTS[arguments.facts])[0]
     model.model.layers = model.model.layers[: arguments.layers]
     dense_time = seconds(partial(model, ids, logits_to_keep=1))
     enable_sparse_attention(model)

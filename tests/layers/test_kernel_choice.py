@@ -187,9 +187,9 @@ def test_sparse_attention_runs_the_chosen_kernel(clock, gpu, capability, seconds
     gpu(capability)
     clock.seconds["Triton"] = seconds
     monkeypatch.setattr(sparse, "_triton", lambda *_: "Triton")
-    monkeypatch.setattr(sparse.tiled, "attend", lambda *_: "tiled")
+    monkeypatch.setattr(sparse.tiled, "attend_groups", lambda *_: ["tiled"])
     states = SimpleNamespace(is_cuda=True, device=GPU, dtype=torch.bfloat16, shape=(9, 64))
-    assert sparse.attend_selected(states, states, states, None, 1.0) == ("Triton" if triton else "tiled")
+    assert next(sparse.attend_selected([(states, states, states, None)], 1.0)) == ("Triton" if triton else "tiled")
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

@@ -28,10 +28,9 @@ def vertical_slash(pattern, queries, keys, scale):
     columns[:30] = torch.inf
     diagonals[:100] = 1e6 - torch.arange(100)
     kept = torch.isin(j, columns.topk(max(pattern.columns, 30)).indices).repeat(len(i), 1)
-    start = i // 64 * 64
-    for offset in diagonals.topk(max(pattern.diagonals, 50)).indices:
-        kept |= (j >= start - offset) & (j < start - offset + 64)
-    return kept
+    starts, tile_of_row = (i[:, 0] // 64 * 64).unique(return_inverse=True)
+    first = starts[:, None, None] - diagonals.topk(max(pattern.diagonals, 50)).indices[:, None]
+    return kept | ((j >= first) & (j < first + 64)).any(1)[tile_of_row]
 
 
 def block_sparse(pattern, queries, keys, scale):

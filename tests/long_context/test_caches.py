@@ -69,7 +69,12 @@ def test_mixed_layers_take_beams_chunks_and_a_reset(kind, family):
     assert_same(read(model, ids, cache, [17, 1, 22]), model(ids).logits, 1e-3)
     small = kind(model, **SMALL[kind])
     assert_different(read(model, ids, small, [38, 1, 1]), model(ids).logits)
-    assert small.nbytes
+    size = small.nbytes
+    second_row = torch.tensor([False, True])
+    with torch.device("meta"):  # the default device need not be the cache's
+        small.batch_repeat_interleave(2)
+        small.batch_select_indices(second_row)
+    assert 0 < small.nbytes <= size
 
 
 @each_cache
@@ -140,32 +145,53 @@ def test_inf_llm_puts_far_keys_at_the_windows_distance():
         assert_same(logits[0, end - 1], model(ids[:, :end], position_ids=positions).logits[0, -1])
 
 
+def furthest_apart(keys, count):
+    chosen = [keys.mean(0)]
+    for _ in range(count):
+        chosen.append(keys[torch.cdist(keys, torch.stack(chosen)).amin(1).argmax()])
+    return torch.stack(chosen[1:])
+
+
 @pytest.mark.parametrize("seed", range(8))
-def test_inf_llm_recalls_the_blocks_whose_most_attended_keys_match(seed, monkeypatch):
+def test_inf_llm_attends_to_the_blocks_whose_most_distinct_keys_match(seed, monkeypatch):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     monkeypatch.setattr(inf_llm, "ROWS", 3)
+    monkeypatch.setattr(inf_llm, "_KEYS_PER_REPRESENTATIVE", 2)
     sink, window, size, step = rng.choice([0, 5]), rng.choice([4, 12]), 6, rng.choice([1, 7, 20])
-    queries, (keys, values) = torch.randn(4, 120, 8), torch.randn(2, 2, 120, 8)
+    queries, (keys, values) = torch.randn(4, 60, 8), torch.randn(2, 2, 60, 8)
     rotate = Rotation(torch.tensor([0.5, 0.1]), False, window + step, 200)
     memory = inf_llm._Archive(inf_llm._Budget(sink, window, size, 2, step))
-    output = memory.attend(Context(1.0, None, 120, rotate), queries, keys, values)
+    output = memory.attend(Context(1.0, None, 60, rotate), queries, keys, values)
 
-    keys, values, received = keys.repeat_interleave(2, 0), values.repeat_interleave(2, 0), torch.zeros(4, 120)
-    true_scores, j = rotate(queries, slice(120)) @ rotate(keys, slice(120)).mT, torch.arange(120)
-    for start in range(0, 120, step):
-        rows, edge = j[start : start + step], start - window + 1
-        far_queries, matches = rotate(queries[:, rows], window - 1), {}
-        for first in range(sink, edge - size + 1, size):
-            best = first + received[:, first : first + size].topk(4).indices
-            matches[first] = sum(far_queries[head].mean(0) @ keys[head, best[head]].mean(0) for head in range(4))
+    keys, values, j = keys.repeat_interleave(2, 0), values.repeat_interleave(2, 0), torch.arange(60)
+    true_scores = rotate(queries, slice(60)) @ rotate(keys, slice(60)).mT
+    blocks = keys[:, sink:].unfold(1, size, size).mT
+    representatives = torch.stack([furthest_apart(block, 3) for block in blocks.flatten(0, 1)]).view(4, -1, 8)
+    for rows in (*j[:-step].split(step), j[-step:]):
+        edge = int(rows[0]) - window + 1
+        far_queries, count = rotate(queries[:, rows], window - 1), max(0, edge - sink) // size
+        shares = (far_queries @ representatives[:, : 3 * count].mT).softmax(-1).unflatten(2, (count, 3)).sum(3)
         scores = torch.where(j < edge, far_queries @ keys.mT, true_scores[:, rows])
-        for first in sorted(matches, key=matches.get)[:-2]:
+        for first in sink + size * shares.square().sum((0, 1)).argsort()[:-2]:
             scores[:, :, first : first + size] = -torch.inf
-        weights = scores.masked_fill(j > rows[:, None], -torch.inf).softmax(-1)
-        received += weights.sum(1) * (j >= edge)
-        assert_same(output[:, rows], weights @ values)
-    assert len(memory.on_host) == len(matches) > 4 >= len(memory.on_device) >= 2
+        assert_same(output[:, rows], scores.masked_fill(j > rows[:, None], -torch.inf).softmax(-1) @ values)
+    assert len(memory.on_host) == count >= 4 >= len(memory.on_device) >= 2
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_inf_llm_finds_a_fact_that_nothing_attended_until_the_question(seed):
+    """Of four heads, one looks for the fact, and only with the prompt's last tokens. The others have larger scores."""
+    torch.manual_seed(seed)
+    queries, (keys, values) = torch.randn(4, 1024, 16) * 0.3, torch.randn(2, 2, 1024, 16)
+    queries[2:] *= 2
+    queries[:, :, :2] = 0
+    fact, earlier_topic = random.Random(seed).sample(range(40, 500, 32), 2)
+    keys[0, fact, 0] = keys[0, earlier_topic, 1] = 8
+    queries[0, -200:-32, 1] = queries[0, -8:, 0] = 3
+    memory = inf_llm._Archive(inf_llm._Budget(sink=4, window=64, block_size=32, blocks=1, step=256))
+    output = memory.attend(Context(1.0, None, 1024, Rotation(torch.zeros(1), False, 320, 320)), queries, keys, values)
+    assert_same(output[0, -1], values[0, fact], 0.01)
 
 
 @pytest.mark.parametrize(
@@ -219,7 +245,7 @@ def test_beams_copies_and_resets(kind):
     options = {"attention_mask": torch.ones_like(ids), "num_beams": 3, "max_new_tokens": 5}
     assert torch.equal(model.generate(ids, past_key_values=kind(model), **options), model.generate(ids, **options))
 
-    cache, following = kind(model, **SMALL[kind]), tokens(20, seed=1, batch=4)
+    cache, following = kind(model, **SMALL[kind]), tokens(10, seed=1, batch=4)
     first = model(ids, past_key_values=cache).logits
     duplicate = copy.deepcopy(cache)
     cache.batch_repeat_interleave(2)

@@ -27,7 +27,7 @@ def test_each_heads_pattern_equals_dense_attention_under_its_mask(seed, monkeypa
     rng = random.Random(seed)
     monkeypatch.setattr(patterns, "_NEARLY_FULL", 9.0)
     monkeypatch.setattr(patterns, "_SCORED_TILES", 3)
-    monkeypatch.setattr(tiled, "_THREAD_VALUES", rng.choice([1, 5000, 2**20]))
+    monkeypatch.setattr(tiled, "_THREAD_BYTES", rng.choice([1, 30000, 2**22]))
     length, kv_heads, group = rng.choice([320, 321, 383, rng.randint(260, 900)]), rng.choice([1, 2]), rng.choice([1, 3])
     inputs = random_inputs(kv_heads * group, kv_heads, rng.choice([length, 65, rng.randint(65, length)]), length)
     choices = [reference.random_pattern(rng) for _ in range(2)]
@@ -92,6 +92,29 @@ def test_half_precision_and_another_default_device(pattern):
 def test_selecting_reads_nothing_back(pattern):
     queries, keys = torch.empty(4, 2**17, 128, device="meta"), torch.empty(2**17, 128, device="meta")
     assert pattern.select(queries, keys, 1.0).counts(tile_starts(2**17, 2**17)).shape == (3, 4, 2**11)
+
+
+def test_bfloat16_keeps_the_small_differences_between_large_scores(monkeypatch):
+    monkeypatch.setattr(tiled, "matmul_dtype", lambda queries: queries.dtype)
+    queries, keys, values = random_inputs(1, 1, 500, 500, size=64)
+    queries[:, :, 0] = keys[:, :, 0] = 32  # as a large bias does in Qwen2: every score is near 128
+    inputs = [part.bfloat16() for part in (queries, keys, values)]
+    expected = reference.sparse_attention(SMALL[:1], *(part.float() for part in inputs), 64**-0.5)
+    error = SparsePrefill([SMALL[:1]], 0)(0, *inputs) - expected
+    assert error.norm() < 0.01 * expected.norm()
+
+
+def test_a_layer_reads_back_once_whatever_its_heads(monkeypatch):
+    """A meta tensor has no values, so any other read fails."""
+    inputs = random_inputs(6, 2, 600, 600)
+    prefill = SparsePrefill([SMALL * 2], 0)
+    reads = []
+    to_list = torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append(to_list(tensor)) or reads[-1])
+    prefill(0, *inputs)
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda _: reads.pop())
+    assert len(reads) == 1
+    assert prefill(0, *(part.to("meta") for part in inputs)).shape == inputs[0].shape
 
 
 def test_a_share_of_the_heads_takes_one_pattern_but_not_several():

@@ -54,11 +54,11 @@ def never_dense(monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_follows_each_pattern_and_a_full_budget_is_dense(family):
-    model, ids = build(family), tokens(400)
+    model, masked, ids = build(family), build(family), tokens(400)
     dense = generate(model, ids, 2)
     for name in SMALL:
         sparse = generate(enable(model, name), ids, 2)
-        assert_same(sparse, generate(under_masks(build(family), name), ids, 2), 1e-3)
+        assert_same(sparse, generate(under_masks(masked, name), ids, 2), 1e-3)
         assert_different(sparse, dense)
         assert_same(generate(enable(model, name, **FULL[name]), ids, 2), dense)
 

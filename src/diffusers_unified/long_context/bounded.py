@@ -119,11 +119,10 @@ class SinkAndWindow(Memory):
         if surplus > 0:  # the first keys are outside the window of the later queries
             outside = torch.ones(rows, surplus, dtype=torch.bool, device=near.device).tril_(surplus - rows)
             near[:, :, :surplus].masked_fill_(outside, -torch.inf)
-        output, _ = attend_far_and_near(far, self.sink_kv[1], near, self.window_kv[1])
-        return output
+        return attend_far_and_near(far, self.sink_kv[1], near, self.window_kv[1])
 
 
-def split_steps(queries: Tensor, keys: Tensor, values: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+def split_steps(queries: Tensor, keys: Tensor, values: Tensor, size: int | list[int]) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the queries of `size` tokens at a time, with their keys and values stacked."""
     steps = zip(queries.split(size, dim=1), keys.split(size, dim=1), values.split(size, dim=1), strict=True)
     for step_queries, step_keys, step_values in steps:
@@ -136,13 +135,13 @@ def scores(queries: Tensor, keys: Tensor) -> Tensor:
     return (queries.reshape(len(keys), -1, size) @ keys.mT).view(heads, rows, keys.shape[1])
 
 
-def attend_far_and_near(far: Tensor, far_values: Tensor, near: Tensor, near_values: Tensor) -> tuple[Tensor, Tensor]:
-    """One softmax over two sets of scores. Returns the output, and the weights of the near keys."""
+def attend_far_and_near(far: Tensor, far_values: Tensor, near: Tensor, near_values: Tensor) -> Tensor:
+    """One softmax over two sets of scores."""
     heads, rows, far_count = far.shape
-    weights = torch.cat([far, near], dim=2).softmax(2, dtype=torch.float32)
-    grouped = weights.to(near_values.dtype).view(len(near_values), -1, weights.shape[2])
+    weights = torch.cat([far, near], dim=2).softmax(2)
+    grouped = weights.view(len(near_values), -1, weights.shape[2])
     output = torch.baddbmm(grouped[:, :, :far_count] @ far_values, grouped[:, :, far_count:], near_values)
-    return output.view(heads, rows, -1), weights[:, :, far_count:]
+    return output.view(heads, rows, -1)
 
 
 def hide_future(scores: Tensor) -> Tensor:

@@ -127,19 +127,21 @@ class AttendingCache(Cache):
         self.layers = self._new_layers()
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        rows = indices.nonzero()[:, 0].tolist() if indices.dtype is torch.bool else indices.tolist()
+        if indices.dtype is torch.bool:
+            indices = indices.nonzero()[:, 0]
+        rows = indices.tolist()
         for layer in self.layers:
             if isinstance(layer, _Layer):
                 layer.memories = [copy.copy(layer.memories[row]) for row in rows]
             else:
-                layer.reorder_cache(torch.tensor(rows))
+                layer.reorder_cache(indices)  # which moves them to its own device
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         batch = max((len(layer.memories) for layer in self.layers if isinstance(layer, _Layer)), default=0)
-        self.batch_select_indices(torch.arange(batch).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(batch, device="cpu").repeat_interleave(repeats))
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove:

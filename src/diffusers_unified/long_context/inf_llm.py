@@ -1,18 +1,23 @@
-"""InfLLM: a window on the device, and the rest in host memory, from which each step recalls a few blocks."""
+"""InfLLM: a window on the device, and the rest in host memory, from which each step recalls a few blocks.
 
+The paper finds a block by the mean of its most attended keys. A fact is seldom attended until it is asked for, so that
+mean says nothing of it. Here a block is found by the keys that differ most from each other, each matched on its own.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from .bounded import ROWS, BoundedCache, attend_far_and_near, hide_future, scores, split_steps
 from .cache import Context, Memory, extended
 from .patterns import check_count
 
-_REPRESENTATIVES = 4
+_KEYS_PER_REPRESENTATIVE = 8  # so a sixteenth of the archived bytes stays on the device
+_VOTERS = 32  # queries that choose a step's blocks
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,8 @@ class InfLLMCache(BoundedCache):
         block_size: Older tokens go to host memory in blocks of this many.
         blocks: Each step recalls this many blocks, those that match it best. Twice as many stay on the device for
             later steps.
-        step: How many queries attend at a time.
+        step: How many queries share one choice of blocks. The last 32 of a pass make their own, so put the question
+            last.
 
     Examples:
         >>> model.generate(input_ids, past_key_values=InfLLMCache(model, window=1024))
@@ -66,8 +72,7 @@ class _Archive(Memory):
     budget: _Budget
     sink_kv: Tensor | None = None
     recent: Tensor | None = None  # the unfinished block, and then the window
-    received: Tensor | None = None  # (heads, recent tokens, 1): the attention that each had while in the window
-    summaries: Tensor | None = None  # (blocks, heads * head size)
+    representatives: Tensor | None = None  # (kv heads, a few keys of each block, head size)
     on_host: tuple[Tensor, ...] = ()
     on_device: dict[int, Tensor] = field(default_factory=dict)  # the least recently used first
 
@@ -76,18 +81,18 @@ class _Archive(Memory):
 
     def attend(self, context: Context, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         outputs = []
-        for step_queries, new_kv in split_steps(queries, keys, values, self.budget.step):
+        sizes = _step_sizes(queries.shape[1], self.budget.step)
+        for step_queries, new_kv in split_steps(queries, keys, values, sizes):
             outputs.append(self._step(context, step_queries * context.scale, new_kv))
         return torch.cat(outputs, dim=1)
 
     def _step(self, context: Context, queries: Tensor, new_kv: Tensor) -> Tensor:
         rotate = context.rotation
         assert rotate is not None
-        heads, rows, _ = queries.shape
+        rows = queries.shape[1]
         recent = extended(self.recent, new_kv)
-        received = extended(self.received, queries.new_zeros(heads, rows, 1, dtype=torch.float32))
         count = min(recent.shape[2], self.budget.window - 1 + rows)
-        recent, received = self._evict(recent, received, recent.shape[2] - count)
+        recent = self._evict(recent, recent.shape[2] - count)
         assert self.sink_kv is not None
 
         window = recent[:, :, -count:]
@@ -103,14 +108,11 @@ class _Archive(Memory):
             visible = min(count, count - rows + start + ROWS)
             near = hide_future(scores(near_queries[:, chunk], near_keys[:, :visible]))
             far_scores = scores(far_queries[:, chunk], far[0])
-            output, weights = attend_far_and_near(far_scores, far[1], near, window[1, :, :visible])
-            received = received + pad(weights.sum(1), (unfinished.shape[2], count - visible))[:, :, None]
-            outputs.append(output)
+            outputs.append(attend_far_and_near(far_scores, far[1], near, window[1, :, :visible]))
         self.recent = recent
-        self.received = received
         return torch.cat(outputs, dim=1)
 
-    def _evict(self, recent: Tensor, received: Tensor, outside: int) -> tuple[Tensor, Tensor]:
+    def _evict(self, recent: Tensor, outside: int) -> Tensor:
         """The first `outside` tokens have left the window. They fill the sink, and then whole blocks."""
         size = self.budget.block_size
         in_sink = 0 if self.sink_kv is None else self.sink_kv.shape[2]
@@ -119,16 +121,15 @@ class _Archive(Memory):
         end = to_sink + (outside - to_sink) // size * size
         if end > to_sink:
             blocks = recent[:, :, to_sink:end].unflatten(2, (-1, size))
-            summaries = _summarize(blocks[0], received[:, to_sink:end, 0].unflatten(1, (-1, size)))
-            self.summaries = extended(self.summaries, summaries)
+            self.representatives = extended(self.representatives, _most_distinct(blocks[0]).flatten(1, 2))
             self.on_host += tuple(blocks.movedim(2, 0).to("cpu", copy=True, memory_format=torch.contiguous_format))
-        return recent[:, :, end:], received[:, end:]
+        return recent[:, :, end:]
 
     def _recall(self, queries: Tensor) -> list[Tensor]:
         chosen: Sequence[int] = range(len(self.on_host))
-        if self.summaries is not None and len(chosen) > self.budget.blocks:
-            matches = self.summaries @ queries.mean(1, dtype=torch.float32).flatten()
-            chosen = sorted(matches.topk(self.budget.blocks).indices.tolist())  # the host must know what to send
+        if self.representatives is not None and len(chosen) > self.budget.blocks:
+            votes = _votes(queries, self.representatives, len(chosen))
+            chosen = sorted(votes.topk(self.budget.blocks).indices.tolist())  # the host must know what to send
         held = dict(self.on_device)
         for number in chosen:
             if number in held:
@@ -139,11 +140,31 @@ class _Archive(Memory):
         return [held[number] for number in chosen]
 
 
-def _summarize(keys: Tensor, received: Tensor) -> Tensor:
-    """For each block and query head, the mean of the keys that it attended most.
+def _step_sizes(tokens: int, step: int) -> list[int]:
+    """The end of a pass is a short step, so that the text before a question does not outvote it."""
+    last = min(tokens, step, _VOTERS)
+    whole_steps, rest = divmod(tokens - last, step)
+    return [size for size in [*[step] * whole_steps, rest, last] if size]
 
-    (kv heads, blocks, block size, head size) and (heads, blocks, block size) -> (blocks, heads * head size).
+
+def _most_distinct(keys: Tensor) -> Tensor:
+    """(kv heads, blocks, block size, head size) -> the keys of each block that lie furthest apart.
+
+    Each is the one furthest from the block's mean and from those chosen before it.
     """
-    best = received.topk(min(_REPRESENTATIVES, received.shape[2])).indices.unflatten(0, (len(keys), -1))
-    means = keys[:, None].take_along_dim(best[..., None], dim=3).mean(3, dtype=torch.float32)
-    return means.flatten(0, 1).transpose(0, 1).flatten(1)
+    points = keys.float()
+    distances = (points - points.mean(2, keepdim=True)).norm(dim=3, keepdim=True)
+    chosen = []
+    for _ in range(math.ceil(keys.shape[2] / _KEYS_PER_REPRESENTATIVE)):
+        furthest = points.take_along_dim(distances.argmax(2, keepdim=True), dim=2)
+        chosen.append(furthest)
+        distances = distances.minimum((points - furthest).norm(dim=3, keepdim=True))
+    return torch.cat(chosen, dim=2).to(keys.dtype)
+
+
+def _votes(queries: Tensor, representatives: Tensor, blocks: int) -> Tensor:
+    """(blocks,). Each head of each voter shares one vote among the blocks, whatever the size of its scores."""
+    voters = queries[:, :: math.ceil(queries.shape[1] / _VOTERS)]
+    weights = scores(voters, representatives).softmax(2, dtype=torch.float32)
+    shares = weights.unflatten(2, (blocks, -1)).sum(3)
+    return shares.square().sum((0, 1))  # few heads look facts up, and they are the ones that are sure

@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from ..layers.attention import attend_causally
 from .masks import CausalMask, Row, make_mask, take
 from .patterns import AShape
+from .selection import Group
 from .sparse import SparsePrefill, attend_selected, needs_gradients
 
 if TYPE_CHECKING:
@@ -114,12 +115,10 @@ def _by_rows(
 
 def _attend_in_window(window: int, scale: float, _: Row, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """The layer's own sliding window, exactly: it is sparse already, and takes no pattern."""
-    groups = queries.unflatten(0, (len(keys), -1))
-    selection = AShape(0, window).selection(groups.shape[1], keys[0])
-    outputs = []
-    for group_queries, group_keys, group_values in zip(groups, keys, values, strict=True):
-        outputs.append(attend_selected(group_queries, group_keys, group_values, selection, scale))
-    return torch.cat(outputs)
+    grouped = queries.unflatten(0, (len(keys), -1))
+    selection = AShape(0, window).selection(grouped.shape[1], keys[0])
+    groups = [Group(*tensors, selection) for tensors in zip(grouped, keys, values, strict=True)]
+    return torch.cat(list(attend_selected(groups, scale)))
 
 
 AttentionInterface.register(IMPLEMENTATION, attend)

@@ -1,6 +1,7 @@
 """Which keys each tile of queries keeps. Patterns make a `Selection`, and kernels run it."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,11 @@ TILE = 64  # tiles start at multiples of this, counted from the sequence's first
 def tile_starts(query_count: int, key_count: int) -> range:
     """The first positions of the tiles that hold the last `query_count` tokens."""
     return range((key_count - query_count) // TILE * TILE, key_count, TILE)
+
+
+def marked_first(marks: Tensor) -> Tensor:
+    """Indices along the last axis, with the marked ones first and in order. Unlike `nonzero`, it reads nothing back."""
+    return marks.byte().argsort(descending=True, stable=True)
 
 
 @dataclass(frozen=True)
@@ -67,3 +73,12 @@ class Selection:
         if self.window is not None:
             kept &= rows - keys < self.window
         return (kept | self.columns[:, None]) & (keys <= rows)
+
+
+class Group(NamedTuple):
+    """Query heads that share a KV head and a pattern. The queries are the last tokens of the keys' sequence."""
+
+    queries: Tensor  # (heads, tokens, size)
+    keys: Tensor  # (tokens, size)
+    values: Tensor
+    selection: Selection

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import groupby
@@ -17,7 +17,7 @@ from ..layers.kernel_choice import Candidate, Choice, Operation, Trial, choose, 
 from . import tiled
 from .pattern_file import read_patterns
 from .patterns import PATTERNS, AShape, Dense, Pattern, check_count, make_pattern
-from .selection import TILE, Selection
+from .selection import TILE, Group, Selection
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Selection, float], Tensor]  # (queries, keys, values, selection, scale)
 
@@ -48,6 +48,8 @@ class SparsePrefill:
             scale = size**-0.5
         group_size = heads // len(keys)
         output = values.new_empty(query_count, heads, values.shape[2]).transpose(0, 1)  # as the next layer wants it
+        groups = []
+        outputs = []
         # Neighbouring heads with the same KV head and pattern run together.
         for (kv_head, pattern), run in groupby(range(heads), key=lambda head: (head // group_size, patterns[head])):
             numbers = list(run)
@@ -57,7 +59,10 @@ class SparsePrefill:
             if selection is None:
                 output[run_heads] = attend_causally(run_queries, keys[kv_head, None], values[kv_head, None], scale)
             else:
-                output[run_heads] = attend_selected(run_queries, keys[kv_head], values[kv_head], selection, scale)
+                groups.append(Group(run_queries, keys[kv_head], values[kv_head], selection))
+                outputs.append(output[run_heads])
+        for group_output, result in zip(outputs, attend_selected(groups, scale), strict=True):
+            group_output.copy_(result)
         return output
 
     def _patterns(self, layer: int, heads: int) -> Sequence[Pattern]:
@@ -93,19 +98,31 @@ def choose_prefill(
     return SparsePrefill(layers, min_length)
 
 
-def attend_selected(queries: Tensor, keys: Tensor, values: Tensor, selection: Selection, scale: float) -> Tensor:
+def attend_selected(groups: Sequence[Group], scale: float) -> Iterator[Tensor]:
+    """Yield the output of each group of one layer."""
+    for number, group in enumerate(groups):
+        output = _try_triton(group, scale)
+        if output is None:
+            yield from tiled.attend_groups(groups[number:], scale)
+            return
+        yield output
+
+
+def _try_triton(group: Group, scale: float) -> Tensor | None:
+    queries, keys, values, _ = group
     fits = keys.shape == values.shape and keys.shape[1] <= _LARGEST_HEAD
     if not queries.is_cuda or not fits or queries.device in _without_triton:
-        return tiled.attend(queries, keys, values, selection, scale)
-    if choose_sparse_kernel(queries.device, queries.dtype).kernel is _triton:
-        try:
-            return _triton(queries, keys, values, selection, scale)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # each head size is compiled anew, and may fail where the self-test's did not
-            _without_triton.add(queries.device)
-            warnings.warn(f"The sparse kernel failed on {queries.device}, so a slower path runs: {error}", stacklevel=1)
-    return tiled.attend(queries, keys, values, selection, scale)
+        return None
+    if choose_sparse_kernel(queries.device, queries.dtype).kernel is not _triton:
+        return None
+    try:
+        return _triton(*group, scale)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # each head size is compiled anew, and may fail where the self-test's did not
+        _without_triton.add(queries.device)
+        warnings.warn(f"The sparse kernel failed on {queries.device}, so a slower path runs: {error}", stacklevel=1)
+        return None
 
 
 def needs_gradients(*tensors: Tensor) -> bool:

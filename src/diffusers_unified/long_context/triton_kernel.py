@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .selection import TILE, Selection, tile_starts
+from .selection import TILE, Selection, marked_first, tile_starts
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, selection: Selection, scale: float) -> Tensor:
@@ -15,8 +15,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, selection: Selection, 
     heads, query_count, size = queries.shape
     starts = tile_starts(query_count, len(keys))
     output = queries.new_empty(queries.shape)
-    # A stable sort lists the marked entries first and in order, without the read-back of `nonzero`.
-    lines = [kept.byte().argsort(descending=True, stable=True).int() for kept in (selection.columns, selection.behind)]
+    lines = [marked_first(kept).int() for kept in (selection.columns, selection.behind)]
     tensors = [queries, keys, values, selection.columns.byte(), *lines, selection.blocks.int()]
     padded_size = max(16, triton.next_power_of_2(size))
     with torch.cuda.device_of(queries):
