@@ -3,6 +3,7 @@
 import socket
 import sys
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,9 +12,12 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from diffusers_unified.cli.main import main
-from diffusers_unified.cli.webui import jobs
+from diffusers_unified.cli.webui import forms, jobs, visitors
+from diffusers_unified.cli.webui.calls import split_reply
+from diffusers_unified.cli.webui.forms import Form
 from diffusers_unified.cli.webui.picker import list_choices
-from diffusers_unified.cli.webui.studio import Backend, Exchange, Form
+from diffusers_unified.cli.webui.studio import Backend
+from diffusers_unified.cli.webui.visitors import Tab
 from diffusers_unified.engine.image_input import to_tensor
 from diffusers_unified.engine.previews import LatentPreviewer, extrapolate_clean
 from tests import tiny, tiny_flux
@@ -32,106 +36,193 @@ def backend_for(tmp_path):
 
     yield backend_for
     for backend in made:
-        backend.jobs.close()
+        backend.queue.close()
 
 
-def drawn(backend, text="a red fox", **fields):
-    *_, last = backend.generate("someone", Form(text, **SMALL | fields))
-    assert last.finished, last.status
-    return np.array(Image.open(last.image))
+def panel(backend, tab=Tab.IMAGE, visitor="someone"):
+    return backend.visitors.get(visitor).panels[tab]
+
+
+def last_job(backend, tab=Tab.IMAGE, visitor="someone"):
+    """Once it has ended."""
+    job = panel(backend, tab, visitor).jobs[-1]
+    job.future.result()
+    return job
+
+
+def generated(backend, text="a red fox", visitor="someone", **fields):
+    backend.generate(visitor, Form(text, **SMALL | fields), 0)
+    progress = last_job(backend, visitor=visitor).progress
+    assert progress.succeeded, progress.status
+    return np.array(Image.open(progress.images[0].file))
+
+
+def answered(backend, text, **fields):
+    assert backend.ask("someone", Form(text, seed="0", **fields), 0)
+    progress = last_job(backend, Tab.CHAT).progress
+    assert progress.succeeded, progress.status
+    return progress
+
+
+def upload(backend, file, tab=Tab.IMAGE, visitor="someone", image=None, **options):
+    (image or tiny.photo()).save(file, **options)
+    backend.upload(visitor, tab, [file])
+
+
+def stored(backend):
+    return len(list(backend.store.folder.iterdir()))
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "flux"])
 @no_official_prompt
 @small_images
-def test_each_family_draws_as_its_pipeline_does_with_previews_and_adapters(backend_for, family, flux, tmp_path):
+def test_each_family_generates_as_its_pipeline_does_with_previews_and_adapters(backend_for, family, flux, tmp_path):
     pipe = tiny.load(flux if family == "flux" else family)
     plain = pipe("a red fox", width=64, height=32, num_inference_steps=3, generator=tiny.seeded(), think=False)
     save_file(tiny_flux.lora(pipe.transformer), tmp_path / "style-v1.0.safetensors")
     backend, previews = backend_for(pipe, list_choices([], tmp_path)), []
-    render = backend.previewer.render
-    backend.previewer.render = lambda latents: previews.append(render(latents))
-    np.testing.assert_array_equal(drawn(backend), plain.images[0])
+    render = backend.caller.previewer.render
+    backend.caller.previewer.render = lambda latents: previews.append(render(latents)) or previews[-1]
+    np.testing.assert_array_equal(generated(backend), plain.images[0])
     assert [preview.width / preview.height for preview in previews] == [2] * 3
-    assert (drawn(backend, adapters=["style-v1.0"]) != plain.images[0]).any()
-    np.testing.assert_array_equal(drawn(backend, adapters=["style-v1.0"], strength=0), plain.images[0])
-    np.testing.assert_array_equal(drawn(backend), plain.images[0])
+    assert (generated(backend, adapters=["style-v1.0"]) != plain.images[0]).any()
+    np.testing.assert_array_equal(generated(backend, adapters=["style-v1.0"], strength=0), plain.images[0])
+    np.testing.assert_array_equal(generated(backend), plain.images[0])
     assert not any(pipe.get_list_adapters().values())
 
 
-@pytest.mark.filterwarnings("ignore:The text was cut off")
-def test_each_family_chats_as_its_pipeline_does(backend_for, pipe, tmp_path):
-    pipe.transformer.config.max_position_embeddings = 400
-    tiny.photo().save(file := tmp_path / "a.png")
-    past = [Exchange("what is it?", (str(file),), "<think>hm</think>a fox")]
-    *_, (progress, exchange) = backend_for(pipe).chat("someone", Form("where?", [str(file)], seed="0"), past)
-    turns = {"user": "what is it?", "assistant": "a fox"}
-    messages = [{"role": role, "content": text} for role, text in [*turns.items(), ("user", "where?")]]
-    expected = pipe.generate_text(messages, file, generator=tiny.seeded()).token_ids[0]
-    assert progress.finished, progress.status
-    assert (exchange.images, exchange.reply) == ((), pipe.tokenizer.decode(expected).rstrip("\ufffd"))
+def test_each_family_chats_as_its_pipeline_does_and_computes_only_new_tokens(backend_for, pipe, monkeypatch, tmp_path):
+    generate_text = partial(pipe.generate_text, max_new_tokens=4)
+    monkeypatch.setattr(pipe, "generate_text", generate_text)
+    backend, rows = backend_for(pipe), []
+    upload(backend, tmp_path / "a.png", Tab.CHAT)
+    (first,) = answered(backend, "what is it? " * 20).texts
+    backend.queue._layers[0].register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[-2]))
+    (second,) = answered(backend, "where?").texts
+    computed = sum(rows)
+
+    pipe.disable_prefix_cache()
+    turns = [("user", "what is it? " * 20), ("assistant", first.strip()), ("user", "where?")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    expected = generate_text(messages, tiny.photo(), generator=tiny.seeded()).token_ids[0]
+    assert second == pipe.tokenizer.decode(expected).rstrip("\ufffd")
+    first_question = len(pipe.tokenizer.encode(turns[0][1].strip()))
+    assert computed < sum(rows) - computed - first_question  # nor the image
 
 
 @pytest.mark.parametrize(
-    ("written", "parts"),
-    [("<think>so far", ("so far", "")), ("<think>a</think>\n<answer>b", ("a", "b")), ("plain", ("", "plain"))],
+    ("texts", "parts"),
+    [
+        (["<think>so far"], [(True, "so far")]),
+        (["<think>a</think>\n<answer>b"], [(True, "a"), (False, "b")]),
+        (["<think>a", "b</think>c", ""], [(True, "a"), (True, 0), (True, "b"), (False, "c"), (False, 1)]),
+    ],
 )
-def test_a_thought_is_told_from_its_answer(written, parts):
-    assert Exchange("", (), written).thought_and_answer == parts
+def test_a_thought_is_told_from_its_answer(texts, parts):
+    assert list(split_reply(texts)) == parts
 
 
 def test_a_stop_inside_a_streamed_step_leaves_the_model_as_it_was(backend_for, name):
     backend = backend_for(pipe := tiny.load(name, device_map="disk"))
-    before = drawn(backend)
-    first, second, *_ = backend.jobs._layers
-    stopper = first.register_forward_hook(lambda *_: backend.jobs.stop("someone"))
+    before = generated(backend)
+    first, second, *_ = backend.queue._layers
+    stopper = first.register_forward_hook(lambda *_: backend.stop("someone", Tab.IMAGE, 0))
     finished = []
     counter = second.register_forward_hook(lambda *_: finished.append(1))
-    *_, last = backend.generate("someone", Form("a red fox", **SMALL))
-    assert (last.status, finished) == ("Stopped", [])
+    backend.generate("someone", Form("a red fox", **SMALL), 0)
+    assert (last_job(backend).progress.status, finished) == ("Stopped", [])
     stopper.remove(), counter.remove()
-    np.testing.assert_array_equal(drawn(backend), before)
+    np.testing.assert_array_equal(generated(backend), before)
     assert "Read so far" in backend.memory_plan() and pipe.hf_device_map
 
 
-def test_requests_wait_their_turn_and_each_visitor_stops_only_their_own(monkeypatch):
-    monkeypatch.setattr(jobs, "MAX_JOBS", 3)
-    queue, release, ran = jobs.JobQueue(torch.nn.Identity()), threading.Event(), []
-
-    def work(job):
-        release.wait()
-        job.raise_if_stopped()
-        ran.append(job.visitor)
-
-    a, b, c, d = (queue.run(visitor, work) for visitor in "abcd")
+def test_a_full_queue_says_so(backend_for, sensenova, monkeypatch):
+    monkeypatch.setattr(jobs, "MAX_JOBS", 2)
+    backend, release = backend_for(sensenova), threading.Event()
+    backend.caller.generate = lambda _: release.wait()
     try:
-        statuses = [next(watch).status for watch in (a, b, c, d)]
-        queue.stop("b")
-        assert [progress.status for progress in b] == ["Stopped"]
+        for visitor in "abc":
+            backend.generate(visitor, Form("a fox"), 0)
     finally:
         release.set()
-    list(a), list(c), queue.close()
-    assert statuses[1:3] == [f"Waiting for {count} earlier request(s)" for count in (1, 2)]
-    assert "full" in statuses[3]
-    assert ran == ["a", "c"]
+    assert [len(panel(backend, visitor=visitor).jobs) for visitor in "abc"] == [1, 1, 0]
+    assert "full" in panel(backend, visitor="c").notices[0]
 
 
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
         ({"text": " "}, "empty"),
+        ({"text": "a" * 100_001}, "at most 100,000"),
         ({"size": "big"}, "Size: 'big' is not WIDTHxHEIGHT"),
         ({"size": "9000x9000"}, "limit"),
         ({"steps": "1001"}, "at most 1000"),
         ({"guidance": "nan"}, "Guidance"),
         ({"adapters": ["../other.safetensors"]}, "not on offer"),
-        ({"images": [__file__]}, "cannot be read as an image"),
     ],
 )
-def test_a_mistake_shows_as_the_status(backend_for, sensenova, fields, message):
-    *_, last = backend_for(sensenova).generate("someone", Form(**{"text": "a fox"} | fields))
-    assert not last.finished
-    assert last.status.startswith("Error: ") and message in last.status
+def test_a_mistake_is_shown(backend_for, sensenova, fields, message):
+    backend = backend_for(sensenova)
+    backend.generate("someone", Form(**{"text": "a fox"} | fields), 0)
+    (shown,) = panel(backend).notices or [last_job(backend).progress.status]
+    assert shown.startswith("Error: ") and message in shown
+
+
+def test_an_upload_is_read_as_any_input_image_is(backend_for, sensenova, tmp_path):
+    backend, turned = backend_for(sensenova), Image.Exif()
+    turned[0x0112] = 6
+    upload(backend, tmp_path / "thumbnail.webp", image=tiny.photo(48, 32), exif=turned)
+    (image,) = panel(backend).inputs.images
+    with Image.open(image.thumbnail) as thumbnail, Image.open(image.file) as untouched:
+        assert (thumbnail.size, untouched.size) == ((32, 48), (48, 32))
+
+
+def test_the_mask_is_white_under_the_brush_and_goes_with_its_image(backend_for, sensenova, tmp_path):
+    backend = backend_for(sensenova)
+    for name in ("a.png", "b.png"):
+        upload(backend, tmp_path / name, image=tiny.photo(40, 20))
+    backend.toggle_brush("someone")
+    backend.paint("someone", 4, [[5, 5], [1e9, 5]])
+    backend.paint("someone", 6, [[20, 15]])
+    inputs = panel(backend).inputs
+    mask = inputs.mask()
+    assert [mask.getpixel(point) for point in [(4, 5), (39, 5), (20, 15), (0, 5), (30, 15)]] == [255, 255, 255, 0, 0]
+    assert inputs.without_image(inputs.images[1].id).strokes == inputs.strokes
+    assert inputs.without_image(inputs.images[0].id).mask() is None
+
+
+def test_an_image_stays_on_disk_as_long_as_something_refers_to_it(backend_for, sensenova, tmp_path, monkeypatch):
+    monkeypatch.setattr(forms, "MAX_INPUTS", 1)
+    backend = backend_for(sensenova)
+    upload(backend, tmp_path / "a.png")
+    upload(backend, tmp_path / "b.png")
+    assert "no room for b.png" in panel(backend).notices[0]
+    generated(backend)
+    backend.remove_input("someone", Tab.IMAGE, panel(backend).inputs.images[0].id)
+    assert stored(backend) == 2  # "Generate again" needs the input
+    backend.remove("another", last_job(backend).id)
+    assert stored(backend) == 2
+    backend.remove("someone", last_job(backend).id)
+    assert stored(backend) == 0
+
+
+def test_history_visitors_and_bytes_are_bounded(backend_for, sensenova, tmp_path, monkeypatch):
+    monkeypatch.setattr(visitors, "MAX_HISTORY", 3)
+    monkeypatch.setattr(visitors, "MAX_VISITORS", 2)
+    backend = backend_for(sensenova)
+    generated(backend, visitor="absent")
+    for seed in range(5):
+        generated(backend, seed=str(seed), steps="1")
+    assert [job.settings.seed for job in panel(backend).history] == [2, 3, 4]
+    generated(backend, visitor="new")
+    assert (panel(backend, visitor="absent").jobs, stored(backend)) == ((), 4)
+
+    # The visitor who has the most gives way.
+    on_disk = sum(file.stat().st_size for file in backend.store.folder.glob("*/*"))
+    monkeypatch.setattr(visitors, "MAX_KEPT_BYTES", on_disk)
+    backend.toggle_brush("new")
+    assert ([job.settings.seed for job in panel(backend).history], stored(backend)) == ([3, 4], 3)
+    assert "storage is full" in panel(backend).notices[0]
 
 
 def test_the_picker_lists_only_what_was_named(tmp_path):

@@ -1,25 +1,30 @@
-"""Serve the page, and keep both the server and the browser from contacting any other host."""
+"""Serve the page, tell its visitors apart, and keep both the server and the browser from contacting any other host."""
 
 import ipaddress
 import json
 import re
+import secrets
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import gradio as gr
+from starlette.datastructures import MutableHeaders
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse
+from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .layout import CSS, build_page
+from .layout import COOKIE, CSS, THEME, build_page
 from .studio import Backend
 
 MAX_UPLOAD_BYTES = 100_000_000
 MAX_REQUEST_BYTES = 10_000_000
 _POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
-_POSTED_TO = re.compile(r"/gradio_api/(upload|queue/join|cancel)")
+_POSTED_TO = re.compile(r"/gradio_api/(upload|queue/join|run/predict)")
+_IMAGE_PATH = re.compile(r"/images/(\w+)/(file|thumbnail)")
+_SECRET = re.compile(r"[0-9a-f]{32}")
+_COOKIE_SECONDS = 365 * 24 * 3600
+_SESSIONS = 200  # Gradio keeps one for each load of the page. Ours hold nothing that would be missed.
 
 
 @contextmanager
@@ -40,16 +45,51 @@ def serve(backend: Backend, host: str, port: int) -> Iterator[str]:
             enable_monitoring=False,
             footer_links=[],
             max_file_size=MAX_UPLOAD_BYTES,
-            theme=gr.themes.Default(primary_hue="indigo", font=[gr.themes.LocalFont("IBM Plex Sans"), "sans-serif"]),
+            theme=THEME,
             css=CSS,
-            app_kwargs={"middleware": [Middleware(RequestGuard, private=private)]},
+            app_kwargs={"middleware": [Middleware(RequestGuard, private=private), Middleware(VisitorGate, backend)]},
+            state_session_capacity=_SESSIONS,
             quiet=True,
             prevent_thread_lock=True,
         )
         yield url
     finally:
-        backend.jobs.close()
+        backend.queue.stop_all()
         page.close(verbose=False)
+
+
+class VisitorGate:
+    """Gives each browser a secret in a cookie, and serves an image only to the one that it belongs to."""
+
+    def __init__(self, app: ASGIApp, backend: Backend) -> None:
+        self.app = app
+        self.backend = backend
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        secret = Request(scope).cookies.get(COOKIE, "")
+        if wanted := _IMAGE_PATH.fullmatch(scope["path"]):
+            return await self._image(secret, *wanted.groups())(scope, receive, send)
+        if not _SECRET.fullmatch(secret):
+            secret = secrets.token_hex(16)
+
+        async def send_with_cookie(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                cookie = f"{COOKIE}={secret}; Max-Age={_COOKIE_SECONDS}; Path=/; HttpOnly; SameSite=Lax"
+                MutableHeaders(scope=message).append("set-cookie", cookie)
+            await send(message)
+
+        await self.app(scope, receive, send_with_cookie if scope["path"] == "/" else send)
+
+    def _image(self, secret: str, image_id: str, kind: str) -> Response:
+        image = self.backend.find_image(secret, image_id)
+        if image is None or (kind == "file" and image.is_upload):
+            return PlainTextResponse("That image is not in your history.", 404)
+        headers = {"cache-control": "private, max-age=3600"}
+        if kind == "thumbnail":
+            return FileResponse(image.thumbnail, headers=headers, media_type="image/webp")
+        return FileResponse(image.file, headers=headers, filename=image.file.name, content_disposition_type="inline")
 
 
 class RequestGuard:
@@ -90,8 +130,9 @@ class RequestGuard:
         if self.private and not _is_loopback(request.url.hostname or ""):
             return "This page answers only as localhost. Start it with --host to reach it by another name."
         if re.search(r"https?:", path, re.IGNORECASE):
-            return "URLs are not fetched. Upload the picture."
-        if request.method == "POST" and not _POSTED_TO.fullmatch(path):
+            return "URLs are not fetched. Upload the image."
+        is_foreign_post = request.method == "POST" and not _POSTED_TO.fullmatch(path)
+        if is_foreign_post or path.startswith("/gradio_api/file"):  # that would give anyone's upload to anyone
             return "Only the page's own requests are served."
         return None
 
@@ -105,7 +146,7 @@ def _check_body(body: bytes) -> str | None:
     except (ValueError, RecursionError):
         return "The request is not JSON."
     if any("://" in str(file) for file in files):
-        return "URLs are not fetched. Upload the picture."
+        return "URLs are not fetched. Upload the image."
     return None
 
 

@@ -1,76 +1,28 @@
-"""What the page's buttons do, without Gradio."""
+"""What the page's buttons do, without Gradio. A visitor is named by the secret in their cookie."""
 
-import re
-import secrets
-import time
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
 from diffusers import DiffusionPipeline
-from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from ... import __version__
-from ...engine.arguments import real_number, warn
-from ...engine.params import Task, Think
-from ...engine.previews import LatentPreviewer, extrapolate_clean
-from ...engine.schedule import Schedule
+from ...engine.arguments import collected_warnings
+from ...engine.prefix_cache import DEFAULT_BYTES, PrefixCache
 from ...memory.budget import format_bytes
 from ...memory.streaming import streaming_stats
-from ...pipelines.registry import family_of
 from ...tools.placement import describe_placement
-from .. import options
-from ..image_files import recorded_seed, save_image
-from .jobs import JobQueue, Progress, QueuedJob
-from .picker import Choice, use_adapters
-
-MAX_STEPS = 1000
-KEPT_SECONDS = 24 * 3600
-_THOUGHT_END = re.compile(r"</(?:think|recaption)>")
-_TAGS = re.compile(r"</?(?:think|recaption|answer)>")
-
-
-@dataclass(frozen=True)
-class Form:
-    """What a visitor has filled in. An empty field means the model's default."""
-
-    text: str
-    images: Sequence[str] = ()
-    think: bool = False
-    adapters: Sequence[str] = ()
-    strength: float = 1.0
-    size: str = ""
-    steps: str = ""
-    guidance: str = ""
-    seed: str = ""
-
-
-@dataclass(frozen=True)
-class Exchange:
-    question: str
-    images: tuple[str, ...]
-    reply: str = ""
-
-    @property
-    def thought_and_answer(self) -> tuple[str, str]:
-        *thoughts, answer = _THOUGHT_END.split(self.reply)
-        if "<think>" in answer:  # it has not ended yet
-            thoughts.append(answer)
-            answer = ""
-        return without_tags("\n".join(thoughts)), without_tags(answer)
-
-
-def without_tags(text: str) -> str:
-    return _TAGS.sub("", text).strip()
+from ..mistakes import describe_mistake
+from .calls import Caller
+from .forms import Form, Inputs
+from .jobs import JobQueue, QueuedJob
+from .picker import Choice
+from .storage import ImageStore, StoredImage, with_short_names
+from .visitors import MAX_HISTORY, Panel, Tab, Visitor, Visitors
 
 
 class Backend:
-    """Runs the page's requests on one pipeline, one at a time."""
-
     def __init__(
         self,
         pipeline: DiffusionPipeline,
@@ -78,24 +30,15 @@ class Backend:
         model: str | None,
         quantize: str | None,
         folder: Path,
+        prefix_cache_bytes: int | str = DEFAULT_BYTES,
     ) -> None:
         self.pipeline = pipeline
         self.choices = choices
-        self.folder = folder
-        self.family = family_of(pipeline)
-        self.supports_text = Task.TEXT in self.family.tasks
-        self.jobs = JobQueue(pipeline.transformer)
-        self.previewer = LatentPreviewer()
-        dtype = str(pipeline.transformer.dtype).removeprefix("torch.")
-        self.setup = {"version": __version__, "model": model, "dtype": dtype}
-        if quantize:
-            self.setup["quantize"] = quantize
+        self.store = ImageStore(folder / "images")
+        self.caller = Caller(pipeline, choices, model, quantize, self.store, PrefixCache(prefix_cache_bytes))
+        self.queue = JobQueue(pipeline.transformer)
+        self.visitors = Visitors()
         self._placement = describe_placement(pipeline)
-        pipeline.set_progress_bar_config(disable=True)
-
-    @property
-    def defaults(self) -> Mapping[str, Any]:
-        return self.family.defaults
 
     def memory_plan(self) -> str:
         lines = dict(self._placement)
@@ -104,130 +47,136 @@ class Backend:
             lines["Read so far"] = f"{format_bytes(stats.bytes_read)}, with {stats.seconds_waiting:.1f} s of waiting"
         return "\n".join(f"{label:<13}{text}" for label, text in lines.items())
 
-    def generate(self, visitor: str, form: Form) -> Iterator[Progress]:
-        return self.jobs.run(visitor, lambda job: self._generate(job, form))
+    def find_image(self, secret: str, image_id: str) -> StoredImage | None:
+        """Only among the visitor's own."""
+        return next((image for image in self.visitors.get(secret).images if image.id == image_id), None)
 
-    def chat(self, visitor: str, form: Form, past: Sequence[Exchange]) -> Iterator[tuple[Progress, Exchange]]:
-        """An image joins the conversation with the first question that it is there for."""
-        seen: set[str] = set()
-        for exchange in past:
-            seen.update(exchange.images)
-        asked = Exchange(form.text, tuple(image for image in form.images if image not in seen))
-        for progress in self.jobs.run(visitor, lambda job: self._answer(job, form, [*past, asked])):
-            yield progress, Exchange(asked.question, asked.images, progress.text)
+    # Requests
 
-    def _prepare(self, form: Form) -> int:
-        """Returns the seed."""
-        if not form.text.strip():
-            raise ValueError("The text box is empty. Write something first.")
-        seed = options.read_field(options.seed, form.seed, "Seed")
-        use_adapters(self.pipeline, self.choices, form.adapters, real_number(form.strength, "Strength"))
-        return secrets.randbelow(2**32) if seed is None else seed
+    def generate(self, secret: str, form: Form, pressed: float) -> None:
+        with self._acting(secret, Tab.IMAGE) as (visitor, panel):
+            self._queue_image(visitor, QueuedJob(form, panel.inputs, pressed))
 
-    def _generate(self, job: QueuedJob, form: Form) -> None:
-        start = time.monotonic()
-        seed = self._prepare(form)
-        width, height = options.read_field(options.size, form.size, "Size") or (None, None)
-        steps = options.read_field(options.positive, form.steps, "Steps") or self.defaults["num_inference_steps"]
-        if steps > MAX_STEPS:
-            raise ValueError(f"The page draws with at most {MAX_STEPS} steps. Ask for fewer.")
-        guidance = options.read_field(options.number, form.guidance, "Guidance")
-        if seed in map(recorded_seed, form.images):
-            warn("An input picture was made with this seed, which tends to ruin an edit. Use another.")
-        think: Think = False
-        if form.think:
-            think = self.defaults.get("think") or True  # the default may name a mode of thinking
-        call: dict[str, Any] = {
-            "prompt": form.text,
-            "width": width,
-            "height": height,
-            "num_inference_steps": steps,
-            "guidance_scale": self.defaults["guidance_scale"] if guidance is None else guidance,
-            "think": think,
-        }
-        job.report(status="Thinking" if form.think else "Reading the prompt")
-        callback = _PreviewCallback(job, self, steps, width)
-        image = self.pipeline(
-            **call,
-            image=list(map(Path, form.images)),  # a Path is never taken for a URL
-            generator=torch.Generator().manual_seed(seed),
-            callback_on_step_end=callback.end_step,
-            streamer=_ProgressStreamer(job, self.pipeline.tokenizer) if self.supports_text else None,
-        ).images[0]
-        self.previewer.fit(callback.latents, image)
-        lora = [(label, self.choices[label].scale * form.strength) for label in form.adapters]
-        input_names = [Path(file).name for file in form.images]
-        record = {**self.setup, "lora": lora, "seed": seed, "image": input_names, **call}
-        file = self._new_file(seed)
-        save_image(image, file, record, self.family.used_system_prompt(think))
-        status = f"Done in {time.monotonic() - start:.1f} s: {image.width} x {image.height}, seed {seed}"
-        job.report(status=status, image=str(file), finished=True)
+    def generate_again(self, secret: str, job_id: str, pressed: float) -> None:
+        """With a new seed."""
+        with self._acting(secret, Tab.IMAGE) as (visitor, panel):
+            job = panel.find(job_id)
+            self._queue_image(visitor, QueuedJob(replace(job.form, seed=""), job.inputs, pressed))
 
-    def _answer(self, job: QueuedJob, form: Form, exchanges: Sequence[Exchange]) -> None:
-        start = time.monotonic()
-        seed = self._prepare(form)
-        messages: list[dict[str, Any]] = []
-        for exchange in exchanges:
-            images = [{"type": "image", "image": Path(image)} for image in exchange.images]
-            messages.append({"role": "user", "content": [*images, {"type": "text", "text": exchange.question}]})
-            messages.append({"role": "assistant", "content": exchange.thought_and_answer[1]})
-        job.report(status="Answering")
-        streamer = _ProgressStreamer(job, self.pipeline.tokenizer)
-        generator = torch.Generator().manual_seed(seed)
-        self.pipeline.generate_text(messages[:-1], think=form.think, generator=generator, streamer=streamer)
-        job.report(status=f"Done in {time.monotonic() - start:.1f} s", finished=True)
+    def ask(self, secret: str, form: Form, pressed: float) -> bool:
+        """Whether the question was queued. The input images go with it."""
+        with self._acting(secret, Tab.CHAT) as (_, panel):
+            if len(panel.jobs) == MAX_HISTORY:
+                raise ValueError(f"A conversation has at most {MAX_HISTORY} questions. Start a new one.")
+            job = QueuedJob(form, panel.inputs, pressed)
+            self.queue.submit(job, partial(self.caller.answer, earlier=panel.jobs))
+            panel.add(job)
+            panel.inputs = Inputs()
+            return True
+        return False
 
-    def _new_file(self, seed: int) -> Path:
-        """Gradio deletes the old files that it has made, but not ours."""
-        for old in (self.folder / "drawn").glob("*.png"):
-            if old.stat().st_mtime < time.time() - KEPT_SECONDS:
-                old.unlink(missing_ok=True)
-        return self.folder / "drawn" / f"seed-{seed}-{uuid.uuid4().hex}.png"
+    def stop(self, secret: str, tab: Tab, pressed: float) -> None:
+        with self._acting(secret, tab) as (_, panel):
+            for job in _pressed_before(panel, pressed):
+                job.stop()
+
+    def new_conversation(self, secret: str, pressed: float) -> None:
+        with self._acting(secret, Tab.CHAT) as (_, panel):
+            for job in _pressed_before(panel, pressed):
+                panel.remove(job)
+
+    # The history
+
+    def select(self, secret: str, job_id: str) -> None:
+        with self._acting(secret, Tab.IMAGE) as (visitor, panel):
+            visitor.selected = panel.find(job_id).id
+
+    def remove(self, secret: str, job_id: str) -> None:
+        with self._acting(secret, Tab.IMAGE) as (visitor, panel):
+            panel.remove(panel.find(job_id))
+            if visitor.selected == job_id:
+                visitor.selected = None
+
+    def restore(self, secret: str, tab: Tab, job_id: str) -> Form | None:
+        """Puts a job's input images back, and returns its fields."""
+        with self._acting(secret, tab) as (visitor, panel):
+            job = panel.find(job_id)
+            panel.inputs = job.inputs
+            if tab is Tab.CHAT:
+                return job.form
+            visitor.brushing = bool(job.inputs.strokes)
+            return replace(job.form, seed=str(job.settings.seed))
+        return None
+
+    # Input images
+
+    def upload(self, secret: str, tab: Tab, files: Sequence[Path]) -> None:
+        """A file that is refused does not hold up the others."""
+        notices = []
+        for file in files:
+            image = None
+            try:
+                with collected_warnings() as warnings:
+                    image = self.store.add_upload(file)  # slow, so it is outside the lock
+                notices += [f"Warning: {warning}" for warning in warnings]
+                with self.visitors.editing(secret) as visitor:
+                    visitor.panels[tab].inputs = visitor.panels[tab].inputs.with_image(image)
+            except (ValueError, OSError) as error:
+                notices.append(f"Error: {describe_mistake(error)}")
+                if image:
+                    image.delete()
+        with self._acting(secret, tab) as (_, panel):
+            panel.notices = tuple(with_short_names(notice, files) for notice in notices)
+
+    def use_as_input(self, secret: str, tab: Tab, image_id: str) -> None:
+        """In place of the tab's input images."""
+        with self._acting(secret, tab) as (_, panel):
+            image = self.find_image(secret, image_id)
+            if image is None:
+                raise ValueError("That image is no longer in your history.")
+            panel.inputs = Inputs((image,))
+
+    def remove_input(self, secret: str, tab: Tab, image_id: str) -> None:
+        with self._acting(secret, tab) as (visitor, panel):
+            panel.inputs = panel.inputs.without_image(image_id)
+            visitor.brushing &= bool(visitor.panels[Tab.IMAGE].inputs.images)
+
+    def toggle_brush(self, secret: str) -> None:
+        """Putting it away drops the mask, as one that cannot be seen would surprise."""
+        with self._acting(secret, Tab.IMAGE) as (visitor, panel):
+            visitor.brushing = not visitor.brushing
+            panel.inputs = Inputs(panel.inputs.images)
+
+    def paint(self, secret: str, width: float, points: Sequence[Sequence[float]]) -> None:
+        with self._acting(secret, Tab.IMAGE) as (visitor, panel):
+            if not visitor.brushing or not panel.inputs.images:
+                raise ValueError("The brush was put away in another window. Press Brush again.")
+            panel.inputs = panel.inputs.with_stroke(width, points)
+
+    def undo_stroke(self, secret: str) -> None:
+        with self._acting(secret, Tab.IMAGE) as (_, panel):
+            panel.inputs = replace(panel.inputs, strokes=panel.inputs.strokes[:-1])
+
+    def _queue_image(self, visitor: Visitor, job: QueuedJob) -> None:
+        self.queue.submit(job, self.caller.generate)
+        visitor.panels[Tab.IMAGE].add(job)
+        visitor.selected = None
+
+    @contextmanager
+    def _acting(self, secret: str, tab: Tab) -> Iterator[tuple[Visitor, Panel]]:
+        """A mistake ends the block, and is shown in the tab."""
+        with self.visitors.editing(secret) as visitor:
+            panel = visitor.panels[tab]
+            panel.notices = ()
+            try:
+                yield visitor, panel
+            except ValueError as error:
+                panel.notices = (f"Error: {describe_mistake(error)}",)
 
 
-class _ProgressStreamer:
-    """A streamer. It decodes the whole text each time, as a token can change the characters before it."""
+def _pressed_before(panel: Panel, pressed: float) -> list[QueuedJob]:
+    """Requests can overtake each other on the way, and a Stop must spare the one that was made after it.
 
-    def __init__(self, job: QueuedJob, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.job = job
-        self.tokenizer = tokenizer
-        self._tokens: list[int] = []
-
-    def put(self, tokens: Tensor) -> None:
-        self.job.raise_if_stopped()
-        if tokens.ndim == 2:  # the prompt, which may have opened a thought
-            last = tokens[0, -1:].tolist()
-            self._tokens = last if self.tokenizer.decode(last) == "<think>" else []
-        else:
-            self._tokens += tokens.tolist()
-            text = self.tokenizer.decode(self._tokens, clean_up_tokenization_spaces=False)
-            self.job.report(text=text.rstrip("\ufffd"))
-
-    def end(self) -> None:
-        pass
-
-
-class _PreviewCallback:
-    """Reports each denoising step with a preview."""
-
-    latents: Tensor
-
-    def __init__(self, job: QueuedJob, backend: Backend, steps: int, width: int | None) -> None:
-        self.job = job
-        self.backend = backend
-        self.width = width
-        self._sigmas = Schedule(backend.pipeline.scheduler, steps, None).sigmas if backend.supports_text else None
-
-    def end_step(
-        self, pipeline: DiffusionPipeline, step: int, _: Tensor, tensors: dict[str, Tensor]
-    ) -> dict[str, Tensor]:
-        self.job.raise_if_stopped()
-        sigmas = self._sigmas or pipeline.scheduler.sigmas.tolist()
-        latents = tensors["latents"][0].to("cpu", torch.float32, copy=True)
-        if latents.ndim == 2:  # FLUX.1 packs its latents into a row of tokens
-            side = self.width or pipeline.default_sample_size * pipeline.vae_scale_factor
-            latents = latents.T.unflatten(1, (-1, side // (2 * pipeline.vae_scale_factor)))
-        clean = extrapolate_clean(self.latents, latents, sigmas[step : step + 2]) if step else latents
-        self.latents = latents
-        self.job.report(status=f"Step {step + 1} of {len(sigmas) - 1}", image=self.backend.previewer.render(clean))
-        return tensors
+    The last come first, so that none starts as the one before it stops.
+    """
+    return [job for job in reversed(panel.jobs) if job.pressed <= pressed]
