@@ -4,11 +4,14 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from diffusers_unified.layers.matmul import linear
 
 _PRODUCTS = ("mm", "addmm", "bmm", "convolution", "_grouped_mm")
 
@@ -26,6 +29,13 @@ def in_turns(timers: list[Callable[[], float]], repeats: int) -> list[float]:
     """The median of each timer, after a round to warm up. Taking turns spreads a busy machine's noise evenly."""
     rounds = [[timer() for timer in timers] for _ in range(repeats + 1)]
     return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
+
+
+def memory_timers(matrix: torch.Tensor) -> list[Callable[[], float]]:
+    """Several ways to read a large float32 matrix once. The fastest of them gives the memory's rate."""
+    vector = torch.ones(1, matrix.shape[1])
+    readers = [matrix.sum, matrix.view(torch.int64).max, partial(linear, vector, matrix)]
+    return [partial(seconds, reader) for reader in readers]
 
 
 class Products(TorchDispatchMode):

@@ -22,7 +22,7 @@ LAYERS = (
     {"quantization"},
     {"memory"},
     {"layers", "checkpoints"},
-    {"registration", "forking"},
+    {"native", "registration", "forking"},
 )
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..native import library, operations
 from .expert_store import ExpertStore, ResidentStore
 from .feed_forward import SwiGLU
 from .kernel_choice import Candidate, Choice, Operation, Trial, choose
+from .native_experts import describe_experts
 
+_NATIVE_PAIRS = 256  # of a token and an expert, which each keep a row of outputs
 _GROUPED_TOKENS = 4096  # at a time: the grouped matmul holds top-k copies of each token
 
 
@@ -44,9 +47,24 @@ class Experts(nn.ModuleList):
         return self.store.dispatch(self._run, hidden, chosen, weights)
 
     def _run(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        mixed = self.run_natively(hidden, chosen, weights)
+        if mixed is not None:
+            return mixed
         if len(hidden) == 1:
             return self._run_one_token(hidden, chosen[0], weights[0])
         return self.run_tokens(hidden, chosen, weights, grouped=has_grouped_matmul(hidden))
+
+    def run_natively(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor | None:
+        """All routed experts in one call of the CPU kernel. None if it cannot run these, or the tokens are many."""
+        if not library.takes(hidden) or not 0 < chosen.numel() <= _NATIVE_PAIRS:
+            return None
+        experts = list(self._modules.values())
+        routed = sorted({index for of_token in chosen.tolist() for index in of_token if index < len(experts)})
+        native = describe_experts([experts[index] for index in routed])
+        if native is None:
+            return None
+        groups = self.store.fetch_together(self, routed)
+        return operations.swiglu_experts(hidden, chosen, weights, native.formats, native.gate_is_first, groups)
 
     def run_tokens(self, hidden: Tensor, chosen: Tensor, weights: Tensor, grouped: bool) -> Tensor:
         """The grouped matmul runs only if the store can stack the weights."""

@@ -15,6 +15,8 @@ Projection = Callable[[Tensor], Tensor]
 
 
 class SwiGLU(nn.Module):
+    gate_is_first = True  # lets the native kernel run it as an expert
+
     def __init__(self, width: int, inner_width: int) -> None:
         super().__init__()
         self.gate_proj = Linear(width, inner_width, bias=False)
@@ -31,6 +33,8 @@ class SwiGLU(nn.Module):
 
 class FusedSwiGLU(nn.Module):
     """One matrix gives both halves. Despite its name, the gate is the second."""
+
+    gate_is_first = False
 
     def __init__(self, width: int, inner_width: int) -> None:
         super().__init__()

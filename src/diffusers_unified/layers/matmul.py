@@ -1,6 +1,7 @@
-"""Matmuls and convolutions that go around two slow paths of torch on CPUs.
+"""Matmuls and convolutions that go around slow paths of torch on CPUs.
 
-In half precision without instructions for it, its kernels are 5 to 100 times slower than going through float32. On AMD
+With few rows it reads the weights at a fraction of the memory's rate, so our native kernel runs those. In half
+precision without instructions for it, its kernels are 5 to 100 times slower than going through float32. On AMD
 processors, MKL leaves threads idle when a matmul has few rows.
 """
 
@@ -12,7 +13,11 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-_NATIVE_FLAGS = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "amx_fp16")}
+from ..native import library, operations
+from ..native.formats import NativeFormat, dense_format
+
+_NATIVE_ROWS = 8  # with more, the arithmetic bounds a matmul, and torch's is the faster
+_INSTRUCTION_FLAGS = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "amx_fp16")}
 _FEW_ROWS = 3  # up to here a matmul is bound by reading the weights, and torch's vector code is the faster
 _BLOCK_VALUES = 2**21
 _SPLIT_MAX_ROWS = 128
@@ -21,10 +26,10 @@ _SPLIT_MIN_VALUES = 2**18  # in a smaller weight, the extra calls cost more than
 
 @torch.compiler.assume_constant_result  # asking for the CPU's capabilities would break a graph
 def _lacks_instructions(dtype: torch.dtype) -> bool:
-    if dtype not in _NATIVE_FLAGS:
+    if dtype not in _INSTRUCTION_FLAGS:
         return False
     capabilities = torch.cpu.get_capabilities()
-    return not any(capabilities.get(flag) for flag in _NATIVE_FLAGS[dtype])
+    return not any(capabilities.get(flag) for flag in _INSTRUCTION_FLAGS[dtype])
 
 
 @cache
@@ -51,9 +56,21 @@ def matmul_dtype(inputs: Tensor) -> torch.dtype:
     return torch.float32 if inputs.is_cpu and _lacks_instructions(inputs.dtype) else inputs.dtype
 
 
+def _native_format(inputs: Tensor, weight: Tensor) -> NativeFormat | None:
+    """None where torch should multiply them."""
+    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.dtype is inputs.dtype and weight.is_contiguous()
+    if not is_plain or not library.takes(inputs) or torch.is_autocast_enabled("cpu"):
+        return None
+    format = dense_format(weight.shape, weight.dtype)
+    return format if format is not None and inputs.numel() <= _NATIVE_ROWS * format.inputs else None
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.compiler.is_compiling():  # the checks below would break the graph
         return nn.functional.linear(inputs, weight, bias)
+    if inputs.is_cpu and (format := _native_format(inputs, weight)):
+        outputs = operations.linear(inputs, format, [weight])
+        return outputs if bias is None else outputs + bias
     widens = inputs.is_cpu and _lacks_instructions(inputs.dtype)
     if torch.is_grad_enabled() and (hasattr(weight, "refetch") or (widens and not weight.requires_grad)):
         outputs = frozen_matmul(inputs, {"weight": weight}, _multiply, _multiply_back)
@@ -138,6 +155,11 @@ def conv2d(inputs: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1,
 
 class Linear(nn.Linear):
     output_axis = -1  # lets the weight be streamed in pieces
+
+    @property
+    def native_format(self) -> NativeFormat | None:
+        """If one native matmul with its weight is all that the layer does."""
+        return dense_format(self.weight.shape, self.weight.dtype) if self.bias is None else None
 
     def forward(self, inputs: Tensor) -> Tensor:
         return linear(inputs, self.weight, self.bias)

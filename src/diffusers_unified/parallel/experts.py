@@ -51,4 +51,5 @@ class LocalExperts(Experts):
     def _run_local(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         # The other ranks' experts get numbers after ours, and so never have their turn.
         local_chosen = torch.where(chosen < self.first, len(self), chosen - self.first)
-        return self.run_in_turn(hidden, local_chosen, weights)
+        mixed = self.run_natively(hidden, local_chosen, weights)
+        return self.run_in_turn(hidden, local_chosen, weights) if mixed is None else mixed

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, cached_property, partial
 from typing import ClassVar
 
 import torch
@@ -13,11 +13,15 @@ from torch.nn.functional import pad
 
 from ..layers.kernel_choice import Choice
 from ..layers.matmul import linear, matmul_dtype
+from ..native import library, operations
+from ..native.formats import Encoding, NativeFormat, Role, Scaling, parts_of
 from . import kernels
 from .rounding import round_groups
 
 Parts = Mapping[str, Tensor]  # a layer's stored tensors, by the name of their parameter
 TILE = 32  # the outputs that are stored together
+NATIVE_ROWS = 64  # for more, unpacking pays for itself
+_LARGEST_NATIVE_GROUP = 256  # the sums of a larger one could overflow
 _LOW_NIBBLES = 0x0F0F0F0F0F0F0F0F
 
 
@@ -53,6 +57,20 @@ class Format(ABC):
 
     def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
         """(rows, inputs) -> (rows, outputs)"""
+        if library.takes(inputs) and inputs.shape[0] <= NATIVE_ROWS and self.native is not None:
+            return operations.linear(inputs, self.native, [parts[part.name] for part in self.native.parts])
+        return self.multiply_in_torch(inputs, parts)
+
+    @cached_property
+    def native(self) -> NativeFormat | None:
+        """The same object for equal formats."""
+        return _describe_once(self)
+
+    def describe_natively(self) -> NativeFormat | None:
+        """None if the native CPU kernel does not know the format."""
+        return None
+
+    def multiply_in_torch(self, inputs: Tensor, parts: Parts) -> Tensor:
         return self.multiply_unpacked(inputs, parts)
 
     def multiply_unpacked(self, inputs: Tensor, parts: Parts) -> Tensor:
@@ -77,6 +95,11 @@ class Format(ABC):
         return (slice(start, min(start + step, self.outputs)) for start in range(0, self.outputs, step))
 
 
+@cache
+def _describe_once(format: Format) -> NativeFormat | None:
+    return format.describe_natively()
+
+
 @dataclass(frozen=True)
 class Int8(Format):
     """weight * row_scales"""
@@ -98,7 +121,11 @@ class Int8(Format):
         values = parts["weight"][rows].to(_scaling_dtype(dtype))
         return values.mul_(self.scales(parts)[rows, None]).to(dtype)
 
-    def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
+    def describe_natively(self) -> NativeFormat | None:
+        parts = parts_of(self.layout(), row_scales=Role.ROW_SCALES)
+        return NativeFormat(Encoding.INT8, self.outputs, self.inputs, parts, scaling=Scaling.BFLOAT16_PER_ROW)
+
+    def multiply_in_torch(self, inputs: Tensor, parts: Parts) -> Tensor:
         kernel = kernels.fused_kernel(8, inputs, _int8_sample)
         if kernel is None or (inputs.is_cpu and self.inputs % 16):
             return self.multiply_unpacked(inputs, parts)
@@ -161,7 +188,13 @@ class Int4(Format):
         unpadded = values.view(-1, width)[: self.inputs, : rows.stop - rows.start]
         return unpadded.to(dtype).T
 
-    def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
+    def describe_natively(self) -> NativeFormat | None:
+        if self.group % TILE or self.group > _LARGEST_NATIVE_GROUP:
+            return None
+        parts = parts_of(self.layout(), group_scales=Role.GROUP_SCALES)
+        return NativeFormat(Encoding.INT4, self.outputs, self.inputs, parts, group=self.group)
+
+    def multiply_in_torch(self, inputs: Tensor, parts: Parts) -> Tensor:
         kernel = kernels.fused_kernel(4, inputs, _int4_sample)
         if kernel is None:
             return self.multiply_unpacked(inputs, parts)

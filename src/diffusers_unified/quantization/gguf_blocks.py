@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..native.formats import Encoding, NativeFormat, parts_of
 from .formats import Parts, empty
 from .row_formats import RowFormat
 
@@ -121,7 +122,14 @@ class GgufBlocks(RowFormat):
         block = BLOCK_TYPES[self.type_name]
         return {"weight": empty(self.outputs, self.inputs // block.values * block.nbytes, dtype=torch.uint8)}
 
+    def describe_natively(self) -> NativeFormat | None:
+        if self.type_name not in Encoding.__members__:
+            return None
+        return NativeFormat(Encoding[self.type_name], self.outputs, self.inputs, parts_of(self.layout()))
+
     def unpack(self, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
+        if self.unpacks_natively(parts):
+            return self.unpack_natively(parts, rows, dtype)
         block = BLOCK_TYPES[self.type_name]
         values = block.unpack(parts["weight"][rows].reshape(-1, block.nbytes))
         return values.reshape(-1, self.inputs).to(dtype)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.matmul import frozen_matmul
+from ..native.formats import NativeFormat
 from .formats import Format, Parts
 
 
@@ -32,6 +33,14 @@ class QuantizedLinear(nn.Linear):
     @property
     def parts(self) -> dict[str, Any]:
         return {name: self._parameters[name] for name in self.part_names}
+
+    @property
+    def native_format(self) -> NativeFormat | None:
+        """If one native matmul with its parameters is all that the layer does."""
+        native = self.format.native
+        if native is None or len(native.parts) != len(self.part_names) or self._parameters["bias"] is not None:
+            return None
+        return native
 
     def forward(self, inputs: Tensor) -> Tensor:
         if not inputs.is_floating_point():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoints.header import CheckpointError, StoredTensor
+from ..native.formats import Encoding, NativeFormat, Role, Scaling, parts_of
 from .formats import Format, Int8, Parts, empty
 
 _STATE = "weight.quant_state.bitsandbytes__nf4"
@@ -31,6 +32,11 @@ class BitsAndBytesInt8(Int8):
 
     def scales(self, parts: Parts) -> Tensor:
         return parts["SCB"].float() * (1 / 127)
+
+    def describe_natively(self) -> NativeFormat | None:
+        parts = parts_of(self.layout(), SCB=Role.ROW_SCALES, weight_format=Role.UNUSED)
+        scaling = Scaling.FLOAT32_PER_ROW
+        return NativeFormat(Encoding.INT8, self.outputs, self.inputs, parts, scaling=scaling, factor=1 / 127)
 
 
 @dataclass(frozen=True)

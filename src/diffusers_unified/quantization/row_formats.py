@@ -1,13 +1,15 @@
 """The formats of ComfyUI's and SenseNova's single files: scaled fp8, rotated int8 and W4A8."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from ..layers.matmul import linear, matmul_dtype
+from ..native import library, operations
+from ..native.formats import Encoding, NativeFormat, Role, Scaling, parts_of
 from .formats import Format, Int8, Parts, empty
 
 
@@ -25,6 +27,15 @@ class RowFormat(Format):
     def unpack_all(self, parts: Parts, dtype: torch.dtype) -> Tensor:
         """For parts that hold only some of the rows."""
         return self.unpack(parts, slice(0, len(parts["weight"])), dtype)
+
+    def unpacks_natively(self, parts: Parts) -> bool:
+        return library.runs_beside(parts["weight"]) and self.native is not None
+
+    def unpack_natively(self, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
+        """The rows before their scales and rotation."""
+        native = replace(self, outputs=len(parts["weight"])).describe_natively()  # an embedding gives only some rows
+        assert native is not None
+        return operations.unpack(native, [parts[part.name] for part in native.parts], rows, dtype)
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,7 @@ class ScaledCodes(RowFormat):
     def unpack(self, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
         return rotate(self._scaled(parts, rows), self.rotation).to(dtype)
 
-    def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
+    def multiply_in_torch(self, inputs: Tensor, parts: Parts) -> Tensor:
         dtype = matmul_dtype(inputs)
         rotated = rotate(inputs, self.rotation).to(dtype)
         blocks = []
@@ -75,6 +86,12 @@ class ByteCodes(ScaledCodes):
             return torch.ones(len(weight), device=weight.device)
         return parts["weight_scale"].float().expand(len(weight))
 
+    def _describe(self, encoding: Encoding) -> NativeFormat:
+        scalings: dict[tuple[int, ...] | None, Scaling] = {None: Scaling.UNSCALED, (): Scaling.FLOAT32_FOR_ALL}
+        scaling = scalings.get(self.scale_shape, Scaling.FLOAT32_PER_ROW)
+        parts = parts_of(self.layout(), weight_scale=Role.ROW_SCALES)
+        return NativeFormat(encoding, self.outputs, self.inputs, parts, rotation=self.rotation, scaling=scaling)
+
     def _layout(self, dtype: torch.dtype) -> dict[str, Tensor]:
         parts = {"weight": empty(self.outputs, self.inputs, dtype=dtype)}
         if self.scale_shape is not None:
@@ -92,10 +109,13 @@ class RotatedInt8(ByteCodes):
     def codes(self, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
         return parts["weight"][rows].to(dtype)
 
-    def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
+    def describe_natively(self) -> NativeFormat | None:
+        return self._describe(Encoding.INT8)
+
+    def multiply_in_torch(self, inputs: Tensor, parts: Parts) -> Tensor:
         rotated = rotate(inputs, self.rotation).to(inputs.dtype)
         int8_parts = {"weight": parts["weight"], "row_scales": self.scales(parts).contiguous()}
-        return Int8(self.outputs, self.inputs).multiply(rotated, int8_parts)
+        return Int8(self.outputs, self.inputs).multiply_in_torch(rotated, int8_parts)
 
 
 @dataclass(frozen=True)
@@ -107,7 +127,12 @@ class ScaledFp8(ByteCodes):
     def layout(self) -> dict[str, Tensor]:
         return self._layout(torch.uint8)
 
+    def describe_natively(self) -> NativeFormat | None:
+        return self._describe(Encoding.FP8) if self.fp8 == torch.float8_e4m3fn else None
+
     def codes(self, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
+        if self.unpacks_natively(parts):
+            return self.unpack_natively(parts, rows, dtype)
         bits = parts["weight"][rows]
         if not bits.is_cpu:
             return bits.view(self.fp8).to(dtype)
@@ -142,11 +167,22 @@ class W4A8(ScaledCodes):
     def scales(self, parts: Parts) -> Tensor:
         return parts["weight_s_channel"]
 
-    def multiply(self, inputs: Tensor, parts: Parts) -> Tensor:
-        pairs = self._pairs(parts, matmul_dtype(inputs))  # once for all blocks of rows
-        return super().multiply(inputs, {**parts, "pairs": pairs})
+    def describe_natively(self) -> NativeFormat | None:
+        if self.group != 16:
+            return None
+        roles = {"weight_s_rel": Role.GROUP_SCALES, "weight_s_channel": Role.ROW_SCALES, "weight_codebook": Role.LEVELS}
+        parts = parts_of(self.layout(), **roles)
+        scaling = Scaling.FLOAT32_PER_ROW
+        return NativeFormat(Encoding.W4A8, self.outputs, self.inputs, parts, rotation=self.rotation, scaling=scaling)
+
+    def multiply_in_torch(self, inputs: Tensor, parts: Parts) -> Tensor:
+        if not self.unpacks_natively(parts):
+            parts = {**parts, "pairs": self._pairs(parts, matmul_dtype(inputs))}  # once for all blocks of rows
+        return super().multiply_in_torch(inputs, parts)
 
     def codes(self, parts: Parts, rows: slice, dtype: torch.dtype) -> Tensor:
+        if self.unpacks_natively(parts):
+            return self.unpack_natively(parts, rows, dtype)
         pairs = parts.get("pairs")
         if pairs is None or pairs.dtype != dtype:
             pairs = self._pairs(parts, dtype)

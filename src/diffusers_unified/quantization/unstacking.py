@@ -1,6 +1,7 @@
 """Give a transformers model a module for each expert in place of its stacked parameters, so that each can be packed."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Protocol, cast
 
 import torch
@@ -31,7 +32,7 @@ class StackedExperts(Protocol):
 
 
 class UnstackedExpert(nn.Module):
-    def __init__(self, stacked: StackedExperts, activation: Callable[[Tensor], Tensor], names: Sequence[str]) -> None:
+    def __init__(self, stacked: StackedExperts, activation: "_Activation", names: Sequence[str]) -> None:
         super().__init__()
         self.names = tuple(names)
         self.activation = activation
@@ -41,6 +42,10 @@ class UnstackedExpert(nn.Module):
                 stack = stack.mT
             outputs, inputs = stack.shape[1:]
             self.add_module(name, Linear(inputs, outputs, stacked.has_bias, "meta", stack.dtype))
+
+    @property
+    def gate_is_first(self) -> bool | None:
+        return True if self.activation.is_swiglu else None
 
     def forward(self, hidden: Tensor) -> Tensor:
         first, second = self._modules.values()
@@ -65,8 +70,9 @@ class PublishedExperts(Experts):
     """Experts that a publisher has packed. To peft they look like the stacked layer, so that its adapters fit."""
 
     def __init__(self, stacked: StackedExperts) -> None:
+        activation = _Activation(stacked)
         with torch.device("meta"):
-            super().__init__(UnstackedExpert(stacked, _Activation(stacked), PROJECTIONS) for _ in stacked.down_proj)
+            super().__init__(UnstackedExpert(stacked, activation, PROJECTIONS) for _ in stacked.down_proj)
         self.train(stacked.training)
         self.top_k = experts_per_token(stacked.config)
         self.has_gate = stacked.has_gate
@@ -107,6 +113,18 @@ class _Activation:
 
     def __init__(self, stacked: StackedExperts) -> None:
         self.function = stacked._apply_gate if stacked.has_gate else stacked.act_fn
+        self.has_gate = stacked.has_gate
+        self.width = stacked.down_proj.shape[1 if stacked.is_transposed else 2]
+
+    @cached_property
+    def is_swiglu(self) -> bool:
+        """Found by trying it, on values large enough to show a clamp: models define their gates in many ways."""
+        if not self.has_gate:
+            return False
+        sample = torch.randn(3, 2 * self.width, generator=torch.Generator().manual_seed(0), device="cpu")
+        sample *= torch.tensor([[1.0], [30.0], [1e4]], device="cpu")
+        gate, up = sample.chunk(2, dim=-1)
+        return torch.allclose(self.function(sample), nn.functional.silu(gate) * up, atol=1e-6)
 
     def __call__(self, inner: Tensor) -> Tensor:
         return self.function(inner)
@@ -114,7 +132,8 @@ class _Activation:
 
 def unstacked(stacked: StackedExperts) -> Experts:
     """The same experts as a module each, on the meta device. Projections are named after the stacked parameters."""
+    activation = _Activation(stacked)
     with torch.device("meta"):
-        experts = Experts(UnstackedExpert(stacked, _Activation(stacked), matrices(stacked)) for _ in stacked.down_proj)
+        experts = Experts(UnstackedExpert(stacked, activation, matrices(stacked)) for _ in stacked.down_proj)
     experts.top_k = experts_per_token(stacked.config)
     return experts.train(stacked.training)

@@ -1,0 +1,44 @@
+"""Whether routed experts are plain enough for the native kernel to run them all in one call."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from ..native.formats import NativeFormat
+
+
+class NativeExperts(NamedTuple):
+    formats: list[NativeFormat]  # of each projection
+    gate_is_first: bool
+
+
+def describe_experts(experts: Sequence[nn.Module]) -> NativeExperts | None:
+    """None unless they are SwiGLU networks of the same formats, whose modules need not be called.
+
+    An expert says so with `gate_is_first`, and a projection with `native_format`. An adapter's layer has neither.
+    """
+    gate_is_first = getattr(experts[0], "gate_is_first", None) if experts else None
+    if gate_is_first is None:
+        return None
+    formats = _formats(experts[0])
+    if formats is None or any(_formats(expert) != formats for expert in experts[1:]):
+        return None
+    return NativeExperts(formats, gate_is_first)
+
+
+def _formats(expert: nn.Module) -> list[NativeFormat] | None:
+    if is_intercepted(expert):
+        return None
+    formats = []
+    for projection in expert._modules.values():
+        format = getattr(projection, "native_format", None)
+        if format is None or projection is None or is_intercepted(projection):
+            return None
+        formats.append(format)
+    return formats
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Offloading replaces a module's `forward`, and calibration hooks it."""
+    return "forward" in module.__dict__ or bool(module._forward_pre_hooks or module._forward_hooks)

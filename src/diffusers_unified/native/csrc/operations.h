@@ -1,0 +1,39 @@
+/* The operations that Python calls. Each returns false if it could not get its working memory. */
+
+#pragma once
+
+#include "kernels.h"
+
+/* OpenMP's entry point for a parallel region. */
+typedef void (*RunTeam)(void (*work)(void *), void *data, unsigned threads, unsigned flags);
+
+typedef struct {
+    const InstructionSet *kernels;
+    RunTeam run_team; /* NULL where torch has no OpenMP, and then one thread does it all */
+    int threads;
+    int dtype; /* of the activations */
+} Machine;
+
+typedef struct {
+    int index;
+    Matrix matrices[3]; /* gate, up and down; or one for both of the first two, and down */
+} Expert;
+
+typedef struct {
+    int tokens;
+    int top_k;
+    const int64_t *chosen; /* (tokens, top_k) */
+    const float *weights;
+    float *outputs; /* (tokens, top_k, padded width), zero for the experts that have not run yet */
+} Routing;
+
+bool run_linear(const Machine *machine, const Matrix *matrix, const void *inputs, int count, void *outputs);
+
+void run_unpack(const Machine *machine, const Matrix *matrix, int start, int stop, void *values);
+
+/* Run these experts on their tokens, and store the weighted sum of all that have run. */
+bool run_experts(const Machine *machine, const Expert *experts, int count, int projections, bool gate_is_first,
+                 const Routing *routing, const void *hidden, void *mixed);
+
+bool run_rms_norm(const Machine *machine, const void *inputs, int count, int width, const void *weight, float epsilon,
+                  void *outputs);

@@ -1,0 +1,103 @@
+"""The extension's operations on tensors. A caller first asks `library.takes` about its activations."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from . import library
+from .formats import FLOAT_ENCODINGS, NativeFormat, address_of
+
+_TILE = 32  # the extension pads its rows to this
+
+
+def _machine(dtype: torch.dtype) -> tuple[int, int, int]:
+    return library.native_kernel().number, torch.get_num_threads(), FLOAT_ENCODINGS[dtype]
+
+
+def linear(inputs: Tensor, format: NativeFormat, parts: Iterable[Tensor]) -> Tensor:
+    """(..., inputs) -> (..., outputs). Sums are in float32, and a row's result does not depend on the other rows."""
+    dtype = inputs.dtype
+    if dtype is torch.float16:
+        return linear(inputs.float(), format, parts).half()
+    *leading, width = inputs.shape
+    if width != format.inputs:
+        raise RuntimeError(f"A layer with {format.inputs} inputs was given rows of {width}.")
+    inputs = inputs.contiguous()
+    outputs = inputs.new_empty((*leading, format.outputs))
+    copies: list[Tensor] = []
+    matrix = format.addresses(parts, copies)
+    rows = inputs.numel() // width
+    library.extension.linear(_machine(dtype), format.fields, matrix, inputs.data_ptr(), rows, outputs.data_ptr())
+    return outputs
+
+
+def unpack(format: NativeFormat, parts: Iterable[Tensor], rows: slice, dtype: torch.dtype) -> Tensor:
+    """These rows of an fp8, W4A8 or GGUF matrix, before their scales and rotation."""
+    if dtype not in FLOAT_ENCODINGS:
+        return unpack(format, parts, rows, torch.float32).to(dtype)
+    wanted = range(format.outputs)[rows]
+    values = torch.empty(len(wanted), format.inputs, dtype=dtype, device="cpu")
+    copies: list[Tensor] = []
+    matrix = format.addresses(parts, copies)
+    stop = wanted.start + len(wanted)
+    library.extension.unpack(_machine(dtype), format.fields, matrix, wanted.start, stop, values.data_ptr())
+    return values
+
+
+def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Over the last axis. Both tensors are float32, or both bfloat16."""
+    inputs = inputs.contiguous()
+    weight = weight.contiguous()
+    outputs = torch.empty_like(inputs)
+    width = inputs.shape[-1]
+    rows = inputs.numel() // width
+    scales = address_of(weight, width)
+    library.extension.rms_norm(
+        _machine(inputs.dtype), inputs.data_ptr(), rows, width, scales, epsilon, outputs.data_ptr()
+    )
+    return outputs
+
+
+def swiglu_experts(
+    hidden: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    formats: Sequence[NativeFormat],
+    gate_is_first: bool,
+    groups: Iterable[Sequence[tuple[int, Sequence[Tensor]]]],
+) -> Tensor:
+    """The weighted sum of each token's experts, in one call for each group of (expert's index, its tensors).
+
+    `formats` are those of gate, up and down, or of one matrix for the first two and down. An expert that is in no group
+    counts as zero. The result does not depend on how the experts are grouped.
+    """
+    if hidden.dtype is torch.float16:
+        return swiglu_experts(hidden.float(), chosen, weights, formats, gate_is_first, groups).half()
+    tokens, width = hidden.shape
+    _check_shapes(formats, width)
+    hidden = hidden.contiguous()
+    chosen = chosen.long().contiguous()
+    weights = weights.float().contiguous()
+    top_k = chosen.shape[1]
+    pairs = tokens * top_k
+    outputs = weights.new_zeros((pairs, width + -width % _TILE))
+    mixed = torch.zeros_like(hidden)
+    routing = tokens, top_k, address_of(chosen, pairs), address_of(weights, pairs), outputs.data_ptr()
+    machine = _machine(hidden.dtype)
+    fields = tuple(format.fields for format in formats)
+    for group in groups:
+        copies: list[Tensor] = []
+        experts = []
+        for index, tensors in group:
+            remaining = iter(tensors)
+            experts.append((index, *[format.addresses(remaining, copies) for format in formats]))
+        library.extension.experts(machine, fields, gate_is_first, experts, routing, hidden.data_ptr(), mixed.data_ptr())
+    return mixed
+
+
+def _check_shapes(formats: Sequence[NativeFormat], width: int) -> None:
+    *first, down = formats
+    for format in first:
+        if format.inputs != width or down.outputs != width or len(first) * format.outputs != 2 * down.inputs:
+            raise RuntimeError(f"An expert's projections do not fit each other, or tokens of width {width}.")
