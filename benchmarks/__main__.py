@@ -81,6 +81,7 @@ COMMANDS = {
         Command("benchmarks.quantized_quality activations {book}"),
         Command("benchmarks.quantized_quality integers {book}", "--tokens 1022"),
         Command("benchmarks.quantized_toy"),
+        Command("benchmarks.native_matmul", optional="--llama-cpp {llama_cpp}"),
         Command("benchmarks.quantized_decoding --profile", optional="--llama-cpp {llama_cpp}"),
     ],
     "training": [

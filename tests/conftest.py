@@ -91,6 +91,19 @@ def dictate(monkeypatch):
     return set_text
 
 
+@pytest.fixture
+def use_kernel(monkeypatch):
+    """Chooses the native kernel's instruction set, or "none"."""
+    from diffusers_unified.native import library
+
+    def use(name):
+        monkeypatch.setenv(library.KERNEL_VARIABLE, name)
+        library.native_kernel.cache_clear()
+
+    yield use
+    library.native_kernel.cache_clear()
+
+
 @pytest.fixture(scope="session")
 def flux(tmp_path_factory):
     """The folder of a small FLUX.1."""

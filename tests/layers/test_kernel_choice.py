@@ -28,6 +28,11 @@ needs_vector_code = pytest.mark.skipif(
 )
 
 
+@pytest.fixture(autouse=True)
+def among_torchs_kernels(use_kernel):
+    use_kernel("none")
+
+
 def forget_choices():
     kernels.choose_matmul.cache_clear()
     experts.choose_experts_kernel.cache_clear()
@@ -247,6 +252,7 @@ def test_plan_and_check_say_what_was_chosen_and_why(clock, tmp_path, capsys):
         assert "int4 matmul of over 64 rows: unpacking (by fixed rule" in printed
         assert f"unpacking 100 ms; {TIMING_VARIABLE}=1 takes the faster one" in printed
         assert "experts: one expert at a time (quantised experts cannot be grouped)" in printed
+        assert "a few tokens: torch (text is decoded several times more slowly" in printed
 
 
 def test_a_plan_for_an_absent_gpu_chooses_nothing_and_names_the_hosts_cap(clock, capsys, monkeypatch):

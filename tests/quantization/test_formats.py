@@ -85,7 +85,8 @@ def test_svdquant_halves_the_error_of_inputs_with_outliers():
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="no vector kernel")
 @pytest.mark.parametrize("format", [Int8(64, 64), Int4(64, 64, 64), Int4(64, 64, 32)], ids=repr)
-def test_decoding_in_bfloat16_unpacks_nothing_wherever_the_weights_lie(format, monkeypatch):
+def test_decoding_in_bfloat16_unpacks_nothing_wherever_the_weights_lie(format, monkeypatch, use_kernel):
+    use_kernel("none")
     parts, inputs = format.pack(torch.randn(64, 64)), torch.randn(1, 64).bfloat16()
     expected = format.multiply(inputs, parts)
     shifted = {name: torch.cat([part.flatten()[:1], part.flatten()])[1:].view_as(part) for name, part in parts.items()}

@@ -35,6 +35,7 @@ from ..memory.forecast import Workload, reserved_bytes
 from ..memory.stacked_experts import experts_per_token, stacked_layers
 from ..quantization.calibration import calibrate_language_model
 from ..quantization.config import QuantizationConfig
+from ..quantization.fast_layers import use_fast_layers
 from ..quantization.published import METHODS, published_quantization
 from ..quantization.stored import check_quantization
 from ..registration import LIBRARY
@@ -60,6 +61,7 @@ def load_causal_lm(
         activation_bytes=activation_bytes,
         calibrate=partial(calibrate, folder, overrides=overrides),
     )
+    use_fast_layers(model)
     lend_streamed_weights(model)
     accept_expert_adapters(model, plan.device)
     keep_adapters_resident(model)

@@ -59,6 +59,12 @@ class Quantizer(HfQuantizer):
         else:
             self.packing = PackWhileLoading(model, self.quantization_config)
 
+    def _process_model_after_weight_loading(self, model: "PreTrainedModel", **_: object) -> "PreTrainedModel":
+        from .fast_layers import use_fast_layers
+
+        use_fast_layers(model)
+        return model
+
     def param_needs_quantization(self, model: "PreTrainedModel", param_name: str, **_: object) -> bool:
         return self.packing is not None and param_name in self.packing.formats
 

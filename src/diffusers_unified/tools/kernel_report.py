@@ -12,7 +12,8 @@ from ..layers.kernel_choice import Choice, with_timing
 from ..long_context.sparse import choose_sparse_kernel
 from ..memory.budget import check_usable
 from ..memory.units import Kind, Unit
-from ..quantization.formats import Int4, Int8
+from ..native.library import native_kernel
+from ..quantization.formats import NATIVE_ROWS, Int4, Int8
 from ..quantization.kernels import ROW_RANGES
 
 # A format is known by the name of its scales, which a model that has not been loaded has too.
@@ -42,11 +43,13 @@ def report_kernels(
     parts: set[str] = set()
     for unit in units:
         parts.update(weight.name.rpartition(".")[2] for weight in unit.weights)
+    is_native = device.type == "cpu" and native_kernel().name is not None
     reports = []
     for name, scales, format in (("int8", _INT8_SCALES, Int8), ("int4", _INT4_SCALES, Int4)):
         if parts & scales:
             for rows, described in ROW_RANGES.items():
-                reports.append(report(f"{name} matmul of {described}", partial(format.choose_kernel, rows)))
+                if rows > NATIVE_ROWS or not is_native:
+                    reports.append(report(f"{name} matmul of {described}", partial(format.choose_kernel, rows)))
     if parts & _NF4_SCALES:
         reports.append(KernelReport("NF4 matmul", "unpacking", "NF4 has no fused kernel"))
 
@@ -55,12 +58,23 @@ def report_kernels(
         is_quantized = any(weight.packed for unit in experts for weight in unit.weights)
         if is_quantized or any(unit.kind is Kind.EXPERT for unit in streamed):
             state = "quantised" if is_quantized else "streamed"
-            reports.append(KernelReport("experts", "one expert at a time", f"{state} experts cannot be grouped"))
+            operation = "experts of many tokens" if is_native else "experts"
+            reports.append(KernelReport(operation, "one expert at a time", f"{state} experts cannot be grouped"))
         else:
             reports.append(report("experts", choose_experts_kernel))
     if device.type == "cuda":  # nothing else has a second kernel for it
         reports.append(report("sparse attention, if enabled", choose_sparse_kernel))
-    return reports
+    return [*reports, _report_native()]
+
+
+def _report_native() -> KernelReport:
+    """Beside a GPU it matters too, for the experts that the CPU computes."""
+    operation = "CPU matmuls and experts of a few tokens"
+    kernel = native_kernel()
+    if kernel.name is not None:
+        return KernelReport(operation, f"native, {kernel.name}", kernel.reason)
+    loss = "text is decoded several times more slowly on the CPU without the native kernel"
+    return KernelReport(operation, "torch", f"{loss}: {kernel.reason}")
 
 
 def _report(

@@ -8,6 +8,7 @@ from ...layers.experts import Experts, route
 from ...layers.feed_forward import FusedSwiGLU
 from ...layers.group import group
 from ...layers.matmul import Linear
+from ...layers.norm import RMSNorm
 from ...layers.rotary import Rotary
 from .config import HunyuanImage3Config
 
@@ -20,8 +21,8 @@ class SelfAttention(nn.Module):
         heads = config.num_attention_heads
         self.qkv_proj = Linear(config.hidden_size, (heads + 2 * self.kv_heads) * self.head_dim, bias=False)
         self.o_proj = Linear(heads * self.head_dim, config.hidden_size, bias=False)
-        self.query_layernorm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
-        self.key_layernorm = nn.RMSNorm(self.head_dim, config.rms_norm_eps)
+        self.query_layernorm = RMSNorm(self.head_dim, config.rms_norm_eps)
+        self.key_layernorm = RMSNorm(self.head_dim, config.rms_norm_eps)
 
     def forward(self, hidden: Tensor, rotary: Rotary, attention: LayerAttention) -> Tensor:
         # Not [Q; K; V]: each group holds its queries, then its key, then its value.
@@ -50,9 +51,9 @@ class SparseMLP(nn.Module):
 class HunyuanImage3Layer(nn.Module):
     def __init__(self, config: HunyuanImage3Config, layer_index: int) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = SelfAttention(config)
-        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = SparseMLP(config, layer_index)
 
     def forward(self, hidden: Tensor, rotary: Rotary, attention: LayerAttention, rows: Tensor | None = None) -> Tensor:

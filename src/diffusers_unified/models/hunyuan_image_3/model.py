@@ -10,6 +10,7 @@ from ...layers.forward_batch import ForwardBatch, ImageTokens, Stage
 from ...layers.group import group
 from ...layers.matmul import Linear
 from ...layers.model_plan import ModelPlan
+from ...layers.norm import RMSNorm
 from ...layers.rotary import Rotary, rotary_angles
 from ...layers.sharding_plan import Colwise, Cut, HeadGroups, Rowwise, ShardingPlan
 from ...layers.text_head import TextHead, logits_of
@@ -47,7 +48,7 @@ class HunyuanImage3Model(UnifiedModel):
         self.model = group(
             wte=nn.Embedding(config.vocab_size, width),
             layers=nn.ModuleList(HunyuanImage3Layer(config, index) for index in range(config.num_hidden_layers)),
-            ln_f=nn.RMSNorm(width, config.rms_norm_eps),
+            ln_f=RMSNorm(width, config.rms_norm_eps),
         )
         self.lm_head = TextHead(width, config.vocab_size)
         self.patch_embed = LatentEmbedder(config)

@@ -9,6 +9,7 @@ from ...layers.compiling import LayerAttention, dispatch
 from ...layers.experts import Experts, route
 from ...layers.feed_forward import SwiGLU
 from ...layers.matmul import Linear
+from ...layers.norm import RMSNorm
 from ...layers.rotary import Rotary
 from .config import SenseNovaU1Config
 
@@ -39,7 +40,7 @@ class SelfAttention(TwoPathwayModule):
             self.add_per_pathway(name, lambda: Linear(width, kv_width, bias=False))
         self.add_per_pathway("o_proj", lambda: Linear(query_width, width, bias=False))
         for name in ("q_norm", "q_norm_hw", "k_norm", "k_norm_hw"):
-            self.add_per_pathway(name, lambda: nn.RMSNorm(config.head_dim // 2, config.rms_norm_eps))
+            self.add_per_pathway(name, lambda: RMSNorm(config.head_dim // 2, config.rms_norm_eps))
 
     def forward(self, hidden: Tensor, rotary: Rotary, attention: LayerAttention, pathway: str) -> Tensor:
         by_head = (-1, self.head_dim)
@@ -70,9 +71,9 @@ class SparseMLP(nn.Module):
 class SenseNovaU1Layer(TwoPathwayModule):
     def __init__(self, config: SenseNovaU1Config, layer_index: int) -> None:
         super().__init__()
-        self.add_per_pathway("input_layernorm", lambda: nn.RMSNorm(config.hidden_size, config.rms_norm_eps))
+        self.add_per_pathway("input_layernorm", lambda: RMSNorm(config.hidden_size, config.rms_norm_eps))
         self.self_attn = SelfAttention(config)
-        self.add_per_pathway("post_attention_layernorm", lambda: nn.RMSNorm(config.hidden_size, config.rms_norm_eps))
+        self.add_per_pathway("post_attention_layernorm", lambda: RMSNorm(config.hidden_size, config.rms_norm_eps))
         self.mlp = (
             SparseMLP(config, config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size)
             if config.num_experts and layer_index not in config.dense_layers

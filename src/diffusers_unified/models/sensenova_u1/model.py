@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ...layers.forward_batch import ForwardBatch, ImageTokens, Stage
 from ...layers.group import group
 from ...layers.model_plan import ModelPlan
+from ...layers.norm import RMSNorm
 from ...layers.rotary import Rotary, rotary_angles
 from ...layers.sharding_plan import Colwise, Cut, Heads, Rowwise, ShardingPlan
 from ...layers.text_head import TextHead, logits_of
@@ -35,8 +36,8 @@ class SenseNovaU1Model(UnifiedModel):
         decoder = group(
             embed_tokens=nn.Embedding(config.vocab_size, width),
             layers=nn.ModuleList(SenseNovaU1Layer(config, index) for index in range(config.num_hidden_layers)),
-            norm=nn.RMSNorm(width, config.rms_norm_eps),
-            norm_mot_gen=nn.RMSNorm(width, config.rms_norm_eps),
+            norm=RMSNorm(width, config.rms_norm_eps),
+            norm_mot_gen=RMSNorm(width, config.rms_norm_eps),
         )
         self.vision_model = group(embeddings=PixelEmbedder(config))
         self.language_model = group(model=decoder, lm_head=TextHead(width, config.vocab_size))
