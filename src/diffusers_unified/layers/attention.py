@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from ..native import library, operations
+
 # (layer index, queries, keys, values) -> output. Every tensor is (tokens, heads, head size).
 Attention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 # The same for one sequence, heads first. The queries are its last tokens, and each sees the keys up to its own.
@@ -141,6 +143,8 @@ def attend_causally(queries: Tensor, keys: Tensor, values: Tensor, scale: float 
 def _attend_causally(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
     past = keys.shape[1] - queries.shape[1]
     if queries.shape[1] == 1:
+        if library.takes(queries) and operations.can_attend(queries, keys, values):
+            return operations.attend(queries, keys, values, queries.shape[2] ** -0.5 if scale is None else scale)
         return _attend(queries, keys, values, scale)
     if past == 0:
         return _attend_from_start(queries, keys, values, scale)

@@ -49,7 +49,8 @@ class ResidentStore:
     def fetch_together(
         self, experts: nn.ModuleList, indexes: Sequence[int]
     ) -> Iterator[list[tuple[int, Sequence[Tensor]]]]:
-        yield [(index, list(experts[index].parameters())) for index in indexes]
+        by_index = list(experts)
+        yield [(index, _tensors_of(by_index[index])) for index in indexes]
 
     def stacked(self, experts: nn.ModuleList) -> dict[str, Tensor] | None:
         some_are_elsewhere = any("forward" in vars(expert) for expert in experts)
@@ -66,6 +67,15 @@ class ResidentStore:
                 self._has_room = False
                 return None
         return stacks
+
+
+def _tensors_of(expert: nn.Module) -> list[Tensor]:
+    """Those of its projections. `parameters()` would take longer than a small expert's matmuls."""
+    tensors: list[Tensor] = []
+    for projection in expert._modules.values():
+        if projection is not None:
+            tensors += [tensor for tensor in projection._parameters.values() if tensor is not None]
+    return tensors
 
 
 def _is_plain(projection: nn.Module) -> bool:

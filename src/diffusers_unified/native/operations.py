@@ -59,6 +59,46 @@ def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return outputs
 
 
+def rotary_(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate one token's heads in place, as Llama does. `cos` and `sin` have the size and the dtype of a head."""
+    width = cos.numel()
+    if not heads.is_contiguous() or heads.numel() % width or not heads.dtype is cos.dtype is sin.dtype:
+        raise RuntimeError("A rotary embedding does not fit its heads.")
+    cos = cos.contiguous()
+    sin = sin.contiguous()
+    count = heads.numel() // width
+    machine = _machine(heads.dtype)
+    library.extension.rotary(machine, heads.data_ptr(), count, width, address_of(cos, width), address_of(sin, width))
+    return heads
+
+
+def can_attend(queries: Tensor, keys: Tensor, values: Tensor) -> bool:
+    """For one token's queries, and (..., heads, tokens, head size) keys and values of one sequence."""
+    *_, heads, tokens, width = keys.shape
+    return (
+        queries.dtype is keys.dtype is values.dtype
+        and queries.dtype in FLOAT_ENCODINGS
+        and keys.is_cpu
+        and values.is_cpu
+        and keys.shape == values.shape
+        and keys.numel() == heads * tokens * width > 0
+        and width % _TILE == queries.numel() % (heads * width) == 0
+        and keys.stride()[-2:] == values.stride()[-2:] == (width, 1)
+    )
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """Where `can_attend` holds. The result has the shape of the queries."""
+    *_, heads, tokens, width = keys.shape
+    queries = queries.contiguous()
+    outputs = torch.empty_like(queries)
+    group = queries.numel() // (heads * width)
+    strides = keys.stride(-3) * keys.itemsize, values.stride(-3) * keys.itemsize
+    past = heads, tokens, width, keys.data_ptr(), values.data_ptr(), *strides
+    library.extension.attention(_machine(queries.dtype), queries.data_ptr(), group, past, scale, outputs.data_ptr())
+    return outputs
+
+
 def swiglu_experts(
     hidden: Tensor,
     chosen: Tensor,

@@ -1,16 +1,20 @@
-"""Give a quantised model of transformers our linear layers and norms, which decode in fewer and faster calls.
+"""Give a quantised model of transformers our layers, which decode on a CPU in fewer and faster calls.
 
 They round differently, so a model that we have not quantised keeps transformers' layers, and their exact results.
 """
 
 import copy
 import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..layers.matmul import Linear
+from ..layers.matmul import Linear, linear
 from ..layers.norm import RMSNorm
+from ..native import library
+from .fast_attention import use_native_decoding
 from .formats import Int4, Int8
 from .layers import quantized_layers
 
@@ -24,8 +28,30 @@ class AdoptedRMSNorm(RMSNorm):
         return self.original_class.forward(self, hidden)  # each model has its own way with mixed dtypes
 
 
+class RouterInputs(Tensor):
+    """A router is no `nn.Linear`, but calls torch's `linear`, which takes long to set up. For these it calls ours."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., object],
+        types: Sequence[type],
+        arguments: Sequence[Any] = (),
+        options: Mapping[str, object] | None = None,
+    ) -> object:
+        if function is nn.functional.linear and not options:
+            return linear(arguments[0].as_subclass(Tensor), *arguments[1:])
+        return super().__torch_function__(function, types, arguments, options)
+
+
+def _mark_router_inputs(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    if len(arguments) == 1 and library.takes(arguments[0]):
+        return (arguments[0].as_subclass(RouterInputs),)
+    return arguments
+
+
 def use_fast_layers(model: nn.Module) -> None:
-    """Each module changes its class, and so keeps its parameters, its hooks and its place."""
+    """Each module keeps its parameters, its hooks and its place."""
     if not any(isinstance(layer.format, Int4 | Int8) for layer in quantized_layers(model).values()):
         return
     for module in model.modules():
@@ -38,6 +64,10 @@ def use_fast_layers(model: nn.Module) -> None:
             settings["normalized_shape"] = tuple(module.get_parameter("weight").shape)
             settings["elementwise_affine"] = True
             module.__class__ = AdoptedRMSNorm
+        elif type(module).__name__.endswith("TopKRouter"):
+            module.register_forward_pre_hook(_mark_router_inputs)
+        else:
+            use_native_decoding(module)
 
 
 def _is_plain_rms_norm(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 /* Every instruction set includes this after its few vector functions, and so gets its own build of the loops. */
 
 #include "activations.h"
+#include "attention.h"
 #include "multiply.h"
 
 const InstructionSet NAME = {
@@ -15,4 +16,6 @@ const InstructionSet NAME = {
     .swiglu = swiglu,
     .add_scaled = add_scaled,
     .normalize = normalize,
+    .softmax = softmax,
+    .mix_values = mix_values,
 };

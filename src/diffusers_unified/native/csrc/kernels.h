@@ -59,6 +59,9 @@ typedef struct {
     void (*swiglu)(const float *gate, const float *up, int size, float *values);
     void (*add_scaled)(const float *values, float scale, int size, float *totals);
     void (*normalize)(float *values, const float *weight, int size, float epsilon);
+    void (*softmax)(float *scores, int size, float scale);
+    void (*mix_values)(const uint8_t *values, int dtype, int tokens, int width, const float *weights, int heads,
+                       float *totals);
 } InstructionSet;
 
 extern const InstructionSet AVX512_VNNI, AVX2, NEON;

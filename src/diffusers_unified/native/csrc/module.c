@@ -146,6 +146,34 @@ static PyObject *rms_norm(PyObject *module, PyObject *arguments) {
     return finish(run_rms_norm(&machine, inputs, count, width, weight, epsilon, outputs));
 }
 
+static PyObject *rotary(PyObject *module, PyObject *arguments) {
+    Machine machine;
+    void *heads, *cos, *sin;
+    int count, width;
+    if (!PyArg_ParseTuple(arguments, "O&O&iiO&O&", to_machine, &machine, to_address, &heads, &count, &width, to_address,
+                          &cos, to_address, &sin)) {
+        return NULL;
+    }
+    return finish(run_rotary(&machine, heads, count, width, cos, sin));
+}
+
+static PyObject *attention(PyObject *module, PyObject *arguments) {
+    Machine machine;
+    Past past;
+    void *queries, *outputs;
+    int group;
+    float scale;
+    if (!PyArg_ParseTuple(arguments, "O&O&i(iiiO&O&nn)fO&", to_machine, &machine, to_address, &queries, &group,
+                          &past.heads, &past.tokens, &past.width, to_address, &past.keys, to_address, &past.values,
+                          &past.key_stride, &past.value_stride, &scale, to_address, &outputs)) {
+        return NULL;
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    bool had_memory = run_attention(&machine, queries, group, &past, scale, outputs);
+    PyEval_RestoreThread(thread);
+    return finish(had_memory);
+}
+
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     PyObject *names = PyTuple_New(supported_count);
     for (int choice = 0; names && choice < supported_count; choice++) {
@@ -162,6 +190,8 @@ static PyMethodDef METHODS[] = {
     {"unpack", unpack, METH_VARARGS, NULL},
     {"experts", experts, METH_VARARGS, NULL},
     {"rms_norm", rms_norm, METH_VARARGS, NULL},
+    {"rotary", rotary, METH_VARARGS, NULL},
+    {"attention", attention, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"has_threads", has_threads, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -51,9 +51,9 @@ static void work(void *data) {
     }
 }
 
-static void drain(Queue *queue, const Format *format) {
+static void drain(Queue *queue, size_t values_per_tile) {
     const Machine *machine = queue->machine;
-    queue->least_tiles = (LEAST_SHARE - 1) / (TILE * format->inputs) + 1;
+    queue->least_tiles = (LEAST_SHARE - 1) / values_per_tile + 1;
     if (machine->run_team && machine->threads > 1 && queue->tiles >= 2 * queue->least_tiles) {
         machine->run_team(work, queue, machine->threads, 0);
     } else {
@@ -89,7 +89,7 @@ static void multiply_all(const Machine *machine, const Matmul *matmuls, int coun
     const Format *format = matmuls->matrix->format;
     int tiles_each = padded(format->outputs) / TILE;
     MatmulQueue queue = {{.machine = machine, .run = multiply_tiles, .tiles = count * tiles_each}, matmuls, tiles_each};
-    drain(&queue.queue, format);
+    drain(&queue.queue, TILE * format->inputs);
 }
 
 /* Rows of activations as one format reads them. Rounding to 16 bits is finer than bfloat16 but coarser than float32,
@@ -189,7 +189,7 @@ static void unpack_tiles(const Queue *queue, int first_tile, int last_tile) {
 void run_unpack(const Machine *machine, const Matrix *matrix, int start, int stop, void *values) {
     int tiles = padded(stop - start) / TILE;
     UnpackQueue job = {{.machine = machine, .run = unpack_tiles, .tiles = tiles}, matrix, start, stop, values};
-    drain(&job.queue, matrix->format);
+    drain(&job.queue, TILE * matrix->format->inputs);
 }
 
 /* The experts of one call. A pair is a place in the routing: one token with one of its experts. */
@@ -286,5 +286,68 @@ bool run_rms_norm(const Machine *machine, const void *inputs, int count, int wid
         machine->kernels->normalize(values, scales, width, epsilon);
         store_row(machine, values, width, outputs, row);
     }
+    return release(&scratch);
+}
+
+bool run_rotary(const Machine *machine, void *heads, int count, int width, const void *cos, const void *sin) {
+    Scratch scratch = {0};
+    float *cosines = take(&scratch, 4 * width, sizeof(float));
+    if (scratch.failed) return release(&scratch);
+
+    float *sines = cosines + width, *values = sines + width, *rotated = values + width;
+    machine->kernels->load(cos, machine->dtype, width, cosines);
+    machine->kernels->load(sin, machine->dtype, width, sines);
+    for (size_t head = 0; head < (size_t)count; head++) {
+        machine->kernels->load((uint8_t *)heads + head * width * item_size(machine->dtype), machine->dtype, width, values);
+        for (int low = 0, high = width / 2; high < width; low++, high++) {
+            rotated[low] = values[low] * cosines[low] - values[high] * sines[low];
+            rotated[high] = values[high] * cosines[high] + values[low] * sines[high];
+        }
+        store_row(machine, rotated, width, heads, head);
+    }
+    return release(&scratch);
+}
+
+/* Here a tile is one head of the past. */
+typedef struct {
+    Queue queue;
+    const Past *past;
+    int group;
+    float scale;
+    Row *rows; /* from each head's query to its scores */
+    float *totals;
+} AttentionQueue;
+
+static void attend_heads(const Queue *queue, int start, int stop) {
+    const AttentionQueue *job = (const AttentionQueue *)queue;
+    const InstructionSet *kernels = queue->machine->kernels;
+    const Past *past = job->past;
+    Format format = {.encoding = queue->machine->dtype, .outputs = past->tokens, .inputs = past->width, .factor = 1};
+    for (ptrdiff_t head = start; head < stop; head++) {
+        const Row *rows = job->rows + head * job->group;
+        Matrix keys = {.format = &format, .weight = past->keys + head * past->key_stride};
+        kernels->multiply(&keys, rows, job->group, 0, padded(past->tokens));
+        for (int row = 0; row < job->group; row++) kernels->softmax(rows[row].outputs, past->tokens, job->scale);
+        kernels->mix_values(past->values + head * past->value_stride, format.encoding, past->tokens, past->width,
+                            rows->outputs, job->group, job->totals + head * job->group * past->width);
+    }
+}
+
+bool run_attention(const Machine *machine, const void *source, int group, const Past *past, float scale, void *outputs) {
+    size_t heads = past->heads * group, stride = padded(past->tokens);
+    Scratch scratch = {0};
+    float *queries = take(&scratch, heads * past->width, sizeof(float));
+    float *scores = take(&scratch, heads * stride, sizeof(float));
+    float *totals = take(&scratch, heads * past->width, sizeof(float));
+    Row *rows = take(&scratch, heads, sizeof(Row));
+    if (scratch.failed) return release(&scratch);
+
+    machine->kernels->load(source, machine->dtype, heads * past->width, queries);
+    for (size_t head = 0; head < heads; head++) {
+        rows[head] = (Row){.values = queries + head * past->width, .outputs = scores + head * stride};
+    }
+    AttentionQueue job = {{.machine = machine, .run = attend_heads, .tiles = past->heads}, past, group, scale, rows, totals};
+    drain(&job.queue, 2 * (size_t)past->tokens * past->width * group);
+    machine->kernels->store(totals, heads * past->width, machine->dtype, outputs);
     return release(&scratch);
 }

@@ -27,6 +27,17 @@ typedef struct {
     float *outputs; /* (tokens, top_k, padded width), zero for the experts that have not run yet */
 } Routing;
 
+/* Cached keys and values. Each head's are a contiguous (tokens, width) matrix. */
+typedef struct {
+    int heads;
+    int tokens;
+    int width;
+    const uint8_t *keys;
+    const uint8_t *values;
+    ptrdiff_t key_stride; /* in bytes, from one head to the next */
+    ptrdiff_t value_stride;
+} Past;
+
 bool run_linear(const Machine *machine, const Matrix *matrix, const void *inputs, int count, void *outputs);
 
 void run_unpack(const Machine *machine, const Matrix *matrix, int start, int stop, void *values);
@@ -37,3 +48,9 @@ bool run_experts(const Machine *machine, const Expert *experts, int count, int p
 
 bool run_rms_norm(const Machine *machine, const void *inputs, int count, int width, const void *weight, float epsilon,
                   void *outputs);
+
+/* The rotary embedding of one token's heads, in place. Channel j pairs with j + width / 2. */
+bool run_rotary(const Machine *machine, void *heads, int count, int width, const void *cos, const void *sin);
+
+/* One token's attention. Each `group` consecutive heads of queries share a head of the past. */
+bool run_attention(const Machine *machine, const void *queries, int group, const Past *past, float scale, void *outputs);
