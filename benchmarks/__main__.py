@@ -82,7 +82,8 @@ COMMANDS = {
         Command("benchmarks.quantized_quality integers {book}", "--tokens 1022"),
         Command("benchmarks.quantized_toy"),
         Command("benchmarks.native_matmul", optional="--llama-cpp {llama_cpp}"),
-        Command("benchmarks.quantized_decoding --profile", optional="--llama-cpp {llama_cpp}"),
+        Command("benchmarks.quantized_decoding --profile", optional="--llama-cpp {llama_cpp} --book {book}"),
+        Command("benchmarks.wide_decoding"),
     ],
     "training": [
         Command("benchmarks.toy_training"),

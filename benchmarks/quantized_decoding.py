@@ -1,20 +1,25 @@
-"""Decode with Granite MoE in int4 and in bfloat16, streamed and resident, beside llama.cpp.
+"""Decode with Granite MoE in int4: resident beside llama.cpp, and streamed beside bfloat16 and accelerate's offload.
 
-python -m benchmarks.quantized_decoding [--llama-cpp FOLDER_OF_ITS_PROGRAMS] [--profile]
+python -m benchmarks.quantized_decoding [--llama-cpp FOLDER_OF_ITS_PROGRAMS] [--book BOOK.txt] [--profile]
 
-Linux only. llama.cpp's side needs the `gguf` package. Streamed reads are direct, so the page cache helps neither side.
+Linux only. The page cache helps no streamed run: our reads are direct, and files are dropped from it after each token.
 """
 
 import argparse
+import cProfile
 import json
 import os
-import statistics
+import pstats
 import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from transformers import AutoConfig, AutoTokenizer
+from torch.nn.functional import cross_entropy
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from diffusers_unified import QuantizationConfig, load_streamed
 from diffusers_unified.checkpoints.hub import Repository
@@ -27,6 +32,10 @@ from .language_models import GRANITE, download
 from .small import parse_arguments
 from .streamed_decoding import PROMPT, decode
 from .timing import describe_machine
+
+_WINDOW = 512
+
+Timer = Callable[[], tuple[float, float]]  # seconds and bytes read, for each token
 
 
 def write_gguf(original: Path, file: Path) -> None:
@@ -90,15 +99,70 @@ def llama_seconds(programs: Path, file: Path, tokens: int) -> float:
 
 
 def profile(model: torch.nn.Module, ids: torch.Tensor) -> None:
-    cache, count = model(ids).past_key_values, 8
-    with torch.profiler.profile() as recorded:
-        for token in ids[0, :count]:
+    """Python's profiler sees the native calls, which torch's does not. It makes the small calls look slower."""
+    cache = model(ids).past_key_values
+    with cProfile.Profile() as profiler:
+        for token in ids[0, :10]:
             model(token.view(1, 1), past_key_values=cache)
-    events = sorted(recorded.key_averages(), key=lambda event: -event.self_cpu_time_total)
-    for event in events[:4]:
-        print(f"{event.key}: {event.count // count} calls, {event.self_cpu_time_total / count / 1000:.1f} ms a token")
-    rest = sum(event.self_cpu_time_total for event in events[4:]) / count / 1000
-    print(f"other operations: {sum(event.count for event in events[4:]) // count} calls, {rest:.1f} ms a token")
+    print("\nTen tokens:")
+    pstats.Stats(profiler).strip_dirs().sort_stats("tottime").print_stats(12)
+
+
+def perplexities(folder: Path, windows: torch.Tensor) -> tuple[float, float]:
+    """A token at a time on the native kernels, and then a window at a time with the weights unpacked for torch."""
+    model = load_streamed(folder, device_map="cpu")
+    losses = []
+    for window in windows:
+        cache = DynamicCache()
+        decoded = [model(token.view(1, 1), past_key_values=cache).logits[0, 0] for token in window[:-1]]
+        unpacked = model(window[None, :-1]).logits[0]
+        losses.append([cross_entropy(logits.float(), window[1:]) for logits in (torch.stack(decoded), unpacked)])
+    native, plain = torch.tensor(losses).mean(dim=0).exp().tolist()
+    return native, plain
+
+
+def timed(load: Callable[[], torch.nn.Module], ids: torch.Tensor, tokens: int, cold: list[Path]) -> Timer:
+    model = load()
+
+    def timer() -> tuple[float, float]:
+        run = decode(model, ids, tokens, cold)
+        return run.seconds, run.bytes_read
+
+    return timer
+
+
+def compare(title: str, timers: dict[str, Timer], repeats: int) -> None:
+    """The first is the peer."""
+    rounds = [[timer() for timer in timers.values()] for _ in range(repeats)]
+    medians = torch.tensor(rounds, dtype=torch.float64).quantile(0.5, dim=0).tolist()
+    print(f"\n| {title} | Seconds a token | MB read a token | Speed over the first |")
+    for label, (seconds, read) in zip(timers, medians, strict=True):
+        print(f"| {label} | {seconds:.4f} | {read / 1e6:.0f} | {medians[0][0] / seconds:.2f}x |", flush=True)
+
+
+def compare_resident(folders: dict[str, Path], ids: torch.Tensor, args: argparse.Namespace) -> None:
+    timers: dict[str, Timer] = {}
+    if args.llama_cpp:
+        gguf_file = args.folder / "granite-q4.gguf"
+        timers["llama.cpp Q4_K_M"] = lambda: (llama_seconds(args.llama_cpp, gguf_file, args.tokens), 0)
+    for label, folder in folders.items():
+        timers[label] = timed(partial(load_streamed, folder, device_map="cpu"), ids, args.tokens, [])
+    compare("Resident", timers, args.repeats)
+
+
+def compare_streamed(folders: dict[str, Path], ids: torch.Tensor, budget: str, args: argparse.Namespace) -> None:
+    memory = {"cpu": budget}
+    timers: dict[str, Timer] = {}
+    with tempfile.TemporaryDirectory(dir=args.folder) as offload:
+        if budget == args.offload_budget:
+            original = folders["bfloat16"]
+            load = partial(AutoModelForCausalLM.from_pretrained, original, device_map="auto", max_memory=memory)
+            load = partial(load, offload_folder=offload)
+            timers["accelerate's disk offload"] = timed(load, ids, min(args.tokens, 5), [original, Path(offload)])
+            os.sync()
+        for label, folder in folders.items():
+            timers[label] = timed(partial(load_streamed, folder, max_memory=memory), ids, args.tokens, [folder])
+        compare(f"With {budget}", timers, repeats=1)  # a second run would find its experts in the cache
 
 
 @torch.no_grad()
@@ -106,34 +170,38 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--llama-cpp", type=Path)
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where to keep the quantised models")
-    parser.add_argument("--budgets", nargs="+", default=["900MB", "500MB"])
+    parser.add_argument("--budgets", nargs="*", default=["resident", "900MB", "500MB"])
+    parser.add_argument("--offload-budget", default="900MB", help="the one of them at which accelerate runs too")
     parser.add_argument("--tokens", type=int, default=32)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=5, help="of the resident runs")
+    parser.add_argument("--book", type=Path, help="a text on which to measure the native kernels' perplexity")
+    parser.add_argument("--windows", type=int, default=4, help="of 512 tokens of the book")
     parser.add_argument("--profile", action="store_true", help="of a resident int4 token")
-    args = parse_arguments(parser, folder=DEFAULT_FOLDER / "small", budgets=["170MB"], tokens=3, repeats=1)
+    small = {"budgets": ["resident", "220MB"], "offload_budget": "220MB", "tokens": 3, "repeats": 1, "windows": 1}
+    args = parse_arguments(parser, folder=DEFAULT_FOLDER / "small", **small)
     original = download(GRANITE, args.small)
     prepare(original, args.folder, args.llama_cpp)
     tokenizer, messages = AutoTokenizer.from_pretrained(original), [{"role": "user", "content": PROMPT}]
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").input_ids
     os.environ[DIRECT_VARIABLE] = "1"
 
-    folders = {"bfloat16": original, "int4 experts": args.folder / "granite-int4"}
-    settings = [(label, folder, budget) for budget in (*args.budgets, None) for label, folder in folders.items()]
-    settings.append(("int4 experts and attention", args.folder / "granite-int4-all", None))
-    results: dict[str, list[tuple[float, float]]] = {}
-    for _ in range(args.repeats):
-        for label, folder, budget in settings:
-            run = decode(load_streamed(folder, max_memory={"cpu": budget or "1TB"}), ids, args.tokens, [])
-            results.setdefault(f"{label}, {budget or 'resident'}", []).append((run.seconds, run.bytes_read))
-        if args.llama_cpp:
-            seconds = llama_seconds(args.llama_cpp, args.folder / "granite-q4.gguf", args.tokens)
-            results.setdefault("llama.cpp Q4_K_M, resident", []).append((seconds, 0))
-    print(f"{describe_machine()}\n| Run | Seconds a token | MB read a token |")
-    for label, own in results.items():
-        seconds, read = map(statistics.median, zip(*own, strict=True))
-        print(f"| {label} | {seconds:.3f} | {read / 1e6:.0f} |")
+    print(describe_machine())
+    int4 = {
+        "int4 experts": args.folder / "granite-int4",
+        "int4 experts and attention": args.folder / "granite-int4-all",
+    }
+    for budget in args.budgets:
+        if budget == "resident":
+            compare_resident(int4, ids, args)
+        else:
+            compare_streamed({"bfloat16": original, **int4}, ids, budget, args)
+    whole = int4["int4 experts and attention"]
+    if args.book:
+        book = tokenizer(args.book.read_text(encoding="utf-8-sig"), return_tensors="pt", verbose=False).input_ids[0]
+        native, plain = perplexities(whole, book[: args.windows * _WINDOW].view(-1, _WINDOW))
+        print(f"\nPerplexity: {native:.3f} decoded natively, {plain:.3f} unpacked ({native / plain - 1:+.2%})")
     if args.profile:
-        profile(load_streamed(folders["int4 experts"], device_map="cpu"), ids)
+        profile(load_streamed(whole, device_map="cpu"), ids)
 
 
 if __name__ == "__main__":

@@ -201,6 +201,24 @@ def test_rms_norm_equals_torchs(dtype, kernel):
         torch.testing.assert_close(found.double(), expected, rtol=ERRORS[dtype], atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tokens_attention_equals_torchs(dtype, kernel):
+    rng = random.Random(0)
+    for tokens in (1, 2, 31, 65, 700):
+        heads, group, width = rng.choice([1, 3]), rng.choice([1, 2, 5]), rng.choice([32, 96, 128])
+        queries = awkward_rows(heads * group, width)[:, None].to(dtype)
+        keys, values = torch.randn(2, heads, tokens + 3, width).to(dtype)[:, :, :tokens]
+        assert operations.can_attend(queries, keys, values)
+        wide = [tensor.double() for tensor in (queries, keys, values)]
+        expected = torch.nn.functional.scaled_dot_product_attention(*wide, scale=0.1, enable_gqa=True)
+        error = (operations.attend(queries, keys, values, 0.1) - expected).norm(dim=-1)
+        assert (error <= max(ERRORS[dtype], 2e-5) * expected.norm(dim=-1)).all()
+    assert not operations.can_attend(queries, keys.mT.contiguous().mT, values)
+    assert not operations.can_attend(queries[..., :16], keys[..., :16].contiguous(), values[..., :16].contiguous())
+    keys[0, 5, 0] = torch.nan
+    assert operations.attend(queries, keys, values, 0.1)[0].isnan().all()
+
+
 def test_a_narrow_or_float16_weight_is_left_to_torch():
     assert dense_format(torch.Size([4096, 512]), torch.bfloat16)
     assert not dense_format(torch.Size([4096, 511]), torch.bfloat16)
