@@ -93,7 +93,7 @@ def prepare(original: Path, folder: Path, llama_cpp: Path | None) -> None:
 
 
 def llama_seconds(programs: Path, file: Path, tokens: int) -> float:
-    options = f"-p 0 -n {tokens} -r 1 -t {torch.get_num_threads()} -mmp 0 -o json".split()
+    options = f"-p 0 -n {tokens} -r 1 -t {torch.get_num_threads()} -o json".split()
     report = subprocess.run([programs / "llama-bench", "-m", file, *options], check=True, capture_output=True).stdout
     return 1 / json.loads(report)[0]["avg_ts"]
 

@@ -1,4 +1,4 @@
-"""A decoded token of a few layers at HunyuanImage-3.0's real width, beside the time that the memory needs for its bytes.
+"""A decoded token of a few layers at HunyuanImage-3.0's real width, beside its bytes over the memory's rate.
 
 python -m benchmarks.wide_decoding
 

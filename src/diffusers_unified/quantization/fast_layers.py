@@ -41,7 +41,9 @@ class RouterInputs(Tensor):
     ) -> object:
         if function is nn.functional.linear and not options:
             return linear(arguments[0].as_subclass(Tensor), *arguments[1:])
-        return super().__torch_function__(function, types, arguments, options)
+        if function in (Tensor.reshape, Tensor.view):
+            return super().__torch_function__(function, types, arguments, options)
+        return nn.Parameter.__torch_function__(function, types, tuple(arguments), options or {})  # plain results
 
 
 def _mark_router_inputs(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
