@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import tempfile
+from unittest import mock
 
 import pytest
 
@@ -18,6 +19,9 @@ for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_ASSETS_CACHE", "HF_TOKEN"):
     os.environ.pop(name, None)
 
 from tests import tiny  # noqa: E402
+
+# Workers take whole files in order. One of these at the end would leave the other workers idle.
+LONGEST_FILES = ("test_page.py", "test_benchmarks.py", "test_ranks.py", "test_streaming.py", "test_docs.py")
 
 
 def pytest_addoption(parser):
@@ -37,13 +41,35 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.quick)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each collection of garbage would walk the millions of objects that the imports made
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
 def pytest_unconfigure():
     gc.unfreeze()
     shutil.rmtree(os.environ["HF_HOME"], ignore_errors=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Or each collection of garbage would walk the millions of objects that imports have made so far."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def short_speed_measurements():
+    """`plan` measures the machine for seconds. No test depends on how well."""
+    with mock.patch("diffusers_unified.memory.speeds._SAMPLE_BYTES", 4 * 2**20):
+        yield
+
+
+@pytest.fixture
+def thumbnail_vae(request, monkeypatch):
+    from tests.thumbnail_vae import install
+
+    if not request.node.get_closest_marker("whole_vae"):
+        install(monkeypatch)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import torch
 from diffusers_unified import UnifiedPipeline
 from tests import cases, tiny
 from tests.marks import no_official_prompt, small_images
+from tests.ranks import SLOW_TESTS
 
 
 def load_for(case, **options):
@@ -22,7 +23,7 @@ import diffusers_unified
 from diffusers import DiffusionPipeline
 from tests import cases
 
-for case in cases.NAMES:
+for case in sys.argv[2:]:
     folder = f"{sys.argv[1]}/{cases.read(case)[0]['checkpoint']}"
     cases.check(case, DiffusionPipeline.from_pretrained(folder, dtype=torch.float32))
     print(case)
@@ -33,7 +34,9 @@ for case in cases.NAMES:
 def test_saved_folders_through_the_standard_loader_in_a_fresh_process(tmp_path):
     for name in tiny.ALL:
         UnifiedPipeline.from_pretrained(tiny.CHECKPOINTS / name, dtype=torch.float32).save_pretrained(tmp_path / name)
-    assert tiny.run_python("-c", FRESH_PROCESS, tmp_path).split() == cases.NAMES
+    one_for_each_checkpoint = {cases.read(case)[0]["checkpoint"]: case for case in reversed(cases.NAMES)}
+    names = cases.NAMES if SLOW_TESTS else list(one_for_each_checkpoint.values())
+    assert tiny.run_python("-c", FRESH_PROCESS, tmp_path, *names).split() == names
 
 
 @pytest.mark.parametrize("case", ["hunyuan-image-3-instruct-edit-two", "hunyuan-image-3-instruct-think-auto-size"])

@@ -17,10 +17,10 @@ from diffusers_unified.layers.forward_batch import Stage
 from diffusers_unified.memory.reading import Reader
 from diffusers_unified.pipelines.registry import family_of
 from tests import cases, tiny
-from tests.marks import small_images
+from tests.marks import small_images, thumbnail_vae
 from tests.tiny import assert_different, assert_same, photo, seeded
 
-pytestmark = small_images
+pytestmark = [small_images, thumbnail_vae]
 
 PROMPTS = ("a red fox", "a cold bird at night", "a tree in the rain", "name a dog")
 

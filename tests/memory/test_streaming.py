@@ -27,12 +27,12 @@ from diffusers_unified.pipelines.loading import BUILTIN_MODEL
 from diffusers_unified.tools.plan import describe_plan, read_outline
 from tests import cases, tiny
 from tests.lora.test_adapters import keyed, merged, random_pairs
-from tests.marks import no_official_prompt, small_images
+from tests.marks import no_official_prompt, small_images, thumbnail_vae, whole_vae
 from tests.peak_memory import peak_bytes
 from tests.ranks import slow
 from tests.tiny import ask, assert_same, call, draw, photo
 
-pytestmark = small_images
+pytestmark = [small_images, thumbnail_vae]
 
 
 def size_on_disk(name):
@@ -69,6 +69,7 @@ def reads(monkeypatch):
 
 @pytest.mark.parametrize("fraction", [pytest.param(2, marks=slow), 4])
 @pytest.mark.parametrize("case", cases.NAMES)
+@whole_vae
 def test_conformance_in_a_fraction_of_the_checkpoints_size(case, fraction):
     name = cases.read(case)[0]["checkpoint"]
     budget = size_on_disk(name) // fraction

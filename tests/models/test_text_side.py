@@ -14,6 +14,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, DynamicCach
 
 from diffusers_unified import chunked_lm_loss, enable_sparse_attention, streaming_stats
 from tests import tiny
+from tests.marks import thumbnail_vae
+
+pytestmark = thumbnail_vae
 
 SYSTEM = {"role": "system", "content": "Answer."}
 GREEDY = {"max_new_tokens": 5, "do_sample": False}

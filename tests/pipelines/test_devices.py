@@ -9,10 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import tiny
-from tests.marks import small_images
+from tests.marks import small_images, thumbnail_vae
 from tests.tiny import ask, assert_same, call, draw, photo
 
-pytestmark = small_images
+pytestmark = [small_images, thumbnail_vae]
 
 
 def everything(pipe):

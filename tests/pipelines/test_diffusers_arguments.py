@@ -13,10 +13,10 @@ from diffusers import callbacks
 
 from tests import tiny
 from tests.engine.test_jobs import alone, assert_same_output, create, image, run_together, text
-from tests.marks import small_images
+from tests.marks import small_images, thumbnail_vae
 from tests.tiny import ask, assert_different, assert_same, call, draw, photo, seeded
 
-pytestmark = small_images
+pytestmark = [small_images, thumbnail_vae]
 
 
 @pytest.fixture(scope="module", params=tiny.FAMILIES)

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.marks import small_images
+from tests.marks import small_images, thumbnail_vae
 from tests.tiny import assert_different, assert_same, call, draw, photo, recorded, seeded
 
-pytestmark = small_images
+pytestmark = [small_images, thumbnail_vae]
 
 PROMPTS = ["a fox", "a cold bird in a tree on a lake, 雪 🦊 {} \n"]
 

@@ -13,10 +13,10 @@ from diffusers_unified.cli.main import main
 from diffusers_unified.engine.image_input import to_tensor
 from diffusers_unified.engine.masks import load_masks
 from tests import tiny
-from tests.marks import small_images
+from tests.marks import small_images, thumbnail_vae
 from tests.tiny import assert_different, assert_same, draw, photo, recorded, seeded
 
-pytestmark = small_images
+pytestmark = [small_images, thumbnail_vae]
 
 IMAGE = photo(64, 32)
 RIGHT_HALF = np.tile(np.arange(64) >= 32, (32, 1))

@@ -1,4 +1,5 @@
 import json
+import runpy
 
 import pytest
 import torch
@@ -123,10 +124,13 @@ def test_converting_gives_the_same_folder_with_one_tensor_in_memory(name, tmp_pa
 
 
 @small_images
-def test_the_conversion_script(tmp_path):
+def test_the_conversion_script(tmp_path, monkeypatch, capsys):
     source = tiny.CHECKPOINTS / "hunyuan-image-3-distil"
-    printed = tiny.run_python("scripts/convert/to_diffusers.py", source, tmp_path / "out", "--dtype", "float32")
-    assert printed == f"{tmp_path / 'out'}\n"
+    script = str(tiny.ROOT / "scripts" / "convert" / "to_diffusers.py")
+    monkeypatch.setattr("sys.argv", [script, str(source), str(tmp_path / "out"), "--dtype", "float32"])
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_path(script, run_name="__main__")
+    assert capsys.readouterr().out == f"{tmp_path / 'out'}\n"
     assert torch.equal(draw(tiny.load(tmp_path / "out", dtype=None)), draw(tiny.load(source)))
 
 

@@ -14,10 +14,10 @@ from diffusers_unified import HunyuanImage3Pipeline, SenseNovaU1Model, SenseNova
 from diffusers_unified.pipelines.inheritance import settings_in
 from diffusers_unified.pipelines.loading import BUILTIN_MODEL
 from tests import tiny
-from tests.marks import no_official_prompt, small_images
+from tests.marks import no_official_prompt, small_images, thumbnail_vae
 from tests.tiny import draw
 
-pytestmark = [no_official_prompt, small_images]
+pytestmark = [no_official_prompt, small_images, thumbnail_vae]
 KEPT = tiny.CHECKPOINTS.parent / "formats"
 FRESH_PROCESS = """
 import sys, torch

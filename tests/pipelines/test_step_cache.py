@@ -9,9 +9,9 @@ from diffusers_unified.engine.step_cache import Moment, StepCacheSettings, Taylo
 from diffusers_unified.parallel.group import NO_OTHERS
 from diffusers_unified.pipelines.registry import family_of
 from tests import rank_tasks, tiny, tiny_flux
-from tests.marks import small_images
+from tests.marks import small_images, thumbnail_vae
 
-pytestmark = small_images
+pytestmark = [small_images, thumbnail_vae]
 
 METHODS = ["taylor", "first-block"]
 

@@ -21,9 +21,9 @@ from diffusers_unified.cli.main import main
 from diffusers_unified.pipelines.hunyuan_image_3 import system_prompt as hunyuan_prompts
 from diffusers_unified.pipelines.sensenova_u1 import system_prompt as sensenova_prompts
 from tests import tiny
-from tests.marks import no_official_prompt, small_images
+from tests.marks import no_official_prompt, small_images, thumbnail_vae
 
-pytestmark = small_images
+pytestmark = [small_images, thumbnail_vae]
 
 KEPT = tiny.CHECKPOINTS.parent / "formats"
 PROMPTS = {

@@ -8,10 +8,10 @@ from diffusers_unified.engine.text_codec import TextCodec
 from diffusers_unified.pipelines.hunyuan_image_3.template import HunyuanImage3Template, SizeTokens
 from diffusers_unified.pipelines.sensenova_u1.template import SenseNovaU1Template
 from tests import tiny
-from tests.marks import no_official_prompt, small_images
+from tests.marks import no_official_prompt, small_images, thumbnail_vae
 from tests.tiny import ask, call, photo, recorded, seeded
 
-pytestmark = small_images
+pytestmark = [small_images, thumbnail_vae]
 
 
 def prompt_ids(pipe, prompt, **options):

@@ -13,11 +13,11 @@ from diffusers_unified.layers.experts import Experts
 from diffusers_unified.pipelines.hunyuan_image_3.diffusion_head import HunyuanImage3Head
 from diffusers_unified.pipelines.registry import family_of
 from tests import cases, tiny
-from tests.marks import small_images
+from tests.marks import small_images, thumbnail_vae
 from tests.peak_memory import peak_bytes
 from tests.tiny import ask, call, draw, photo, recorded
 
-pytestmark = small_images
+pytestmark = [small_images, thumbnail_vae]
 
 
 @pytest.fixture

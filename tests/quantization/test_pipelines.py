@@ -15,11 +15,11 @@ from diffusers_unified.cli.main import main
 from diffusers_unified.quantization.formats import Int4, Int8
 from diffusers_unified.quantization.layers import quantized_layers
 from tests import cases, tiny
-from tests.marks import no_official_prompt, small_images
+from tests.marks import no_official_prompt, small_images, thumbnail_vae
 from tests.peak_memory import peak_bytes
 from tests.tiny import ask, assert_different, assert_same, draw
 
-pytestmark = [small_images, no_official_prompt]
+pytestmark = [small_images, no_official_prompt, thumbnail_vae]
 
 FORMATS = {
     "int8": QuantizationConfig("int8"),

@@ -14,13 +14,13 @@ from diffusers_unified.pipelines.registry import family_of
 from diffusers_unified.training import loss as loss_module
 from diffusers_unified.training.loss import objective_of
 from tests import tiny
-from tests.marks import small_images
+from tests.marks import small_images, thumbnail_vae
 from tests.models.test_causal_lm import IDS, save
 from tests.peak_memory import peak_bytes
 from tests.ranks import slow
 from tests.tiny import assert_same, photo, seeded
 
-pytestmark = small_images
+pytestmark = [small_images, thumbnail_vae]
 
 EVERY_LAYER = r".*layers\.\d+\..*_proj(_mot_gen)?"
 EXAMPLES = [

@@ -23,10 +23,10 @@ from diffusers_unified.training.run import Base, Reporting, train
 from diffusers_unified.training.settings import OPTIMIZERS, TrainingSettings
 from diffusers_unified.training.state import read_progress
 from tests import tiny
-from tests.marks import no_official_prompt, small_images
+from tests.marks import no_official_prompt, small_images, thumbnail_vae
 from tests.training.test_folders import make
 
-pytestmark = [small_images, no_official_prompt]
+pytestmark = [small_images, no_official_prompt, thumbnail_vae]
 
 QUICK = "--steps 4 --resolution 32 --rank 2 --learning-rate 0.01 --samples 0 --system-prompt Draw. --device cpu".split()  # noqa: SIM905
 VARIED = ["--flip", "--caption-dropout", "0.3", "--schedule", "cosine", "--warmup", "1", "--save-every", "2"]

@@ -63,7 +63,9 @@ def _read_resident(root: nn.Module, plan: PlacementPlan, filled: set[str]) -> No
                 continue
             parameter = getattr(module, leaf)
             if parameter.is_meta:
-                parameter = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
+                # `empty_like` of a meta tensor runs in Python, and takes ten times as long.
+                empty = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+                parameter = nn.Parameter(empty, parameter.requires_grad)
                 setattr(module, leaf, parameter)
             reader.copy(weight.stored, parameter.data[weight.index])
             read[weight.stored, device] = parameter
