@@ -45,6 +45,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage would walk the millions of objects that the imports made
+
+
 def pytest_unconfigure():
     gc.unfreeze()
     shutil.rmtree(os.environ["HF_HOME"], ignore_errors=True)
@@ -52,7 +56,7 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="module", autouse=True)
 def frozen_imports():
-    """Or each collection of garbage would walk the millions of objects that imports have made so far."""
+    """Also freeze what earlier files have imported and cached."""
     gc.collect()
     gc.freeze()
 
@@ -60,7 +64,7 @@ def frozen_imports():
 @pytest.fixture(scope="session", autouse=True)
 def short_speed_measurements():
     """`plan` measures the machine for seconds. No test depends on how well."""
-    with mock.patch("diffusers_unified.memory.speeds._SAMPLE_BYTES", 4 * 2**20):
+    with mock.patch("diffusers_unified.memory.speeds.SAMPLE_BYTES", 4 * 2**20):
         yield
 
 

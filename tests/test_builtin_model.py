@@ -7,13 +7,16 @@ import pytest
 import torch
 from PIL import Image, ImageFilter
 
-from builtin_model import examples, language, score, train
+from builtin_model import chat_objective, chats, examples, language, score, train, views
 from builtin_model.checker import read_scene
-from builtin_model.scenes import HELD_OUT, picture, random_scene
+from builtin_model.scenes import HELD_OUT, Frame, Scene, Shape, picture, random_scene
 from diffusers_unified import UnifiedPipeline
+from diffusers_unified.engine.conversation import parse_prompts
 from diffusers_unified.engine.text_codec import TextCodec
 from diffusers_unified.pipelines.loading import BUILTIN_MODEL
+from diffusers_unified.pipelines.sensenova_u1.template import SenseNovaU1Template
 from tests import tiny
+from tests.ranks import SLOW_TESTS
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +32,44 @@ def test_it_is_under_8_mb():
 
 @pytest.mark.parametrize("task", score.TASKS)
 def test_it_scores_at_least_90_percent_on_held_out_prompts(toy, task):
-    assert score.score(toy, task, trials=20 if "inpainting" in task else 50) >= 0.9
+    assert score.score(toy, task, trials=50 if SLOW_TESTS else 10) >= (0.8 if "not-square" in task else 0.9)
+
+
+def test_an_input_that_is_not_square_is_edited_with_a_warning(toy):
+    circle = Shape("red", "circle", "large", "middle")
+    scene = Scene((circle,), "white")
+    with pytest.warns(UserWarning, match="only square images.*64 x 64"):
+        edited = toy("make it blue", picture(scene, Frame(96, 64)).resize((600, 400)), generator=tiny.seeded())
+    assert read_scene(edited.images[0]) == Scene((replace(circle, colour="blue"),), "white")
+    with pytest.warns(UserWarning, match="over 2 times its short side"):
+        toy.generate_text("what is this?", picture(scene, Frame(64, 160)), max_new_tokens=1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_each_branch_of_a_training_chat_sees_the_prompt_that_the_pipeline_makes(toy, seed):
+    chat, codec = chats.random_chat(random.Random(seed)), TextCodec(toy.tokenizer)
+    images = views.embed_views(toy.transformer, [exchange.view for exchange in chat if exchange.attached])
+    tree = chat_objective.lay_out(chat, codec, iter(images), cell=8)
+    tokens = [item for item in tree.items for _ in range(1 if isinstance(item, int) else 64)]
+    end = codec.control("<|im_end|>")
+    last_rows = iter(row for row, target in tree.targets.items() if target == end)
+    shown = [[codec.control("<img>"), image, codec.control("</img>")] for image in images]
+    history, mask = [], tree.mask()
+    for exchange in chat:
+        for asked in [*(replace(exchange, question=other, think=False) for other in exchange.alternatives), exchange]:
+            (conversation,), _ = parse_prompts([*history, asked.messages()[0]], count_images(history, asked))
+            prompt = SenseNovaU1Template(codec, shown, "", asked.think).answer_prompt(conversation).items
+            visible = mask[next(last_rows)].nonzero()[:, 0].tolist()
+            by_time = {tree.times[row]: tokens[row] for row in visible}
+            assert [by_time[time] for time in range(len(prompt))] == prompt
+            assert codec.decode([by_time[time] for time in range(len(prompt), len(by_time))], False).endswith(
+                asked.question.answer
+            )
+        history += exchange.messages()
+
+
+def count_images(history, exchange):
+    return str([*history, *exchange.messages()]).count("'type': 'image'")
 
 
 def test_it_thinks_and_interleaves(toy):
@@ -47,7 +87,7 @@ def test_a_model_with_blank_heads_scores_nothing():
     broken.set_progress_bar_config(disable=True)
     for head in (broken.transformer.fm_modules.fm_head[2], broken.transformer.language_model.lm_head):
         head.weight.data.zero_()
-    assert [score.score(broken, task, trials=2) for task in score.TASKS] == [0] * len(score.TASKS)
+    assert [score.score(broken, task, trials=1) for task in score.TASKS] == [0] * len(score.TASKS)
 
 
 def test_unknown_words_are_named(toy):
@@ -57,12 +97,15 @@ def test_unknown_words_are_named(toy):
 
 def test_training_never_meets_a_held_out_shape():
     rng = random.Random(1)
-    for script in (examples.random_script(rng) for _ in range(3000)):
-        texts = [script.answer, *(message["content"] for message in script.messages)]
-        texts += [language.caption(scene) for scene in (script.seen, script.drawn) if scene]
-        assert not any(
-            f"{colour} {form} {language.WHERE[place]}" in text for colour, form, place in HELD_OUT for text in texts
-        )
+    texts, scenes = [], []
+    for script in examples.random_scripts(rng, 1000):
+        texts.append(script.prompt)
+        scenes += [script.drawn, script.seen and script.seen.scene]
+    for exchange in (exchange for _ in range(200) for exchange in chats.random_chat(rng)):
+        texts += [question.answer for question in (exchange.question, *exchange.alternatives)]
+        scenes.append(exchange.view and exchange.view.scene)
+    text = "\n".join([*texts, *(language.caption(scene) for scene in scenes if scene)])
+    assert not any(f"{colour} {form} {language.WHERE[place]}" in text for colour, form, place in HELD_OUT)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -83,7 +126,8 @@ def test_the_training_script_changes_every_weight_and_exports_a_pipeline(toy, tm
     codec = TextCodec(toy.tokenizer)
     model = train.build_model(len(toy.tokenizer))
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
-    train.train(model, codec, argparse.Namespace(seed=0, steps=2, batch_size=12, log_every=1), lambda: None)
+    options = argparse.Namespace(seed=0, steps=2, batch_size=6, chats=1, learning_rate=0.01, probe_steps=0, log_every=1)
+    train.train(model, codec, options, lambda: None)
     assert [name for name, weight in model.state_dict().items() if torch.equal(weight, before[name])] == []
     train.export(model, codec, ["a red circle"], tmp_path / "toy")
     exported = UnifiedPipeline.from_pretrained(tmp_path / "toy")

@@ -1,7 +1,7 @@
-"""Training examples, laid out by the package's own prompt code."""
+"""Training examples in which an image is generated, laid out by the package's own prompt code."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tokenizers import AddedToken
 from transformers import Qwen2Tokenizer
@@ -15,8 +15,9 @@ from diffusers_unified.pipelines.sensenova_u1.template import SenseNovaU1Templat
 
 from . import language
 from .scenes import SIDE, Scene, random_scene
+from .views import View, random_view
 
-TASK_SHARES = {"draw": 0.2, "edit": 0.62, "ask": 0.14, "illustrate": 0.025, "greet": 0.015}
+TASK_SHARES = {"draw": 0.44, "edit": 0.48, "illustrate": 0.08}  # in the half of a batch that is not all edits
 
 
 @dataclass
@@ -24,10 +25,9 @@ class Script:
     """One example in words."""
 
     task: str
-    messages: list[dict[str, str]] = field(default_factory=list)
-    seen: Scene | None = None  # the picture in the sequence
-    drawn: Scene | None = None  # the picture to denoise
-    answer: str = ""
+    prompt: str
+    drawn: Scene  # the picture to denoise
+    seen: View | None = None  # the picture in the sequence
 
 
 @dataclass
@@ -35,48 +35,37 @@ class Example:
     items: list[Item]
     taught: list[int]  # indexes of the items that the model must predict
     drawn: Scene | None
-    seen: Scene | None
+    seen: View | None
 
 
-def random_script(rng: random.Random) -> Script:
-    """Never with a held-out shape."""
-    task = rng.choices(list(TASK_SHARES), list(TASK_SHARES.values()))[0]
+def random_scripts(rng: random.Random, count: int) -> list[Script]:
+    """At least half are edits, so that every loss has something to measure. None has a held-out shape."""
+    tasks = rng.choices(list(TASK_SHARES), list(TASK_SHARES.values()), k=count // 2)
+    return [_allowed_script(rng, task) for task in tasks + ["edit"] * (count - len(tasks))]
+
+
+def _allowed_script(rng: random.Random, task: str) -> Script:
     while True:
         script = _script(rng, task, random_scene(rng, single_share=0.25 if task == "edit" else 0.6))
-        if not any(scene and scene.held_out for scene in (script.seen, script.drawn)):
+        if not script.drawn.held_out and not (script.seen and script.seen.scene.held_out):
             return script
 
 
 def _script(rng: random.Random, task: str, scene: Scene) -> Script:
-    script = Script(task)
     if task == "draw":
-        prompt, script.drawn = language.request(rng, scene), scene
-    elif task == "edit":
-        (prompt, script.drawn), script.seen = language.edit(rng, scene), scene
-    elif task == "ask":
-        for _ in range(rng.choice([0, 0, 0, 0, 1, 1, 2])):
-            earlier = zip(("user", "assistant"), language.question(rng, scene), strict=True)
-            script.messages += [{"role": role, "content": text} for role, text in earlier]
-        (prompt, script.answer), script.seen = language.question(rng, scene), scene
-    elif task == "illustrate":
-        prompt = language.request(rng, scene).rstrip(".") + " and describe it"
-        script.seen, script.drawn, script.answer = scene, scene, language.caption(scene)
-    elif rng.random() < 0.6:
-        prompt, script.answer = language.as_typed(rng, rng.choice(language.GREETINGS)), language.INTRODUCTION
-    else:
-        prompt, script.answer = language.as_typed(rng, rng.choice(language.CAPTION_REQUESTS)), language.NO_PICTURE
-    script.messages.append({"role": "user", "content": prompt})
-    return script
+        return Script(task, language.request(rng, scene), scene)
+    if task == "edit":
+        return Script(task, *language.edit(rng, scene), random_view(rng, scene))
+    return Script(task, language.request(rng, scene).rstrip(".") + " and describe it", scene, View(scene))
 
 
 def lay_out(rng: random.Random, script: Script, codec: TextCodec, seen: ImageTokens | None) -> list[Example]:
     picture = [codec.control("<img>"), seen, codec.control("</img>")] if seen else []
-    has_input = script.task in ("edit", "ask")
+    has_input = script.task == "edit"
     think = script.task != "illustrate" and rng.random() < 0.15
     layout = SenseNovaU1Template(codec, [picture], system="", think=think)
-    (conversation,), _ = parse_prompts(script.messages, int(has_input))
-    subject = script.drawn or script.seen
-    thought = f"{language.caption(subject) if subject else language.NO_PICTURE}\n</think>"
+    (conversation,), _ = parse_prompts(script.prompt, int(has_input))
+    thought = f"{language.caption(script.drawn)}\n</think>"
 
     def encode(text: str) -> list[Item]:
         return codec.encode(codec.markup(text))
@@ -93,9 +82,7 @@ def lay_out(rng: random.Random, script: Script, codec: TextCodec, seen: ImageTok
         return [Example(drawing(Branch.CONDITIONAL), taught, script.drawn, script.seen)]
 
     opening = layout.answer_prompt(conversation).items
-    answer = encode((f"<think>\n{thought}\n\n" if think else "") + f"{script.answer}<|im_end|>")
-    if script.task != "illustrate":
-        return [Example(opening + answer, list(range(len(opening), len(opening) + len(answer))), None, script.seen)]
+    answer = encode(f"{language.caption(script.drawn)}<|im_end|>")
     items = opening + picture + answer
     taught = [len(opening), *range(len(items) - len(answer), len(items))]
     return [Example(items, taught, None, script.seen), Example(drawing(Branch.CONDITIONAL), [], script.drawn, None)]
@@ -103,9 +90,10 @@ def lay_out(rng: random.Random, script: Script, codec: TextCodec, seen: ImageTok
 
 def corpus(rng: random.Random) -> tuple[list[str], list[str]]:
     """Samples of what users say, and of everything else that stands in a sequence."""
-    scripts = [random_script(rng) for _ in range(20000)]
-    prompts = [script.messages[-1]["content"] for script in scripts]
-    return prompts, [script.answer for script in scripts] + ["user\n", "assistant\n", "\n\n"] * 100
+    questions = [language.question(rng, random_scene(rng)) for _ in range(4000)]
+    questions += [language.small_talk(rng) for _ in range(1000)]
+    prompts = [script.prompt for script in random_scripts(rng, 15000)] + [question.text for question in questions]
+    return prompts, [question.answer for question in questions] + ["user\n", "assistant\n", "\n\n"] * 100
 
 
 def train_tokenizer(texts: list[str]) -> Qwen2Tokenizer:

@@ -2,9 +2,9 @@
 
 import random
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from .scenes import BACKGROUNDS, COLOURS, FORMS, OPPOSITE, PLACES, RADII, Scene, Shape, random_shape
+from .scenes import BACKGROUNDS, COLOURS, FORMS, OPPOSITE, PLACES, RADII, Scene, Shape, random_scene, random_shape
 
 WHERE = {
     "left": "on the left",
@@ -27,6 +27,13 @@ CAPTION_REQUESTS = (
 GREETINGS = ("hello", "hi", "what can you do?", "who are you?", "what are you?", "help")
 INTRODUCTION = "I am a toy model. I draw, edit and describe simple shapes."
 NO_PICTURE = "I see no picture."
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answer: str
+    subject: Shape | None = None  # if it is about one shape
 
 
 def caption(scene: Scene) -> str:
@@ -90,23 +97,50 @@ def edit(rng: random.Random, scene: Scene) -> tuple[str, Scene]:
     return as_typed(rng, text), Scene.of(others + changed, background)
 
 
-def question(rng: random.Random, scene: Scene) -> tuple[str, str]:
-    """A question about the scene, and its answer."""
-    if rng.random() < 0.65:
-        return as_typed(rng, rng.choice(CAPTION_REQUESTS)), caption(scene)
-    shape = rng.choice(scene.shapes)
+def question(rng: random.Random, scene: Scene) -> Question:
+    """Any question about the scene."""
+    absent = rng.choice([form for form in FORMS if all(shape.form != form for shape in scene.shapes)])
+    colour = _spell(rng, "colour")
+    questions = [
+        question_about(rng, scene, rng.choice(scene.shapes)),
+        Question(as_typed(rng, rng.choice(CAPTION_REQUESTS)), caption(scene)),
+        Question(as_typed(rng, f"what {colour} is the background?"), scene.background),
+        Question(as_typed(rng, "how many shapes are there?"), "two" if len(scene.shapes) == 2 else "one"),
+        Question(
+            as_typed(rng, rng.choice([f"what {colour} is", "where is"]) + f" the {absent}?"), f"I see no {absent}."
+        ),
+    ]
+    return rng.choices(questions, [0.68, 0.18, 0.04, 0.05, 0.05])[0]
+
+
+def question_about(rng: random.Random, scene: Scene, shape: Shape) -> Question:
+    """A question about one shape. Its words never give the answer away."""
     others = [other for other in scene.shapes if other is not shape]
-    colour, it = _spell(rng, "colour"), _refer(rng, shape, others)
-    text, answer = rng.choice(
-        [
-            (f"what {colour} is {it}?", shape.colour),
-            (f"where is {it}?", WHERE[shape.place]),
-            (f"what shape is {WHERE[shape.place] if others else rng.choice(['it', 'this'])}?", f"a {shape.form}"),
-            (f"what {colour} is the background?", scene.background),
-            ("how many shapes are there?", "two" if others else "one"),
-        ]
-    )
-    return as_typed(rng, text), answer
+    by_place = [f"the shape {WHERE[shape.place]}"] if others else ["it", "it", "the shape"]
+    by_form = [f"the {shape.form}"] * 3 if all(other.form != shape.form for other in others) else []
+    by_colour = []
+    if all(other.colour != shape.colour for other in others):
+        by_colour = [f"the {shape.colour} {noun}" for noun in ("shape", "one")]
+    by_both = [f"the {shape.colour} {shape.form}"] if by_form or by_colour else []
+    unplaced = by_form + by_colour + by_both + ([] if others else by_place)
+    where = WHERE[shape.place]
+
+    pairs = [(f"what {_spell(rng, 'colour')} is {rng.choice(by_form + by_place)}?", shape.colour)] * 4
+    pairs += [
+        (f"what shape is {rng.choice([where, *(by_colour[1:] if others else ['it', 'this'])])}?", f"a {shape.form}")
+    ] * 2
+    pairs += [(f"what is {where}?", f"a {shape.size} {shape.colour} {shape.form}")]
+    if unplaced:
+        pairs += [(f"where is {rng.choice(unplaced)}?", where)] * 3
+    text, answer = rng.choice(pairs)
+    return Question(as_typed(rng, text), answer, shape)
+
+
+def small_talk(rng: random.Random) -> Question:
+    """What is said before there is an image."""
+    if rng.random() < 0.6:
+        return Question(as_typed(rng, rng.choice(GREETINGS)), INTRODUCTION)
+    return Question(question(rng, random_scene(rng)).text, NO_PICTURE)
 
 
 def as_typed(rng: random.Random, text: str) -> str:

@@ -1,9 +1,11 @@
-"""Muon in float32. torch's own orthogonalises in bfloat16, which is many times slower on CPUs without it."""
+"""Muon, on stacks of matrices. torch's own always works in bfloat16, which is many times slower on CPUs without it."""
 
 from collections import defaultdict
 
 import torch
 from torch import Tensor
+
+from diffusers_unified.layers.matmul import matmul_dtype
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
@@ -31,6 +33,7 @@ def _orthogonalize(matrices: Tensor) -> Tensor:
         return _orthogonalize(matrices.mT).mT
     linear, cubic, quintic = _NEWTON_SCHULZ
     matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    matrices = matrices.to(matmul_dtype(matrices.bfloat16()))
     for _ in range(5):
         gram = matrices @ matrices.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)

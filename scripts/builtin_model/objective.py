@@ -1,4 +1,4 @@
-"""The losses of one batch: next-token prediction, and the clean picture from a noisy one."""
+"""The losses of a batch of examples: next-token prediction, and the clean picture from a noisy one."""
 
 import random
 from itertools import accumulate
@@ -16,6 +16,7 @@ from diffusers_unified.layers.forward_batch import ForwardBatch, Stage
 from .examples import Example, Script, lay_out
 from .probes import Probes
 from .scenes import Scene, render
+from .views import embed_views
 
 CPU = torch.device("cpu")
 
@@ -89,12 +90,7 @@ def _picture_rows(examples: list[Example], lengths: list[int]) -> Tensor:
 
 
 def _examples(model: SenseNovaU1Model, codec: TextCodec, scripts: list[Script], rng: random.Random) -> list[Example]:
-    seen = _pixels([script.seen for script in scripts if script.seen])
-    # A little noise and tint, so that the model also reads its own pictures and compressed ones.
-    strength = 0.04 * torch.rand(len(seen), 1, 1, 1)
-    grids = model.embed_image(seen + strength * (torch.randn_like(seen) + torch.randn(len(seen), 3, 1, 1)))
-    offsets = model.grid_offsets(*grids.shape[1:3])
-    blocks = (ImageTokens(grid, offsets) for grid in grids.flatten(1, 2))
+    blocks = iter(embed_views(model, [script.seen for script in scripts if script.seen]))
     return [e for script in scripts for e in lay_out(rng, script, codec, next(blocks) if script.seen else None)]
 
 

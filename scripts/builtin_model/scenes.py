@@ -3,7 +3,7 @@
 import math
 import random
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -60,6 +60,29 @@ class Scene:
         return any(shape.held_out for shape in self.shapes)
 
 
+@dataclass(frozen=True)
+class Frame:
+    """The size of an image. With a `spread` of 0 the square scene lies at its centre; with 1 the places move apart."""
+
+    width: int = SIDE
+    height: int = SIDE
+    spread: float = 0.0
+
+    def centre(self, place: str) -> tuple[float, float]:
+        x, y = PLACES[place]
+        return self._along(x, self.width), self._along(y, self.height)
+
+    def holds(self, shape: Shape) -> bool:
+        x, y = self.centre(shape.place)
+        return min(x, y, self.width - x, self.height - y) >= RADII[shape.size]
+
+    def _along(self, coordinate: int, side: int) -> float:
+        return side / 2 + (coordinate - SIDE / 2) * (1 + self.spread * (side / SIDE - 1))
+
+
+SQUARE = Frame()
+
+
 def random_shape(rng: random.Random, place: str) -> Shape:
     return Shape(rng.choice(list(COLOURS)), rng.choice(FORMS), rng.choice(list(RADII)), place)
 
@@ -72,25 +95,35 @@ def random_scene(rng: random.Random, single_share: float = 0.6) -> Scene:
     return Scene.of([random_shape(rng, place) for place in places], rng.choice(list(BACKGROUNDS)))
 
 
-def render(scene: Scene) -> np.ndarray:
-    """(SIDE, SIDE, 3) float32 in [0, 1]"""
-    pixels = np.full((SIDE, SIDE, 3), BACKGROUNDS[scene.background], dtype=np.float32)
+def random_frame(rng: random.Random, scene: Scene) -> Frame:
+    """One that is not square, and cuts no shape off."""
+    while True:
+        side = rng.choice([48, 56, 72, 80, 85, 96, 114, 128])
+        width, height = rng.choice([(side, SIDE), (SIDE, side)])
+        frame = Frame(width, height, spread=rng.choice([0.0, 1.0, rng.random()]))
+        if all(frame.holds(shape) for shape in scene.shapes):
+            return frame
+
+
+def render(scene: Scene, frame: Frame = SQUARE) -> np.ndarray:
+    """(height, width, 3) float32 in [0, 1]"""
+    pixels = np.full((frame.height, frame.width, 3), BACKGROUNDS[scene.background], dtype=np.float32)
     for shape in scene.shapes:
-        cover = coverage(shape.form, shape.size, shape.place)[..., None]
+        cover = coverage(shape.form, shape.size, shape.place, frame)[..., None]
         pixels += cover * (np.array(COLOURS[shape.colour], dtype=np.float32) - pixels)
     return pixels / 255
 
 
-def picture(scene: Scene) -> Image.Image:
-    return Image.fromarray((render(scene) * 255).round().astype(np.uint8))
+def picture(scene: Scene, frame: Frame = SQUARE) -> Image.Image:
+    return Image.fromarray((render(scene, frame) * 255).round().astype(np.uint8))
 
 
-@cache
-def coverage(form: str, size: str, place: str) -> np.ndarray:
+@lru_cache(maxsize=1024)
+def coverage(form: str, size: str, place: str, frame: Frame = SQUARE) -> np.ndarray:
     """The share of each pixel that a shape covers."""
     zoom = 8
-    (x, y), radius = PLACES[place], RADII[size]
-    mask = Image.new("L", (SIDE * zoom, SIDE * zoom))
+    (x, y), radius = frame.centre(place), RADII[size]
+    mask = Image.new("L", (frame.width * zoom, frame.height * zoom))
     outline = [((x + radius * dx) * zoom - 0.5, (y + radius * dy) * zoom - 0.5) for dx, dy in _outline(form)]
     ImageDraw.Draw(mask).polygon(outline, fill=255)
     return np.asarray(mask.reduce(zoom), dtype=np.float32) / 255

@@ -18,13 +18,26 @@ from diffusers_unified import SenseNovaU1Config, SenseNovaU1Model, SenseNovaU1Pi
 from diffusers_unified.engine.request import split_words
 from diffusers_unified.engine.text_codec import TextCodec
 
-from .examples import corpus, random_script, train_tokenizer
+from .chat_objective import chat_losses
+from .chats import random_chat
+from .examples import corpus, random_scripts, train_tokenizer
 from .muon import Muon
 from .objective import losses
 from .probes import Probes
 from .scenes import SIDE
 
-LOSS_WEIGHTS = {"image": 4.0, "text": 1.0, "seen": 0.3, "drawn": 0.3, "meant": 1.0, "balance": 0.01}
+LOSS_WEIGHTS = {
+    "image": 8.0,
+    "text": 0.3,
+    "seen": 0.15,
+    "drawn": 0.1,
+    "meant": 0.5,
+    "answer": 1.0,
+    "chat seen": 0.15,
+    "asked": 0.2,
+    "focus": 0.2,
+    "balance": 0.01,
+}
 
 
 def build_model(vocab_size: int) -> SenseNovaU1Model:
@@ -62,14 +75,27 @@ def build_model(vocab_size: int) -> SenseNovaU1Model:
     return model
 
 
-def build_optimizers(model: SenseNovaU1Model, probes: Probes) -> list[torch.optim.Optimizer]:
-    named = dict(model.named_parameters())
-    matrices = [name for name in named if name.endswith(("proj.weight", "proj_mot_gen.weight", "fm_head.0.weight"))]
-    rest = [parameter for name, parameter in named.items() if name not in matrices]
+def build_optimizers(model: SenseNovaU1Model, rate: float) -> list[torch.optim.Optimizer]:
+    matrices, gains, rest = [], [], []
+    for name, parameter in model.named_parameters():
+        if name.endswith(("proj.weight", "proj_mot_gen.weight", "fm_head.0.weight")):
+            group = matrices
+        else:
+            # These bound how sharp attention can be, and must grow for it to tell one image from the one before.
+            group = gains if ".q_norm" in name else rest
+        if parameter.requires_grad:
+            group.append(parameter)
+    groups = [{"params": rest, "lr": 0.3 * rate}, {"params": gains, "lr": 3 * rate}]
     return [
-        Muon([named[name] for name in matrices], lr=0.01, weight_decay=0.03),
-        torch.optim.AdamW([*rest, *probes.parameters()], lr=3e-3, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
+        Muon(matrices, lr=rate, weight_decay=0.03),
+        torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
     ]
+
+
+def freeze_denoising(model: SenseNovaU1Model) -> None:
+    """All but its attention, which must follow the other pathway's keys. Versions share the tensors that are frozen."""
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(".mlp_mot_gen" not in name and not name.startswith("fm_modules"))
 
 
 def watch_routers(model: SenseNovaU1Model) -> list[Tensor]:
@@ -91,28 +117,34 @@ def train(
 ) -> None:
     rng = random.Random(args.seed)
     probes, imbalances = Probes(model), watch_routers(model)
-    optimizers = build_optimizers(model, probes)
+    probe_optimizer = torch.optim.AdamW(probes.parameters(), lr=0.02, weight_decay=0.0)
+    optimizers = build_optimizers(model, args.learning_rate)
 
     def rate(step: int) -> float:
         return min((step + 1) / 50, 1.0, (args.steps - step) / (0.6 * args.steps))
 
     schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, rate) for optimizer in optimizers]
-    started, recent = time.monotonic(), []
-    for step in range(1, args.steps + 1):
-        parts = losses(model, probes, codec, [random_script(rng) for _ in range(args.batch_size)], rng)
+    started, recent = time.process_time(), []
+    for step in range(1 - args.probe_steps, args.steps + 1):
+        parts = losses(model, probes, codec, random_scripts(rng, args.batch_size), rng)
+        parts |= chat_losses(model, probes, codec, [random_chat(rng) for _ in range(args.chats)])
         parts["balance"] = torch.stack(imbalances).sum()
         imbalances.clear()
+        model.zero_grad()
+        probes.zero_grad()
         sum(LOSS_WEIGHTS[name] * loss for name, loss in parts.items()).backward()
+        probe_optimizer.step()
+        if step < 1:
+            continue
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
         for optimizer, schedule in zip(optimizers, schedules, strict=True):
             optimizer.step()
-            optimizer.zero_grad()
             schedule.step()
         recent.append([loss.item() for loss in parts.values()])
         if step % args.log_every == 0 or step == args.steps:
             means = zip(parts, torch.tensor(recent).mean(dim=0).tolist(), strict=True)
             report = "  ".join(f"{name} {mean:.4f}" for name, mean in means)
-            print(f"step {step}  {report}  {time.monotonic() - started:.0f} s", flush=True)
+            print(f"step {step}  {report}  {time.process_time() - started:.0f} s", flush=True)
             recent.clear()
             after_report()
 
@@ -143,7 +175,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path, help="folder for the saved pipeline")
     parser.add_argument("--steps", type=int, default=6000)
-    parser.add_argument("--batch-size", type=int, default=24)
+    parser.add_argument("--batch-size", type=int, default=20, help="images to generate in a step")
+    parser.add_argument("--chats", type=int, default=6, help="conversations in a step")
+    parser.add_argument("--learning-rate", type=float, default=0.01, help="Muon's; the others are in proportion")
+    parser.add_argument("--probe-steps", type=int, default=40, help="first steps, in which only the probes learn")
+    parser.add_argument("--freeze-denoising", action="store_true", help="keep its experts, embedder and head")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log-every", type=int, default=100)
     parser.add_argument("--start-from", type=Path, help="an earlier output to train further")
@@ -158,6 +194,8 @@ def main() -> None:
     else:
         codec = TextCodec(train_tokenizer(prompts + other_texts))
         model = build_model(len(codec.tokenizer))
+    if args.freeze_denoising:
+        freeze_denoising(model)
     print(f"{model.num_parameters():,} parameters, {len(codec.tokenizer)} tokens")
     train(model, codec, args, after_report=lambda: export(model, codec, prompts, args.output))
 

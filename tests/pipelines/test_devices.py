@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import tiny
-from tests.marks import small_images, thumbnail_vae
+from tests.marks import small_images, thumbnail_vae, whole_vae
 from tests.tiny import ask, assert_same, call, draw, photo
 
 pytestmark = [small_images, thumbnail_vae]
@@ -32,6 +32,7 @@ def test_no_tensor_is_made_on_the_default_device(name):
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.bfloat16, 0.03), (torch.float16, 0.005)])
+@whole_vae
 def test_half_precision_stays_near_float32(name, dtype, bound):
     half = tiny.load(name, dtype=dtype)
     assert half.transformer.dtype == dtype

@@ -12,6 +12,12 @@ pytestmark = [small_images, thumbnail_vae]
 PROMPTS = ["a fox", "a cold bird in a tree on a lake, 雪 🦊 {} \n"]
 
 
+@pytest.fixture(scope="module", params=tiny.FAMILIES)
+def shared(request):
+    """For tests that change nothing."""
+    return tiny.load(request.param)
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -96,9 +102,9 @@ def test_an_empty_prompt_and_an_empty_image_list(pipe):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_arguments_are_named_before_the_model_runs(pipe, options, message):
-    with recorded(pipe.transformer) as passes, pytest.raises((ValueError, TypeError), match=message):
-        call(pipe, **options)
+def test_bad_arguments_are_named_before_the_model_runs(shared, options, message):
+    with recorded(shared.transformer) as passes, pytest.raises((ValueError, TypeError), match=message):
+        call(shared, **options)
     assert not passes
 
 

@@ -124,6 +124,7 @@ def test_converting_gives_the_same_folder_with_one_tensor_in_memory(name, tmp_pa
 
 
 @small_images
+@no_official_prompt
 def test_the_conversion_script(tmp_path, monkeypatch, capsys):
     source = tiny.CHECKPOINTS / "hunyuan-image-3-distil"
     script = str(tiny.ROOT / "scripts" / "convert" / "to_diffusers.py")

@@ -93,12 +93,11 @@ def notices(pipe, text, method="__call__"):
 
 
 def test_every_address_is_the_mocks_in_a_subprocess_too(hub):
-    program = (
-        "from diffusers_unified.pipelines.hunyuan_image_3.system_prompt import UNIFIED\n"
-        "from diffusers_unified.pipelines.sensenova_u1.system_prompt import GENERATION, INTERLEAVED\n"
-        "print(UNIFIED.pin.url, GENERATION.pin.url, INTERLEAVED.pin.url)"
-    )
-    assert [url.startswith(f"{hub.url}/") for url in tiny.run_python("-c", program).split()] == [True] * 3
+    prompts = hunyuan_prompts.UNIFIED, sensenova_prompts.GENERATION, sensenova_prompts.INTERLEAVED
+    assert [prompt.pin.url.startswith(f"{hub.url}/") for prompt in prompts] == [True] * 3
+    variable = pinned.GITHUB_ENDPOINT_VARIABLE
+    program = f"import os; from huggingface_hub.constants import ENDPOINT; print(ENDPOINT, os.getenv({variable!r}))"
+    assert tiny.run_python("-c", program).split() == [hub.url, f"{hub.url}/github"]
 
 
 def test_it_is_downloaded_when_first_needed_and_then_cached(hub, name, official, restart):

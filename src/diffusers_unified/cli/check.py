@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ..checkpoints.builtin import BUILTIN_MODEL, LATEST_VERSION
     from ..engine.sizes import Size
-    from ..pipelines.loading import BUILTIN_MODEL
     from ..tools.check import PROMPT, Checkup
     from ..tools.check_language_model import LanguageModelCheckup
     from .image_files import choose_output, save_image
@@ -67,6 +67,8 @@ def run(arguments: argparse.Namespace) -> int:
         print("```", flush=True)
     if output and checkup.image:
         record = {"model": arguments.model, "seed": 0, "prompt": PROMPT, "num_inference_steps": arguments.steps}
+        if arguments.model is None:
+            record["revision"] = LATEST_VERSION
         save_image(checkup.image, output, {**record, "width": checkup.image.width, "height": checkup.image.height})
     return 1 if failed else 0
 

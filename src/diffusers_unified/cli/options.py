@@ -37,7 +37,7 @@ def add_loading_options(parser: argparse.ArgumentParser, lora_help: str = _LORA_
     add = parser.add_argument
     add("-m", "--model", help="folder, single file or Hub id (default: the built-in toy, which knows only shapes)")
     add_single_file_options(parser)
-    add("--revision", help="branch, tag or commit on the Hub")
+    add("--revision", help="branch, tag or commit on the Hub; v1 or v2 of the built-in toy")
     add("--lora", action="append", default=[], type=lora, metavar="FILE[:SCALE]", help=lora_help)
     add("--device", default="auto", help="such as cpu, cuda:1 or mps (default: auto, for every GPU)")
     add_memory_options(parser)
@@ -60,11 +60,10 @@ def add_single_file_options(parser: argparse.ArgumentParser) -> None:
 
 def repository(arguments: argparse.Namespace) -> "Repository":
     """From the model, --revision, --config and --companion."""
-    from ..pipelines.loading import BUILTIN_MODEL
     from ..pipelines.single_file import model_repository
 
-    name = BUILTIN_MODEL if arguments.model is None else arguments.model
-    return model_repository(name, getattr(arguments, "revision", None), arguments.config, arguments.companion)
+    revision = getattr(arguments, "revision", None)
+    return model_repository(arguments.model, revision, arguments.config, arguments.companion)
 
 
 def add_memory_options(parser: argparse.ArgumentParser, quantize: bool = True) -> None:
@@ -198,6 +197,9 @@ def load_pipeline(
     replacements: dict[str, object] | None = None,
 ) -> "DiffusionPipeline":
     """The call and the adapters are checked on the model without its weights, which can take hours to download."""
+    from ..checkpoints.builtin import FIRST_VERSION, builtin_repository
+    from ..checkpoints.hub import Repository
+    from ..lora.files import read_adapter
     from ..pipelines.loading import fill_pipeline, open_pipeline
     from ..pipelines.registry import family_of
 
@@ -208,6 +210,11 @@ def load_pipeline(
         family.create_job(call(empty.pipeline))
     for path, _ in arguments.lora:
         family.check_adapter(path)
+    if arguments.model is None and arguments.revision is None and arguments.lora:
+        # Once the built-in model is quantised or streamed, an adapter cannot change its version any more.
+        first = read_adapter(Repository(arguments.lora[0][0]), None)
+        if first.builtin_version == FIRST_VERSION:
+            empty = open_pipeline(builtin_repository(FIRST_VERSION), options, replacements)
 
     pipeline = fill_pipeline(empty, options)
     names = [adapter_name(index) for index in range(len(arguments.lora))]

@@ -9,6 +9,7 @@ from diffusers import DiffusionPipeline
 from PIL import Image
 
 from .. import __version__
+from ..lora.builtin_version import builtin_version
 from ..pipelines.registry import family_of
 from ..pipelines.state import state_of
 from ..pipelines.system_prompts import UsedSystemPrompt
@@ -38,6 +39,8 @@ def _describe_setup(pipeline: DiffusionPipeline, arguments: argparse.Namespace) 
     if arguments.model and not os.path.exists(os.path.expanduser(arguments.model)):
         # The Hub's cache names a folder after its commit.
         optional["revision"] = Path(state_of(pipeline).folder or "").name
+    elif arguments.model is None:
+        optional["revision"] = builtin_version(pipeline.transformer)
     optional["parallel"] = arguments.parallel
     return setup | {name: value for name, value in optional.items() if value}
 

@@ -14,6 +14,7 @@ from typing import Any
 from diffusers import DiffusionPipeline
 from huggingface_hub import try_to_load_from_cache
 
+from ..checkpoints.builtin import FIRST_VERSION
 from ..checkpoints.pinned import text_sha256
 from ..checkpoints.settings import is_number, shown
 from .call_fields import CALL_FIELDS, Fields, read_fields, switch, text
@@ -43,11 +44,14 @@ def apply_record(arguments: argparse.Namespace, file: str) -> None:
     """Fill in the flags that the command lacks."""
     record = {key: value for key, value in read_record(file).items() if key not in _INFORMATION}
     recorded = read_fields(record, f"The record in {file}", _RECORD_FIELDS)
+    is_builtin = recorded.get("model") is None
+    if is_builtin:
+        recorded = {"revision": FIRST_VERSION, **recorded}  # which was not recorded while it was the only one
     flags = {name: value for name, value in recorded.items() if not _is_given(arguments, name)}
     if arguments.model not in (None, recorded.get("model")):
         for name in ("revision", "transformer"):  # they belong to the recorded model
             flags.pop(name, None)
-    if "revision" in flags and not _is_cached(recorded.get("model", ""), flags["revision"]):
+    if "revision" in flags and not is_builtin and not _is_cached(recorded.get("model", ""), flags["revision"]):
         revision = shlex.quote(flags.pop("revision")[:200])
         warnings.warn(f"{file} was made with --revision {revision}. Add that to download it.", stacklevel=1)
     if unsafe := _to_repeat(flags):

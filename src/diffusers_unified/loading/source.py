@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
+from ..checkpoints.builtin import FIRST_VERSION, versioned_tensors
 from ..checkpoints.folder import Tensors, list_tensors
 from ..checkpoints.header import read_header
 from ..checkpoints.hub import Repository
@@ -74,6 +75,13 @@ class DiffusersSource(ModelSource):
 
     def index(self) -> Settings:
         return Settings.read(self.folder / INDEX_FILE)
+
+
+class FirstBuiltinSource(DiffusersSource):
+    """Version 1 of the built-in model, in the folder of the latest."""
+
+    def tensors(self, component: str) -> Tensors:
+        return super().tensors(component) | versioned_tensors(FIRST_VERSION)
 
 
 class PublishedSource(ModelSource):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checkpoints.builtin import FIRST_VERSION
 from ..checkpoints.folder import refuse_other_format
 from ..checkpoints.header import CheckpointError, StoredTensor, read_header, read_metadata
 from ..checkpoints.hub import Repository
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2  # a plain LoRA is still saved as 1, which knows nothing else
 VERSION_KEY = "diffusers_unified_format_version"
+BUILTIN_KEY = "diffusers_unified_builtin_model"  # the version that it was trained on, or empty
 _CONFIG_NAME = "adapter_config.json"
 _PEFT_NAME = "adapter_model.safetensors"
 _DIFFUSERS_NAME = "pytorch_lora_weights.safetensors"
@@ -35,6 +37,7 @@ class AdapterFile:
     tensors: Mapping[str, Tensor]
     peft_config: dict[str, Any]  # empty if the adapter came without one
     name: str
+    builtin_version: str | None = None  # that it needs, if it is loaded on the built-in model
 
 
 def read_adapter(
@@ -59,7 +62,8 @@ def read_adapter(
         tensors = {name: stored.read() for name, stored in read_header(file).items()}
     except CheckpointError as error:
         raise CheckpointError(f"{file} {error}. Download the adapter again.") from None
-    return AdapterFile(tensors, _peft_config(file, metadata, siblings), _adapter_name(source, file))
+    config = _peft_config(file, metadata, siblings)
+    return AdapterFile(tensors, config, _adapter_name(source, file), _builtin_version(metadata))
 
 
 def read_adapter_argument(
@@ -170,6 +174,13 @@ def _check_version(file: Path, metadata: Mapping[str, str]) -> None:
             f"{file} was saved in format {shown(version)}, but this diffusers-unified reads up to {FORMAT_VERSION}. "
             "Upgrade diffusers-unified."
         )
+
+
+def _builtin_version(metadata: Mapping[str, str]) -> str | None:
+    """A file of ours without the key is from when there was only one version."""
+    if VERSION_KEY not in metadata:
+        return None
+    return metadata.get(BUILTIN_KEY, FIRST_VERSION) or None
 
 
 def _peft_config(file: Path, metadata: Mapping[str, str], siblings: list[str]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..parallel.ranks import refuse_if_sharded
 from . import adapters, catalog, live
 from .access import between_calls, selecting
+from .builtin_version import builtin_version, follow_adapter, leave_adapters, set_builtin_version
 from .defaults import adapter_defaults, set_adapter_defaults
 from .dialects import parse_adapter
 from .files import Adapter, read_adapter_argument
@@ -84,12 +85,16 @@ class LoraMixin(LoraSaving):
         layers = Names(whole_modules(self._adapted))
         check_fit = partial(parse_adapter, targets=layers)
         adapter = read_adapter_argument(pretrained_model_name_or_path_or_dict, options, check_fit)
+        updates = parse_adapter(adapter, layers)
+        others = set(catalog.loaded_adapters(self._adapted)) - {adapter_name}
+        follow_adapter(self._adapted, adapter, is_only_adapter=not others)
         with adapters.others_set_aside(self._adapted):
             device = self._execution_device
-        fitted = fit_adapter(self._adapted, parse_adapter(adapter, layers), device)
+        fitted = fit_adapter(self._adapted, updates, device)
         adapters.check_room(self._adapted, fitted)
         if hotswap:
-            self.delete_adapters(adapter_name or "")
+            live.check_removable(self._adapted, adapter_name or "")
+            self._remove([adapter_name or ""])
         name = catalog.new_adapter_name(self._adapted, adapter_name, adapter.name)
         active = self.get_active_adapters()
         with adapters.others_set_aside(self._adapted):
@@ -232,6 +237,8 @@ class LoraMixin(LoraSaving):
         for name in names:
             live.check_removable(self._adapted, name)
         self._remove(names)
+        if not catalog.loaded_adapters(self._adapted):
+            leave_adapters(self._adapted)
 
     def _remove(self, names: Sequence[str]) -> None:
         if names:
@@ -247,8 +254,10 @@ class LoraMixin(LoraSaving):
         for name in set(catalog.loaded_adapters(self._adapted)) - self.fused_loras:
             live.check_removable(self._adapted, name)
         set_adapter_defaults(self, adapter_defaults(self).keeping_for_good(self.fused_loras))
-        catalog.take_fusion(self._adapted)
+        if catalog.take_fusion(self._adapted):
+            set_builtin_version(self._adapted, builtin_version(self._adapted))  # what is fused stays, and so must this
         self._remove(catalog.loaded_adapters(self._adapted))
+        leave_adapters(self._adapted)
         if getattr(self._adapted, "_hf_peft_config_loaded", False):  # set by transformers' `add_adapter`
             self._adapted._hf_peft_config_loaded = False  # type: ignore[assignment]
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from ..parallel.ranks import refuse_if_sharded
 from . import catalog, live, writing
 from .access import holding
+from .builtin_version import builtin_version
 from .files import AdapterFile
 from .modules import base_model, whole_modules
 
@@ -69,7 +71,8 @@ class LoraSaving:
         if transformer_lora_layers is not None:
             tensors = {f"transformer.{key}": tensor for key, tensor in transformer_lora_layers.items()}
             file = folder / (weight_name or "pytorch_lora_weights.safetensors")
-            writing.write_tensors(file, tensors, transformer_lora_adapter_metadata)
+            version = None if isinstance(self, type) else builtin_version(base_model(self.transformer))
+            writing.write_tensors(file, tensors, transformer_lora_adapter_metadata, version)
             return
         model = base_model(self.transformer)
         names = catalog.require_loaded(model, adapter_name or catalog.loaded_adapters(model))
@@ -77,7 +80,7 @@ class LoraSaving:
             raise ValueError(f"The pipeline has the adapters {names}. Load one, or choose with `adapter_name`.")
         refuse_if_sharded(self.transformer, "save an adapter")
         with holding(model):
-            adapter = _as_file(model, names[0])
+            adapter = replace(_as_file(model, names[0]), builtin_version=builtin_version(model))
             with writing.staged_adapter(folder, adapter, weight_name, self.config.base_model) as staging:
                 self._save_adapter_card(staging, folder, weight_name)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..checkpoints.writing import staged_file, staged_folder
 from .adapters import peft_settings
 from .config import base_changing_initialization
-from .files import FORMAT_VERSION, VERSION_KEY, AdapterFile
+from .files import BUILTIN_KEY, FORMAT_VERSION, VERSION_KEY, AdapterFile
 from .updates import LowRankUpdate
 
 PEFT_WEIGHTS = "adapter_model.safetensors"
@@ -54,7 +54,7 @@ def staged_adapter(
     replaces = [PEFT_CONFIG] if name == PEFT_WEIGHTS else []  # it describes the file that this one replaces
     with staged_folder(folder, name, replaces) as staging:
         (staging / name).parent.mkdir(parents=True, exist_ok=True)
-        _save(staging / name, tensors, _metadata(name, tensors, _embedded(config)), file)
+        _save(staging / name, tensors, _metadata(name, tensors, _embedded(config), adapter.builtin_version), file)
         if is_for_peft and name == PEFT_WEIGHTS:
             text = json.dumps(config, indent=2, sort_keys=True, default=sorted)
             (staging / PEFT_CONFIG).write_text(text, encoding="utf-8")
@@ -66,17 +66,22 @@ def _embedded(config: Mapping[str, object]) -> dict[str, object]:
     return {key: value for key, value in config.items() if value is not None and key != "peft_version"}
 
 
-def write_tensors(file: Path, tensors: Mapping[str, Tensor], settings: Mapping[str, object] | None) -> None:
-    save_atomically(file, tensors, _metadata(file.name, tensors, settings))
+def write_tensors(
+    file: Path, tensors: Mapping[str, Tensor], settings: Mapping[str, object] | None, builtin_version: str | None = None
+) -> None:
+    save_atomically(file, tensors, _metadata(file.name, tensors, settings, builtin_version))
 
 
-def _metadata(name: str, tensors: Mapping[str, Tensor], settings: Mapping[str, object] | None) -> dict[str, str]:
+def _metadata(
+    name: str, tensors: Mapping[str, Tensor], settings: Mapping[str, object] | None, builtin_version: str | None
+) -> dict[str, str]:
     """`settings` are those of peft's config. They go where diffusers keeps them."""
     if not name.endswith(".safetensors"):
         raise ValueError(f"Adapters are only saved as safetensors, so {name} must end in .safetensors.")
     is_plain = all(key.endswith(_PLAIN_ENDINGS) for key in tensors)
     fits_version_1 = is_plain and not base_changing_initialization(dict(settings or {}))
     metadata = {"format": "pt", VERSION_KEY: str(1 if fits_version_1 else FORMAT_VERSION)}
+    metadata[BUILTIN_KEY] = builtin_version or ""
     if settings:
         prefixed = {f"transformer.{key}": value for key, value in settings.items()}
         metadata["lora_adapter_metadata"] = json.dumps(prefixed, default=sorted)

@@ -8,6 +8,8 @@ from diffusers import DiffusionPipeline
 from huggingface_hub import ModelCardData
 
 from ..loading.source import INDEX_FILE
+from ..lora.builtin_version import builtin_version
+from ..lora.modules import base_model
 from .card_text import (
     CARD_FILE,
     LOCATION_PLACEHOLDER,
@@ -18,7 +20,6 @@ from .card_text import (
     python_literal,
     write_card,
 )
-from .loading import BUILTIN_MODEL
 from .model_card import licence_of
 from .registry import family_of
 from .state import state_of
@@ -100,8 +101,7 @@ def save_adapter_card(pipeline: DiffusionPipeline, staging: Path, folder: Path, 
 
 
 def _is_builtin(pipeline: DiffusionPipeline) -> bool:
-    folder = state_of(pipeline).folder
-    return folder is not None and folder.resolve() == BUILTIN_MODEL.resolve()
+    return builtin_version(base_model(pipeline.transformer)) is not None
 
 
 def _is_saved_locally(pipeline: DiffusionPipeline) -> bool:

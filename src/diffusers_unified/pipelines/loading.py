@@ -12,6 +12,8 @@ from pathlib import Path
 from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 
+from ..checkpoints.builtin import BUILTIN_MODEL as BUILTIN_MODEL
+from ..checkpoints.builtin import FIRST_VERSION, version_in
 from ..checkpoints.folder import refuse_other_format
 from ..checkpoints.hub import Repository
 from ..checkpoints.settings import Settings, shown
@@ -22,7 +24,8 @@ from ..loading.loader import load
 from ..loading.options import LoadOptions, refuse_unknown_options
 from ..loading.sharding import Sharding
 from ..loading.single_file_source import SingleFiles, SingleFileSource
-from ..loading.source import INDEX_FILE, ModelSource
+from ..loading.source import INDEX_FILE, FirstBuiltinSource, ModelSource
+from ..lora.builtin_version import set_builtin_version
 from ..memory.budget import CPU
 from ..memory.device_map import DISK, Place, as_device_map
 from ..memory.forecast import reserved_bytes
@@ -36,8 +39,6 @@ from .inheritance import record_checkpoint
 from .registry import FAMILIES, family_of
 from .state import PipelineState, set_state, state_of
 from .system_prompts import PromptFinder
-
-BUILTIN_MODEL = Path(__file__).parents[1] / "builtin_model"
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,9 @@ def open_pipeline(
     refuse_unknown_options({name: value for name, value in replacements.items() if name not in accepted})
     given = {name: value for name, value in replacements.items() if name in accepted}
     source = family.open_source(repository, folder, given)
+    builtin_version = version_in(repository, folder)
+    if builtin_version == FIRST_VERSION:
+        source = FirstBuiltinSource(repository, folder)
     built = family.build(source, given)
     location = None if isinstance(repository, SingleFiles) else weights_location(folder / "transformer")
     if location is not None:
@@ -87,6 +91,7 @@ def open_pipeline(
     checkpoint_dtype = family.checkpoint_dtype(source)
     for component, model in models.items():
         set_dtype(model, options.dtype_of(component) or checkpoint_dtype)
+        set_builtin_version(model, builtin_version)
 
     downloads = {}
     if given.get("system_prompt") is None:

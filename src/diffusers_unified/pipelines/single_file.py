@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 
+from ..checkpoints.builtin import builtin_repository
 from ..checkpoints.encoded import FileTensors
 from ..checkpoints.hub import Repository
 from ..checkpoints.matching import describe
@@ -20,11 +21,14 @@ FileName = str | os.PathLike[str]
 
 
 def model_repository(
-    name: FileName, revision: str | None = None, config: FileName | None = None, companions: Sequence[FileName] = ()
+    name: FileName | None,
+    revision: str | None = None,
+    config: FileName | None = None,
+    companions: Sequence[FileName] = (),
 ) -> Repository:
-    """For the command line, where a model is a folder, a Hub id or a single file."""
-    repository = Repository(name, revision)
-    if names_a_file(os.fspath(name)):
+    """For the command line, where a model is a folder, a Hub id or a single file. None is the built-in one."""
+    repository = builtin_repository(revision) if name is None else Repository(name, revision)
+    if name is not None and names_a_file(os.fspath(name)):
         return open_single_files([name, *companions], config, repository)
     if config is not None or companions:
         raise ValueError("--config and --companion go with a model that is a single file. Remove them, or give one.")

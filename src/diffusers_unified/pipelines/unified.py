@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from diffusers import DiffusionPipeline
 from torch import Tensor
 from transformers.generation.streamers import BaseStreamer
 
+from ..checkpoints.builtin import builtin_repository
 from ..checkpoints.hub import Repository
 from ..engine.arguments import Generators
 from ..engine.output import UnifiedOutput
@@ -22,7 +24,7 @@ from .adapter_card import save_adapter_card
 from .callbacks import CallAttributes
 from .calling import run_call
 from .inheritance import is_component, settings_in
-from .loading import BUILTIN_MODEL, fill_pipeline, open_pipeline
+from .loading import fill_pipeline, open_pipeline
 from .offloading import OffloadingChecks
 from .registry import family_of
 from .saving import PushesWithCard, save_pipeline
@@ -76,8 +78,9 @@ class UnifiedPipeline(
         Examples:
             >>> pipe = UnifiedPipeline.from_pretrained("tencent/HunyuanImage-3.0-Instruct", device_map="auto")
         """
-        name = BUILTIN_MODEL if pretrained_model_name_or_path is None else pretrained_model_name_or_path
-        repository = Repository.take_from(name, options)
+        repository = Repository.take_from(pretrained_model_name_or_path or "", options)
+        if pretrained_model_name_or_path is None:
+            repository = replace(builtin_repository(repository.revision), subfolder=repository.subfolder)
         parallel_config = options.pop("parallel_config", None)
         load_options = LoadOptions.take_from(dtype, device_map, max_memory, options, parallel_config)
         expected_class = None if cls is UnifiedPipeline else cls

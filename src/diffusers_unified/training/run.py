@@ -16,6 +16,7 @@ from accelerate.tracking import GeneralTracker, get_available_trackers
 from diffusers import DiffusionPipeline
 from huggingface_hub import create_repo, upload_folder
 
+from ..checkpoints.builtin import BUILTIN_MODEL, FIRST_VERSION, LATEST_VERSION
 from ..checkpoints.hub import Repository
 from ..checkpoints.writing import check_disk_space
 from ..engine.arguments import warn, whole_number
@@ -43,6 +44,7 @@ from .state import STATE_FILE, Progress, check_layers, read_progress
 from .targets import add_trainable_adapter, choose_targets
 
 _LONGEST_WAIT = timedelta(hours=6)  # for the main process, which may be generating samples from a streamed model
+_BUILTIN_VERSION = "the built-in model's version"
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -57,13 +59,23 @@ class Base:
     quantize: str | None = None
     config: str | None = None  # these two go with a single file
     companions: Sequence[str] = ()
+    builtin_version: str | None = None  # if it has no name; by default the latest
 
     def repository(self) -> Repository:
-        return model_repository(self.name or loading.BUILTIN_MODEL, None, self.config, self.companions)
+        return model_repository(self.name or None, self.builtin_version, self.config, self.companions)
 
     def identity(self) -> dict[str, object]:
         """By the last part of its name, so that the model may move between a run and its resumption."""
-        return {"the base model": Path(self.name or loading.BUILTIN_MODEL).resolve().name, "quantize": self.quantize}
+        identity: dict[str, object] = {"the base model": Path(self.name or BUILTIN_MODEL).resolve().name}
+        if not self.name:
+            identity[_BUILTIN_VERSION] = self.builtin_version or LATEST_VERSION
+        return identity | {"quantize": self.quantize}
+
+    def as_in(self, progress: Progress | None) -> "Base":
+        """A run on the built-in model goes on with the version that it began on."""
+        if self.name or progress is None or progress.step == 0:
+            return self
+        return replace(self, builtin_version=str(progress.identity.get(_BUILTIN_VERSION, FIRST_VERSION)))
 
 
 @dataclass(frozen=True)
@@ -102,6 +114,7 @@ def _train(
     _print_once(accelerator, str(survey))
     records = survey.records
     digest = _digest(records)
+    base = base.as_in(read_progress(output))
     identity = settings.identity(accelerator.num_processes) | base.identity()
     progress = _earlier_progress(output, settings, identity, digest, resume)
     base = replace(base, dtype=base.dtype or _DTYPES.get(accelerator.mixed_precision))

@@ -7,8 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from diffusers import FlowMatchEulerDiscreteScheduler
+from PIL import Image
 from transformers import Qwen2Tokenizer
 
+from ...checkpoints.builtin import FIRST_VERSION
 from ...checkpoints.settings import Settings
 from ...engine.arguments import generator_for_each, optional_count, real_number, warn
 from ...engine.decoding import TextDecoder
@@ -24,6 +26,8 @@ from ...engine.sizes import Size, size_with_area
 from ...engine.text_codec import TextCodec
 from ...loading.empty import empty_model
 from ...loading.source import ModelSource, PublishedSource
+from ...lora.builtin_version import builtin_version
+from ...lora.modules import base_model
 from ...models.sensenova_u1.config import SenseNovaU1Config
 from ...models.sensenova_u1.model import SenseNovaU1Model
 from ..components import load_tokenizer
@@ -40,6 +44,7 @@ from .objective import SenseNovaU1Objective
 from .pipeline import SenseNovaU1Pipeline
 from .template import SenseNovaU1Template
 
+_TOY_ASPECT = 2  # of the longest input images in its training
 _INTERLEAVED_TOKENS = 8192
 _INTERLEAVED_IMAGES = 10
 _SELF_CORRECTION_ATTEMPTS = 5  # as in the publisher's ComfyUI workflow
@@ -127,10 +132,25 @@ class SenseNovaU1Family(UnifiedFamily):
     def check_request(self, request: Request) -> None:
         if self.pipeline.config.vocabulary:
             request.warn_outside(self.pipeline.config.vocabulary)
+        if self._squeezes_inputs and any(max(image.size) > _TOY_ASPECT * min(image.size) for image in request.images):
+            warn(
+                f"This toy model misreads an image whose long side is over {_TOY_ASPECT} times its short side, so "
+                "expect nonsense. Crop the image."
+            )
+
+    @property
+    def _squeezes_inputs(self) -> bool:
+        """The toy reads every input scaled to a square, as it was trained to. Its first version was not."""
+        version = builtin_version(base_model(self.pipeline.transformer))
+        return bool(self.pipeline.config.vocabulary) and version != FIRST_VERSION
 
     def size_for(self, request: Request) -> Size | None:
         if request.task is Task.INTERLEAVED:
             return self._interleaved_size
+        if self._squeezes_inputs and request.aspect != 1:
+            side = self.pipeline.config.image_size
+            warn(f"This toy model generates only square images, so it redraws the input at {side} x {side}.")
+            return Size(side, side)
         return super().size_for(request)
 
     @property
@@ -154,7 +174,11 @@ class SenseNovaU1Family(UnifiedFamily):
         def embed(indexes: Sequence[int]) -> list[list[Item]]:
             embedded: list[list[Item]] = []
             for index in indexes:
-                tokens = embed_image(runner, resize_input(request.images[index], self.cell_size, *bounds[index]))
+                image = request.images[index]
+                if self._squeezes_inputs:
+                    side = self.pipeline.config.image_size
+                    image = image.resize((side, side), Image.Resampling.BICUBIC)
+                tokens = embed_image(runner, resize_input(image, self.cell_size, *bounds[index]))
                 embedded.append([codec.control("<img>"), tokens, codec.control("</img>")])
             return embedded
 
