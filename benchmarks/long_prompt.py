@@ -28,7 +28,9 @@ FACTS = {
         Fact(0.3, "What is Captain Orlov's parrot called?", "Captain Orlov's parrot is called", "Pistachio"),
         Fact(0.5, "What is the number of the porter's locker?", "The number of the porter's locker is", "7351"),
         Fact(0.7, "In which town is the antidote hidden?", "The antidote is hidden in the town of", "Tromso"),
-        Fact(0.9, "What is the favourite dish of the astronomer?", "The favourite dish of the astronomer is", "goulash"),
+        Fact(
+            0.9, "What is the favourite dish of the astronomer?", "The favourite dish of the astronomer is", "goulash"
+        ),
     ),
     # Choose no default on these. At 16k tokens all of them lie outside InfLLM's window.
     "held-out": (

@@ -164,7 +164,9 @@ def main() -> None:
     }
     for method in arguments.methods:
         result = runs[method]() if method in runs else trial.sparse(method)
-        found = [fact.answer.lower() in reply.lower() for fact, reply in zip(trial.facts, result["replies"], strict=True)]
+        found = [
+            fact.answer.lower() in reply.lower() for fact, reply in zip(trial.facts, result["replies"], strict=True)
+        ]
         line = f"{method}: found {sum(found)} of {len(found)}, perplexity {result['perplexity']:.3f}"
         if dense is not None:
             line += f" ({result['perplexity'] / dense['perplexity'] - 1:+.2%})"

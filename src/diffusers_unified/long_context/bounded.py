@@ -122,7 +122,9 @@ class SinkAndWindow(Memory):
         return attend_far_and_near(far, self.sink_kv[1], near, self.window_kv[1])
 
 
-def split_steps(queries: Tensor, keys: Tensor, values: Tensor, size: int | list[int]) -> Iterator[tuple[Tensor, Tensor]]:
+def split_steps(
+    queries: Tensor, keys: Tensor, values: Tensor, size: int | list[int]
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the queries of `size` tokens at a time, with their keys and values stacked."""
     steps = zip(queries.split(size, dim=1), keys.split(size, dim=1), values.split(size, dim=1), strict=True)
     for step_queries, step_keys, step_values in steps:
