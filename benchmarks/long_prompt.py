@@ -34,11 +34,11 @@ FACTS = {
     ),
     # Choose no default on these. At 16k tokens all of them lie outside InfLLM's window.
     "held-out": (
-        Fact(0.08, "Which instrument does the widow Pemberton play?", "The widow Pemberton plays the", "bassoon"),
-        Fact(0.25, "In which year was the windmill rebuilt?", "The windmill was rebuilt in the year", "1694"),
-        Fact(0.42, "What is the name of the blacksmith's goat?", "The name of the blacksmith's goat is", "Juniper"),
-        Fact(0.6, "What is the bishop's chessboard made of?", "The bishop's chessboard is made of", "amber"),
-        Fact(0.78, "To which city did the glassblower move?", "The glassblower moved to the city of", "Valencia"),
+        Fact(0.07, "What does the ferryman collect?", "The ferryman collects", "thimbles"),
+        Fact(0.24, "In which year did the granary burn down?", "The granary burnt down in the year", "1583"),
+        Fact(0.44, "What is the name of the apothecary's cat?", "The name of the apothecary's cat is", "Saffron"),
+        Fact(0.61, "What is the judge's inkwell made of?", "The judge's inkwell is made of", "pewter"),
+        Fact(0.79, "In which city was the clockmaker born?", "The clockmaker was born in the city of", "Palermo"),
     ),
 }
 

@@ -1,4 +1,4 @@
-/* The Python module. It takes addresses, which formats.py has checked, and so needs no headers or libraries of torch. */
+/* The Python module. It takes addresses, which formats.py has checked, so it needs no headers of torch. */
 
 #define _GNU_SOURCE
 #define Py_LIMITED_API 0x030B0000
@@ -100,7 +100,9 @@ static bool read_experts(PyObject *list, const Format *formats, int projections,
                               to_matrix, &matrices[0], to_matrix, &matrices[1], to_matrix, &matrices[2])) {
             return false;
         }
-        for (int projection = 0; projection < projections; projection++) matrices[projection].format = &formats[projection];
+        for (int projection = 0; projection < projections; projection++) {
+            matrices[projection].format = &formats[projection];
+        }
     }
     return true;
 }
@@ -116,7 +118,8 @@ static PyObject *experts(PyObject *module, PyObject *arguments) {
                           &gate_is_first, &PyList_Type, &list, &routing.tokens, &routing.top_k, to_address,
                           &routing.chosen, to_address, &routing.weights, to_address, &routing.outputs, to_address,
                           &hidden, to_address, &mixed) ||
-        !PyArg_ParseTuple(format_tuple, "O&O&|O&", to_format, &formats[0], to_format, &formats[1], to_format, &formats[2])) {
+        !PyArg_ParseTuple(format_tuple, "O&O&|O&", to_format, &formats[0], to_format, &formats[1], to_format,
+                          &formats[2])) {
         return NULL;
     }
     int count = PyList_Size(list), projections = PyTuple_Size(format_tuple);

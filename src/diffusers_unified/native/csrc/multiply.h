@@ -86,7 +86,8 @@ INLINE void multiply_block(int encoding, const Block *block, const uint8_t *next
             if (next) prefetch(next + input * item * BLOCK + line * CACHE_LINE);
         }
         UNROLLED for (ptrdiff_t lane = 0; lane < per_line; lane += LANES) {
-            add_vectors(encoding, block->weights, (input + lane) * item, rows, count, block->start + input + lane, sums);
+            ptrdiff_t first = input + lane;
+            add_vectors(encoding, block->weights, first * item, rows, count, block->start + first, sums);
         }
     }
     for (; input < block->size; input += LANES) { /* through a copy, so that nothing is read beyond the matrix */

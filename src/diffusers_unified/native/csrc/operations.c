@@ -79,7 +79,8 @@ static void multiply_tiles(const Queue *queue, int start, int stop) {
         const Matmul *matmul = &matmuls->matmuls[start / matmuls->tiles_each];
         int first = start % matmuls->tiles_each;
         int tiles = stop - start < matmuls->tiles_each - first ? stop - start : matmuls->tiles_each - first;
-        queue->machine->kernels->multiply(matmul->matrix, matmul->rows, matmul->count, first * TILE, (first + tiles) * TILE);
+        int output = first * TILE;
+        queue->machine->kernels->multiply(matmul->matrix, matmul->rows, matmul->count, output, output + tiles * TILE);
         start += tiles;
     }
 }
@@ -166,7 +167,9 @@ bool run_linear(const Machine *machine, const Matrix *matrix, const void *source
     Row *end = rows;
     for (int row = 0; row < count; row++) end = list_row(end, &inputs, row, outputs + row * stride);
     multiply_all(machine, &(Matmul){matrix, rows, end - rows}, 1);
-    for (int row = 0; row < count; row++) store_row(machine, outputs + row * stride, matrix->format->outputs, target, row);
+    for (int row = 0; row < count; row++) {
+        store_row(machine, outputs + row * stride, matrix->format->outputs, target, row);
+    }
     return release(&scratch);
 }
 
@@ -230,7 +233,8 @@ static void mix(const Machine *machine, const Routing *routing, int width, float
     for (int token = 0; token < routing->tokens; token++) {
         memset(totals, 0, width * sizeof(float));
         for (size_t pair = token * routing->top_k; pair < (size_t)(token + 1) * routing->top_k; pair++) {
-            machine->kernels->add_scaled(routing->outputs + pair * padded(width), routing->weights[pair], width, totals);
+            const float *output = routing->outputs + pair * padded(width);
+            machine->kernels->add_scaled(output, routing->weights[pair], width, totals);
         }
         store_row(machine, totals, width, mixed, token);
     }
@@ -242,7 +246,8 @@ bool run_experts(const Machine *machine, const Expert *experts, int count, int p
     int last = projections - 1;
     const Format *down = experts->matrices[last].format;
     Scratch scratch = {0};
-    Group group = {experts, count, routing, take(&scratch, 2 * pairs, sizeof(Row)), take(&scratch, count, sizeof(Matmul))};
+    Row *rows = take(&scratch, 2 * pairs, sizeof(Row));
+    Group group = {experts, count, routing, rows, take(&scratch, count, sizeof(Matmul))};
     Inputs tokens[2];
     float *inner[2];
     for (int projection = 0; projection < last; projection++) {
@@ -298,7 +303,8 @@ bool run_rotary(const Machine *machine, void *heads, int count, int width, const
     machine->kernels->load(cos, machine->dtype, width, cosines);
     machine->kernels->load(sin, machine->dtype, width, sines);
     for (size_t head = 0; head < (size_t)count; head++) {
-        machine->kernels->load((uint8_t *)heads + head * width * item_size(machine->dtype), machine->dtype, width, values);
+        const uint8_t *stored = (uint8_t *)heads + head * width * item_size(machine->dtype);
+        machine->kernels->load(stored, machine->dtype, width, values);
         for (int low = 0, high = width / 2; high < width; low++, high++) {
             rotated[low] = values[low] * cosines[low] - values[high] * sines[low];
             rotated[high] = values[high] * cosines[high] + values[low] * sines[high];
@@ -333,7 +339,8 @@ static void attend_heads(const Queue *queue, int start, int stop) {
     }
 }
 
-bool run_attention(const Machine *machine, const void *source, int group, const Past *past, float scale, void *outputs) {
+bool run_attention(const Machine *machine, const void *source, int group, const Past *past, float scale,
+                   void *outputs) {
     size_t heads = past->heads * group, stride = padded(past->tokens);
     Scratch scratch = {0};
     float *queries = take(&scratch, heads * past->width, sizeof(float));
@@ -346,7 +353,8 @@ bool run_attention(const Machine *machine, const void *source, int group, const 
     for (size_t head = 0; head < heads; head++) {
         rows[head] = (Row){.values = queries + head * past->width, .outputs = scores + head * stride};
     }
-    AttentionQueue job = {{.machine = machine, .run = attend_heads, .tiles = past->heads}, past, group, scale, rows, totals};
+    Queue queue = {.machine = machine, .run = attend_heads, .tiles = past->heads};
+    AttentionQueue job = {queue, past, group, scale, rows, totals};
     drain(&job.queue, 2 * (size_t)past->tokens * past->width * group);
     machine->kernels->store(totals, heads * past->width, machine->dtype, outputs);
     return release(&scratch);

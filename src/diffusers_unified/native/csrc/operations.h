@@ -53,4 +53,5 @@ bool run_rms_norm(const Machine *machine, const void *inputs, int count, int wid
 bool run_rotary(const Machine *machine, void *heads, int count, int width, const void *cos, const void *sin);
 
 /* One token's attention. Each `group` consecutive heads of queries share a head of the past. */
-bool run_attention(const Machine *machine, const void *queries, int group, const Past *past, float scale, void *outputs);
+bool run_attention(const Machine *machine, const void *queries, int group, const Past *past, float scale,
+                   void *outputs);

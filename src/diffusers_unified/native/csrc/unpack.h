@@ -44,7 +44,8 @@ INLINE const uint8_t *address_of(const Matrix *matrix, int output, int input) {
     return matrix->weight + output * row_bytes + byte_offset(format->encoding, input);
 }
 
-INLINE void unpack_w4a8(const Matrix *matrix, const Codebook *codebook, int output, int start, int size, int8_t *codes) {
+INLINE void unpack_w4a8(const Matrix *matrix, const Codebook *codebook, int output, int start, int size,
+                        int8_t *codes) {
     const uint8_t *bytes = address_of(matrix, output, start);
     const uint8_t *scales = matrix->group_scales + ((size_t)output * matrix->format->inputs + start) / 16;
     for (ptrdiff_t group = 0; group < size / 16; group++) {

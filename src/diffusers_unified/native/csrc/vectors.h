@@ -9,9 +9,6 @@
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define UNROLLED _Pragma("GCC unroll 16")
 #define TILE_VECTORS (TILE / LANES)
-#ifndef HINT
-#define HINT 2
-#endif
 #define CACHE_LINE 64
 #define BYTES_AHEAD 16384 /* of int4's codes */
 
@@ -23,7 +20,7 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 #define LOAD(Type, address) ({ Type loaded; memcpy(&loaded, (address), sizeof loaded); loaded; })
 
 /* Into the second cache, which can wait for more lines at a time than the first. Any address is safe. */
-INLINE void prefetch(const uint8_t *address) { __builtin_prefetch(address, 0, HINT); }
+INLINE void prefetch(const uint8_t *address) { __builtin_prefetch(address, 0, 2); }
 
 INLINE Floats broadcast(float value) { return value - (Floats){0}; }
 
