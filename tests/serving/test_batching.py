@@ -131,6 +131,19 @@ def test_a_chat_gets_many_tokens_for_each_slow_step_of_an_image(served, dense, p
     assert "".join(stages) == "TD" + "TD" + "T" * 10 + "D" + "T" * 10 + "D" + "T" * 4 + "DD"
 
 
+def test_a_request_waits_until_its_activations_fit(served, dense, pool, monkeypatch, caplog):
+    with Gate(dense.transformer) as gate:
+        answers = [pool.submit(served.generate, **SMALL)]
+        gate.hold_at(1)
+        monkeypatch.setattr(served.scheduler, "room", 2.5 * served.scheduler.running[0].job.activation_bytes())
+        answers += [pool.submit(served.generate, **SMALL) for _ in range(2)]
+        wait_for(lambda: len(served.scheduler.waiting) == 2)
+        gate.hold_at(3)
+        assert (len(served.scheduler.running), len(served.scheduler.waiting)) == (2, 1)
+    assert all(image_of(answer.result()) for answer in answers)
+    assert caplog.text.count("lower --max-memory") == 1
+
+
 def test_a_full_queue_answers_429_while_the_model_is_busy(served, dense, pool):
     with Gate(dense.transformer) as gate:
         answers = [pool.submit(served.chat, max_tokens=2)]

@@ -9,6 +9,7 @@ from ..engine.arguments import collected_warnings
 from ..engine.job import run_step
 from ..engine.output import convert_images
 from ..engine.params import Task
+from ..memory.budget import format_bytes
 from ..parallel.ranks import ranks_of
 from .backend import Backend
 from .errors import ApiError, failure, queue_full, unavailable
@@ -36,6 +37,7 @@ class Scheduler:
         self.is_closed = False
         self._changed = threading.Condition()
         self._time_share = TimeShare()
+        self._has_advised = self.limits.activation_bytes is not None  # that limit is the operator's own
 
     def check_queue(self, input_pixels: int = 0) -> None:
         with self._changed:
@@ -110,6 +112,13 @@ class Scheduler:
             joining = admit(self.waiting, self.running, batch, self.room)
             self.running += joining
             self.waiting = [ticket for ticket in self.waiting if ticket not in joining]
+            lacks_memory = bool(self.waiting) and len(self.running) < batch
+        if lacks_memory and not self._has_advised:
+            self._has_advised = True
+            logger.warning(
+                "Requests are waiting for memory, as the weights leave %s. To run more at once, lower --max-memory.",
+                format_bytes(self.room),
+            )
         return joining
 
     def _step(self, tickets: list[Ticket]) -> None:

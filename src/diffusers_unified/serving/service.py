@@ -79,7 +79,7 @@ class Service:
             job = self.backend.create_job(params, updates.report, partial_images)
         for message in warnings:
             logger.warning(message)
-        ticket = Ticket(params, job, updates.report, 0, images.pixels)
+        ticket = Ticket(params, job, updates.report, job.activation_bytes(), images.pixels)
         return Accepted(ticket, updates, prompt_tokens, warnings, arrival)
 
     async def _cancel_at_end(self, request: Request, ticket: Ticket) -> None:
