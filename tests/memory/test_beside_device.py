@@ -9,6 +9,7 @@ import torch
 from diffusers_unified import load_streamed
 from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.cli.main import main
+from diffusers_unified.engine import admission
 from diffusers_unified.layers.experts import Experts
 from diffusers_unified.layers.kernel_choice import TIMING_VARIABLE
 from diffusers_unified.loading import loader
@@ -128,6 +129,8 @@ def test_the_activations_room_holds_experts_only_while_text_is_decoded(fake_devi
     other_memory[0] = 50_000
     tiny.ask(pipe, PROMPT, max_new_tokens=12)
     assert 0 < loan() <= 40_000
+    monkeypatch.setattr(admission, "free_bytes", activation_room.free_bytes)
+    assert admission.activation_room(pipe.transformer, CPU) >= 70_000  # or the next image might be refused
     with torch.no_grad():
         pipe.vae.decode(torch.zeros(1, pipe.vae.config.latent_channels, 2, 2))
     assert loan() == 0 and store.loan_in_use <= 0

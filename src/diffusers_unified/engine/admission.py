@@ -12,6 +12,7 @@ from torch import nn
 from ..lora.access import access_to
 from ..memory.available import free_bytes, shares_host_memory
 from ..memory.budget import format_bytes
+from ..memory.streaming import stores_of
 from ..parallel.ranks import ranks_of
 from .arguments import warn
 from .sizes import Size, size_with_area
@@ -32,7 +33,8 @@ Estimate = Callable[[int, Size | None], Footprint]  # for so many images of this
 
 def activation_room(model: nn.Module, device: torch.device) -> int:
     """The bytes that jobs may use on `device`: what is free, and what the model's running jobs expect to hold."""
-    return free_bytes(device) + access_to(model).activation_bytes
+    lent = sum(max(0, store.loan_in_use) for store in stores_of(model))  # the cache returns it before a large pass
+    return free_bytes(device) + lent + access_to(model).activation_bytes
 
 
 def admit(model: nn.Module, device: torch.device, estimate: Estimate, count: int, size: Size | None) -> Footprint:
