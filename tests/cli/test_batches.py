@@ -14,6 +14,7 @@ from diffusers_unified.cli import batch
 from diffusers_unified.cli.image_files import save_image
 from diffusers_unified.cli.prompt_files import read_prompts
 from diffusers_unified.models.sensenova_u1.model import SenseNovaU1Model
+from diffusers_unified.pipelines import room
 from tests import rank_tasks, tiny
 from tests.cli.test_commands import record
 from tests.marks import small_images
@@ -84,7 +85,7 @@ def test_a_batch_goes_on_where_it_stopped_and_checks_what_is_there(run, monkeypa
 
 
 def test_images_that_do_not_fit_together_run_in_turn_and_a_failure_spares_the_rest(run, passes, monkeypatch):
-    monkeypatch.setattr(batch, "activation_room", lambda *_: 0)
+    monkeypatch.setattr(batch, "room_for_jobs", lambda *_: 0)
     forward = SenseNovaU1Model.forward_batch
 
     def forward_if_short(model, batch):
@@ -96,6 +97,20 @@ def test_images_that_do_not_fit_together_run_in_turn_and_a_failure_spares_the_re
     status, out, err = run("generate", "--prompts", write("a.txt", "a fox\n" + "a " * 200 + "\na hat"), *QUICK)
     assert (status, len(out.split()), len(passes)) == (2, 2, 6)
     assert "error: a.txt, line 2: Out of memory" in err and "1 of 3 images failed" in err
+    assert err.count("There is memory for 1 image(s) at a time") == 1
+
+
+def test_the_room_for_a_batch_leaves_out_what_the_caches_have_yet_to_take(monkeypatch):
+    monkeypatch.setattr(room, "free_bytes", lambda _: 2**30)
+    pipe = tiny.load("sensenova-u1-dense", max_memory={"cpu": "300KB"})
+    pipe.enable_prefix_cache(2**20)
+    assert 0 < 2**30 - 2**20 - room.room_for_jobs(pipe) <= 300_000
+
+
+def test_images_share_their_steps_after_thoughts_of_different_lengths(run, passes):
+    rows = [{"prompt": "a fox", "think": True, "max_new_tokens": tokens} for tokens in (1, 5)]
+    assert run("generate", "--prompts", write("a.jsonl", "\n".join(map(json.dumps, rows))), *QUICK)[0] == 0
+    assert len(passes) == 5 + 1 + 2  # the longer thought, the prefill after it, and the steps
 
 
 def test_flux_makes_a_batch_too(run, flux):

@@ -19,13 +19,14 @@ from tqdm.auto import tqdm
 
 from ..checkpoints.settings import shown
 from ..checkpoints.writing import check_writable, locked
-from ..engine.admission import activation_room
-from ..engine.events import StepEnded
+from ..engine.events import DenoisingStarted, ImagesDecoded, StepEnded
 from ..engine.job import Job, run_step
 from ..engine.params import GenerationParams
 from ..lora.access import Use
+from ..memory.budget import format_bytes
 from ..pipelines.registry import family_of
-from ..pipelines.state import PrefixCaching, execution_device
+from ..pipelines.room import room_for_jobs
+from ..pipelines.state import PrefixCaching
 from . import distributed, options
 from .image_files import FORMATS, read_record
 from .mistakes import describe_mistake
@@ -108,22 +109,34 @@ class _Scheduler:
         self.failures = 0
         self._waiting = deque(orders)
         self._jobs: dict[Job, _Order] = {}  # oldest first
-        self._room = activation_room(pipeline.transformer, execution_device(pipeline))
+        self._denoising: set[Job] = set()
+        self._room = room_for_jobs(pipeline)
+        self._has_advised = not distributed.is_first()
 
     def run(self) -> None:
         while self._waiting or self._jobs:
             self._create_jobs()
             running = list(self._jobs)[: distributed.from_first(self.pipeline, self._count_fitting())]
-            for job, event in run_step(running):
-                if isinstance(event, StepEnded) and job is running[0]:
-                    self.bar.set_postfix_str(f"step {event.step + 1}")
+            self._step(running)
             for job in running:
                 if job.finished:
+                    self._denoising.discard(job)
                     self._finish(job, self._jobs.pop(job))
 
     def close(self) -> None:
         for job in self._jobs:
             job.close()
+
+    def _step(self, running: Sequence[Job]) -> None:
+        """Thoughts differ in length. An image that did not wait for the others' would share none of its steps."""
+        behind = [job for job in running if job not in self._denoising]
+        for job, event in run_step(behind or running):
+            if isinstance(event, DenoisingStarted):
+                self._denoising.add(job)
+            elif isinstance(event, ImagesDecoded):
+                self._denoising.discard(job)
+            elif isinstance(event, StepEnded) and job is running[0]:
+                self.bar.set_postfix_str(f"step {event.step + 1}")
 
     def _create_jobs(self) -> None:
         while self._waiting and len(self._jobs) < self.batch_size:
@@ -140,9 +153,18 @@ class _Scheduler:
         needed = 0
         for count, job in enumerate(self._jobs):
             needed += job.activation_bytes()
-            if count and (needed > self._room or job.use is Use.SOLE_CALL):
+            if count and job.use is Use.SOLE_CALL:
+                return count
+            if count and needed > self._room:
+                self._advise(count, needed - self._room)
                 return count
         return len(self._jobs)
+
+    def _advise(self, fitting: int, lacking: int) -> None:
+        if not self._has_advised:
+            self._has_advised = True
+            advice = f"For one more, give the weights {format_bytes(lacking)} less with --max-memory."
+            self.bar.write(f"There is memory for {fitting} image(s) at a time. {advice}", file=sys.stderr)
 
     def _finish(self, job: Job, order: _Order) -> None:
         try:

@@ -17,7 +17,7 @@ from ..parallel.ranks import ranks_of
 from .arguments import warn
 from .sizes import Size, size_with_area
 
-_ALWAYS_FITS = 2**27  # below this, asking the system would be a cost to small calls, and no help
+ALWAYS_FITS = 2**27  # below this, asking the system would be a cost to small calls, and no help
 _SIDE_STEP = 64
 
 
@@ -42,7 +42,7 @@ def admit(model: nn.Module, device: torch.device, estimate: Estimate, count: int
     ranks = ranks_of(model).world.size
     least, expected = estimate(count, size)
     footprint = Footprint(least // ranks, expected // ranks)
-    if footprint.expected < _ALWAYS_FITS or device.type == "meta":
+    if footprint.expected < ALWAYS_FITS or device.type == "meta":
         return footprint
     room = activation_room(model, device)
     if footprint.expected <= room:

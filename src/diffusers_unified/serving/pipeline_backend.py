@@ -9,11 +9,9 @@ from ..engine.arguments import warn
 from ..engine.foreign_arguments import refuse_foreign_arguments
 from ..engine.job import Job
 from ..engine.params import GenerationParams, Task
-from ..memory.available import free_bytes, shares_host_memory
-from ..memory.forecast import weight_bytes_at_peak
-from ..memory.streaming import stores_of, streaming_stats
+from ..memory.streaming import streaming_stats
 from ..pipelines.registry import family_of
-from ..pipelines.state import execution_device, state_of
+from ..pipelines.room import room_for_jobs
 from ..pipelines.unified_family import UnifiedFamily
 from .backend import Backend, NamedAdapter, images_in_messages, texts_of
 from .errors import over_limit
@@ -79,15 +77,7 @@ class PipelineBackend(Backend):
         return self.family.create_job(params)
 
     def activation_room(self) -> int:
-        """What will still be free once the caches of weights and of prefixes have filled up."""
-        device = execution_device(self.pipeline)
-        room = free_bytes(device)
-        for store in stores_of(self.pipeline):
-            room -= max(0, weight_bytes_at_peak(store.plan) - store.stats.peak_bytes)
-        prefix_cache = state_of(self.pipeline).prefix_cache
-        if prefix_cache is not None and shares_host_memory(device):
-            room -= prefix_cache.max_bytes
-        return room
+        return room_for_jobs(self.pipeline)
 
     def bytes_read(self) -> int:
         return streaming_stats(self.pipeline).bytes_read
