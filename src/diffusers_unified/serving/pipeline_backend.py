@@ -1,6 +1,7 @@
 """Serve a pipeline."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import replace
 
 from diffusers import DiffusionPipeline
@@ -28,8 +29,9 @@ class PipelineBackend(Backend):
         self.pipeline = pipeline
         self.family = family_of(pipeline)
         self.model = pipeline.transformer
-        self.tokenizer = pipeline.tokenizer
         self.shares_passes = isinstance(self.family, UnifiedFamily)
+        # Each call of a tokenizer sets its padding and truncation. Counting tokens must not undo FLUX.1's meanwhile.
+        self.tokenizer = pipeline.tokenizer if self.shares_passes else deepcopy(pipeline.tokenizer)
         pipeline.set_progress_bar_config(disable=True)
         if isinstance(self.family, UnifiedFamily):
             for task in self.family.tasks:
