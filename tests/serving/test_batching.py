@@ -224,6 +224,15 @@ def test_draining_answers_what_is_queued_and_takes_no_more(dense, pool):
         assert [answer.result().status_code for answer in answers] == [200] * 3
 
 
+def test_a_drain_that_runs_out_of_time_answers_503_in_the_middle_of_a_step(dense, pool):
+    with serving(dense, {"batch": 1}, drain_seconds=0.01) as served, Gate(dense.transformer) as gate:
+        answers = [pool.submit(served.chat) for _ in range(2)]
+        gate.hold_at(1)
+        wait_for(lambda: served.scheduler.waiting)
+        served.server.drain()
+        assert [error_of(answer.result(), 503)["code"] for answer in answers] == ["unavailable"] * 2
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_broken_device_stops_the_server_with_503(dense):
     def fail(*_):

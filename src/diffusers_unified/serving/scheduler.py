@@ -63,10 +63,11 @@ class Scheduler:
             ticket.job.interrupt.set()
 
     def close(self) -> None:
-        """Makes `run` return. Requests that are left get an error."""
+        """Makes `run` return. Requests that are left get an error at once, however long the step takes."""
         with self._changed:
             self.is_closed = True
-            for ticket in self.running:
+            for ticket in [*self.running, *self.waiting]:
+                ticket.report(unavailable())
                 self.cancel(ticket)
             self._changed.notify()
 
@@ -80,8 +81,7 @@ class Scheduler:
             announce(self.ranks, Turn(is_last=True))
         finally:
             self.close()
-            for ticket in [*self.running, *self.waiting]:
-                ticket.report(unavailable())
+            for ticket in self.running:
                 ticket.job.close()
 
     def _take_turn(self) -> None:

@@ -3,6 +3,8 @@
 The model computes in the thread that loaded it, because a rank's device and torch's thread pool belong to a thread.
 """
 
+import asyncio
+import socket
 import threading
 from collections.abc import Callable
 
@@ -17,21 +19,29 @@ from .service import Service
 _LAST_ANSWERS_SECONDS = 2
 
 
+class _HttpServer(uvicorn.Server):
+    """When a drain runs out of time, each request gets a 503. uvicorn alone would cut the connections."""
+
+    def __init__(self, config: uvicorn.Config, scheduler: Scheduler, drain_seconds: int | None) -> None:
+        super().__init__(config)
+        self._scheduler = scheduler
+        self._drain_seconds = drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._drain_seconds is not None:
+            asyncio.get_running_loop().call_later(self._drain_seconds, self._scheduler.close)
+            self.config.timeout_graceful_shutdown = self._drain_seconds + _LAST_ANSWERS_SECONDS
+        await super().shutdown(sockets)
+
+
 class Server:
     def __init__(self, backend: Backend, options: ServerOptions) -> None:
         self.options = options
         self.scheduler = Scheduler(backend)
         self._service = Service(self.scheduler, options)
-        config = uvicorn.Config(
-            create_app(self._service),
-            options.host,
-            options.port,
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            timeout_graceful_shutdown=options.drain_seconds,
-        )
-        self._http = uvicorn.Server(config)
+        app = create_app(self._service)
+        config = uvicorn.Config(app, options.host, options.port, ws="none", lifespan="off", log_config=None)
+        self._http = _HttpServer(config, self.scheduler, options.drain_seconds)
 
     def run(self, on_ready: Callable[[str], object]) -> None:
         """Until it has drained. `on_ready` gets the server's URL."""
