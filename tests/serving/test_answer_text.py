@@ -1,4 +1,5 @@
 import random
+from copy import deepcopy
 
 import pytest
 
@@ -24,6 +25,13 @@ def test_a_thought_is_kept_apart_whoever_opens_it(vocabulary):
     assert read(vocabulary, "so</think>a fox", prompt="hi<think>\n") == ("so", "a fox")
     assert read(vocabulary, " a fox", prompt="<think></think>") == ("", " a fox")
     assert read(vocabulary, "<think>cut off") == ("cut off", "")
+
+
+def test_the_channels_of_gpt_oss_are_a_thought_and_an_answer(vocabulary):
+    tokenizer = deepcopy(vocabulary.tokenizer)
+    tokenizer.add_tokens(["<|start|>", "<|channel|>", "<|message|>", "<|end|>"], special_tokens=True)
+    text = "<|channel|>analysis<|message|>so<|end|><|start|>assistant<|channel|>final<|message|>a fox"
+    assert read(Vocabulary(tokenizer), text, prompt="<|start|>assistant") == ("so", "a fox")
 
 
 def test_a_stop_string_ends_the_answer_but_not_the_thought(vocabulary):

@@ -17,6 +17,9 @@ _FIELD_AFTER = {
     "<answer>": CONTENT,
     "</answer>": CONTENT,
 }
+# gpt-oss has no tags. A header names the channel of each part, as in <|start|>assistant<|channel|>final<|message|>.
+_HEADER_STARTS = ("<|start|>", "<|channel|>")
+_HEADER_END = "<|message|>"
 _MOST_HELD_TOKENS = 8  # a character has at most four bytes
 
 
@@ -28,6 +31,10 @@ class Vocabulary:
         added = tokenizer.added_tokens_decoder
         self.tags = {index: token.content for index, token in added.items() if token.content in _FIELD_AFTER}
         self.hidden = {index for index, token in added.items() if token.special}
+        ids = {token.content: index for index, token in added.items()}
+        has_channels = ids.keys() >= {*_HEADER_STARTS, _HEADER_END}
+        self.header_starts = {ids[name] for name in _HEADER_STARTS} if has_channels else set()
+        self.header_end = ids.get(_HEADER_END)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -46,6 +53,7 @@ class AnswerText:
         self.has_stopped = False
         self._field = REASONING if is_thought else CONTENT
         self._follows_tag = False
+        self._header: list[int] | None = None
         self._context: list[int] = []  # the last tokens that were shown: a tokenizer drops a text's first space
         self._undecoded: list[int] = []  # the beginning of a character
         self._held = ""  # what may be the beginning of a stop string
@@ -57,6 +65,12 @@ class AnswerText:
         if self.has_stopped:
             return []
         self.token_count += 1
+        if token in self.vocabulary.header_starts:
+            self._header = []
+            return self.flush()
+        if self._header is not None:
+            self._read_header(self._header, token)
+            return []
         if token in self.vocabulary.tags:
             pieces = self.flush()
             self._field = REASONING if self.is_thought else _FIELD_AFTER[self.vocabulary.tags[token]]
@@ -70,6 +84,13 @@ class AnswerText:
     def flush(self) -> list[Piece]:
         """All that was held back."""
         return [] if self.has_stopped else self._release(self._decode(is_last=True), is_last=True)
+
+    def _read_header(self, header: list[int], token: int) -> None:
+        if token == self.vocabulary.header_end:
+            self._field = CONTENT if self.vocabulary.decode(header).startswith("final") else REASONING
+            self._header = None
+        else:
+            header.append(token)
 
     def _decode(self, is_last: bool) -> str:
         text = self.vocabulary.decode(self._context + self._undecoded)

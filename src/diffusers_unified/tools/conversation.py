@@ -35,7 +35,10 @@ def chat_inputs(tokenizer: PreTrainedTokenizerBase, messages: Messages, think: b
     if think is not None:
         switches = {name: think for name in _THINKING_SWITCHES if name in template}
         if not switches:
-            raise ValueError("This model's chat template has no switch for thinking. Remove --think or --no-think.")
+            raise ValueError(
+                "This model's chat template has no switch for thinking. Remove --think or --no-think, or a request's "
+                "`think`, `enable_thinking` or `reasoning_effort`."
+            )
     if not template:
         text = "\n".join(message["content"] for message in messages)
         return tokenizer(text, return_tensors="pt", return_token_type_ids=False)
