@@ -1,8 +1,9 @@
 """What the server gains by sharing passes over streamed weights, and what it costs one request.
 
-python -m benchmarks.serving [images] [chats] [alone]
+python -m benchmarks.serving [images] [chats] [alone] [language]
 
-The server is a process of its own. Each is streamed with a quarter of its checkpoint's size as the budget.
+The server is a process of its own. Each unified model is streamed with a quarter of its checkpoint's size as the budget.
+`language` has OpenAI's client chat with Granite, streamed with a third of its size.
 """
 
 import argparse
@@ -16,12 +17,15 @@ from functools import partial
 from pathlib import Path
 
 import httpx
+import openai
 import torch
+from transformers import AutoTokenizer
 
-from diffusers_unified import UnifiedPipeline
+from diffusers_unified import UnifiedPipeline, load_streamed
 from diffusers_unified.memory.buffers import DIRECT_VARIABLE
 
 from .checkpoints import DEFAULT_FOLDER, mid_size
+from .language_models import GRANITE, download
 from .server_process import server_process
 from .small import parse_arguments
 from .timing import describe_machine, in_turns, seconds
@@ -53,11 +57,15 @@ class Client:
 
     def bytes_read_by(self, work: Callable[[], object]) -> float:
         def total() -> float:
-            return float(re.search(r"^\w+_weight_bytes_read (.+)", self.http.get("/metrics").text, re.MULTILINE)[1])
+            return weight_bytes_read(self.http.get("/metrics").text)
 
         before = total()
         work()
         return total() - before
+
+
+def weight_bytes_read(metrics: str) -> float:
+    return float(re.search(r"^\w+_weight_bytes_read (.+)", metrics, re.MULTILINE)[1])
 
 
 def at_once(request: Callable[[int], None], count: int) -> None:
@@ -112,9 +120,38 @@ def compare_alone(client: Client, checkpoint: Path, args: argparse.Namespace) ->
         print(f"| {name} | {direct:.3f} s | {through_server:.3f} s | {through_server / direct:.3f} |", flush=True)
 
 
+def chat_with_granite(args: argparse.Namespace) -> None:
+    """Two turns, the second of them as a stream. The first answer is compared with the model's own `generate`."""
+    folder = download(GRANITE, args.small)
+    memory = "220MB" if args.small else "900MB"
+    messages = [{"role": "user", "content": "Name the capital of France."}]
+    request = {"model": GRANITE, "max_tokens": args.tokens, "temperature": 0}
+    with server_process("-m", folder, "--device", "cpu", "--max-memory", memory) as (_, url):
+        client = openai.OpenAI(base_url=url, api_key="none")
+        first = client.chat.completions.create(messages=messages, **request).choices[0].message
+        longer = [*messages, first, {"role": "user", "content": "And that of Italy?"}]
+        stream = client.chat.completions.create(
+            messages=longer, stream=True, stream_options={"include_usage": True}, **request
+        )
+        *chunks, last = stream
+        metrics = httpx.get(f"{url.removesuffix('/v1')}/metrics").text
+    second = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    reused = f"{last.usage.prompt_tokens_details.cached_tokens} of its {last.usage.prompt_tokens} tokens"
+    print(f"Granite in {memory} reads {weight_bytes_read(metrics) / 1e6:.0f} MB, and answers {first.content!r}.")
+    print(f"The next turn reuses {reused}, and gets {second!r}.")
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    model = load_streamed(folder, max_memory={"cpu": memory})
+    tokens = model.generate(**inputs, max_new_tokens=args.tokens, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    expected = tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    if first.content != expected:
+        raise SystemExit(f"Without the server, the model answers {expected!r}.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["images", "chats", "alone"])
+    parser.add_argument("parts", nargs="*", default=["images", "chats", "alone", "language"])
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER, help="where to keep the checkpoints")
     parser.add_argument("--dtype", default="bfloat16", help="the files' own; another adds a conversion to each read")
     parser.add_argument("--page-cache", action="store_true", help="let the system keep the files in memory")
@@ -135,6 +172,8 @@ def main() -> None:
                 compare_chats(client, args)
             if "alone" in args.parts:
                 compare_alone(client, checkpoint, args)
+    if "language" in args.parts:
+        chat_with_granite(args)
 
 
 if __name__ == "__main__":
