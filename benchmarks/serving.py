@@ -2,7 +2,7 @@
 
 python -m benchmarks.serving [images] [chats] [alone] [language]
 
-The server is a process of its own. Each unified model is streamed with a quarter of its checkpoint's size as the budget.
+The server is a process of its own. A unified model is streamed with a quarter of its checkpoint's size as the budget.
 `language` has OpenAI's client chat with Granite, streamed with a third of its size.
 """
 

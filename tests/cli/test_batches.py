@@ -110,7 +110,7 @@ def test_the_room_for_a_batch_leaves_out_what_the_caches_have_yet_to_take(monkey
 def test_images_share_their_steps_after_thoughts_of_different_lengths(run, passes):
     rows = [{"prompt": "a fox", "think": True, "max_new_tokens": tokens} for tokens in (1, 5)]
     assert run("generate", "--prompts", write("a.jsonl", "\n".join(map(json.dumps, rows))), *QUICK)[0] == 0
-    assert len(passes) == 5 + 1 + 2  # the longer thought, the prefill after it, and the steps
+    assert passes[-2:] == [2 * 2 * 16] * 2  # each step has both images, with two branches of 16 tokens
 
 
 def test_flux_makes_a_batch_too(run, flux):

@@ -75,7 +75,7 @@ def test_flux_takes_one_request_at_a_time(flux):
         assert preview.size == "8x4" and distance(decoded(last.b64_json), expected) <= 1
         assert "cannot give text" in error_of(served.chat())["message"]
         assert "takes no `image`" in error_of(served.chat([image_part(expected)], modalities=["image"]))["message"]
-        assert served.backend.pipeline.tokenizer.backend_tokenizer.truncation  # checking a request has not reset it
+        assert served.backend.pipeline.tokenizer.backend_tokenizer.padding  # checking a request has not reset it
 
         long = {"prompt": "a fox", "size": "16x16", "num_inference_steps": 100}
         with Gate(served.backend.model) as gate:
