@@ -120,6 +120,10 @@ def test_a_batch_on_two_ranks_is_written_once(run, tmp_path):
         ("a.txt", '{"prompt": "a fox, #1"}\n{"prompt": "月亮"}', "utf-8-sig"),
         ("a.JSONL", '{"Prompt": "a fox, #1", "seed": null}\n\n{"prompt": "月亮", "steps": ""}\n', "utf-8"),
         ("a.csv", 'prompt;seed\n"a fox, #1";\n月亮;\n', "utf-8"),
+        ("a.txt", "```text\n\x1b[1ma\xa0fox, #1\x1b[0m\n月亮\n```\n", "utf-8"),
+        ("a.txt", '```json\n{"prompt": "a\xa0fox, #1\\u0000"}\n{"prompt": "月亮"}\n```', "utf-8"),
+        ("a.txt", "Prompt\tSeed\r\na fox, #1\t\r\n月亮\t\r\n", "utf-16"),
+        ("a.csv", ',prompt\n0,"a fox, #1"\n1,月亮\n', "utf-8"),
     ],
 )
 def test_a_file_gives_the_same_prompts_however_it_is_saved(tmp_path, name, text, encoding):
@@ -132,6 +136,26 @@ def test_a_rows_settings_are_read_as_flags(tmp_path):
     (entry,) = read_prompts(str(write(tmp_path / "a.jsonl", json.dumps(row))))
     image = [str(tmp_path / "b.png")]
     assert entry.flags == {"prompt": "a", "steps": 8, "seed": 3, "size": (32, 64), "think": False, "image": image}
+
+
+def test_a_spreadsheets_cells_are_read_as_flags(tmp_path):
+    (entry,) = read_prompts(str(write(tmp_path / "a.csv", "prompt,seed,think\ncafe\u0301,7.0,Recaption")))
+    assert entry.flags == {"prompt": "caf\xe9", "seed": 7, "think": "recaption"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "a fox,7", "no header.*prompt,seed"),
+        ("a.csv", "prompt,seed\na fox,9007199254740992.0", "not a whole number"),
+        ("a.jsonl", '{"prompt": "a", "seed": 1, "seed": 2}', "line 1 has two values for 'seed'"),
+        ("a.jsonl", '{"prompt": "a", "Prompt": "b"}', "two values for 'prompt'"),
+        ("a.rtf", "{\\rtf1\\ansi a fox}", "Save it as plain text"),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused(tmp_path, name, text, message):
+    with pytest.raises(ValueError, match=message):
+        read_prompts(str(write(tmp_path / name, text)))
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,16 @@ def read_text(file: Path, limit: int = MAX_TEXT_BYTES) -> str:
     # Some exports pad a text with a NUL. Many of them mean UTF-16 without its mark, or no text at all.
     if text is None or 10 * text.rstrip("\0").count("\0") > len(text):
         raise ValueError(f"{file} is neither UTF-8 nor marked as UTF-16. Save it as UTF-8.")
+    if text.startswith("{\\rtf1"):  # what TextEdit and WordPad save by default
+        raise ValueError(f"{file} is in Rich Text Format. Save it as plain text.")
     return text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def without_code_fence(text: str) -> str:
+    """For a file that was pasted from a chat. The lines keep their numbers."""
+    if not text.lstrip().startswith("```"):
+        return text
+    return re.sub(r"(?m)^```\w*[ \t]*$", "", text)
 
 
 def tidy(text: str) -> str:

@@ -1,6 +1,7 @@
 """A call's settings in a file, read as the flags of `generate` would be. They have their Python names or the flags'."""
 
 import argparse
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,9 +25,14 @@ def switch(value: object) -> bool:
 
 
 def _spelled(value: object) -> str:
-    """pandas writes the whole numbers of a column with gaps as 8.0."""
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-    return str(value).strip().removesuffix(".0" if is_whole else "")
+    """pandas writes the whole numbers of a column with gaps as 8.0. With more than 15 digits, it has rounded them."""
+    spelled = str(value).strip()
+    is_whole = re.fullmatch(r"\d{1,15}\.0", spelled)
+    return spelled.removesuffix(".0") if is_whole else spelled
+
+
+def _think(value: object) -> bool | str:
+    return "recaption" if _spelled(value).lower() == "recaption" else switch(value)
 
 
 def _as_flag(kind: Callable[[str], object]) -> Callable[[object], object]:
@@ -56,7 +62,7 @@ CALL_FIELDS: Fields = {
     "mask_image": ("mask", text),
     "strength": ("strength", _as_flag(options.number)),
     "edit": ("no_edit", lambda value: not switch(value)),
-    "think": ("think", lambda value: value if value == "recaption" else switch(value)),
+    "think": ("think", _think),
     "max_new_tokens": ("max_new_tokens", _as_flag(options.positive)),
     "self_correct": ("self_correct", switch),
 }

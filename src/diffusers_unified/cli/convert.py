@@ -62,7 +62,7 @@ def _refuse_weight_options(arguments: argparse.Namespace) -> None:
 
 
 def _quantization(arguments: argparse.Namespace) -> "QuantizationConfig | None":
-    from ..checkpoints.text import read_text, tidy_prompt
+    from ..checkpoints.text import read_text, tidy_prompt, without_code_fence
     from ..quantization.config import QuantizationConfig
 
     names = ("modules", "group_size", "rank", "quantize_activations", "calibration_prompts")
@@ -73,7 +73,8 @@ def _quantization(arguments: argparse.Namespace) -> "QuantizationConfig | None":
             raise ValueError(f"--{flag} has no effect without --quantize. Add that.")
         return None
     if file := arguments.calibration_prompts:
-        lines = tidy_prompt(read_text(file.expanduser())).split("\n")
+        text = without_code_fence(read_text(file.expanduser()))
+        lines = tidy_prompt(text).split("\n")
         given["calibration_prompts"] = [line.strip() for line in lines if line]
         if not given["calibration_prompts"]:
             raise ValueError(f"{file} has no prompt. Write one on each line, or leave out --calibration-prompts.")

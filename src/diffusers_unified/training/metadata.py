@@ -5,28 +5,35 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
 
 from ..checkpoints.settings import shown
-from ..checkpoints.text import read_text, tidy
+from ..checkpoints.text import read_text, tidy, without_code_fence
 from .columns import column_key
 
 NAMES = ("metadata.jsonl", "metadata.csv")
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".json")
-_SEPARATORS = ",;\t|"
+CSV_SUFFIXES = (".csv", ".tsv")
+JSON_SUFFIXES = (".jsonl", ".json")
+SUFFIXES = (*CSV_SUFFIXES, *JSON_SUFFIXES)
+SEPARATORS = ",;\t|"
+_HOW_TO_ADD_HEADER = "Start it with file_name,text or name its column of images with --image-column."
 _JSON_GAP = re.compile(r"(?:[\s,\ufeff]+|(?:#|//).*)*+")  # spaces, commas and comments between objects
 
+Rows = Iterator[tuple[str, Mapping[str, object]]]
 
-def read_cells(file: Path, header_names: Set[str]) -> Iterator[tuple[str, Mapping[str, object]]]:
+
+class _RepeatedKey(Exception):
+    pass
+
+
+def read_cells(file: Path, header_names: Set[str]) -> Rows:
     """Each row's origin, and its cells under their `column_key`. A header has one of the `header_names`."""
-    text = read_text(file).rstrip("\x1a")
-    if text.lstrip().startswith("```"):  # pasted from a chat
-        text = re.sub(r"(?m)^```\w*[ \t]*$", "", text)
-    if file.suffix.lower() in (".csv", ".tsv"):
-        yield from _csv_records(file, text, header_names)
+    text = without_code_fence(read_text(file).rstrip("\x1a"))
+    if file.suffix.lower() in CSV_SUFFIXES:
+        yield from csv_records(file, text, header_names, _HOW_TO_ADD_HEADER)
     else:
-        yield from _json_records(file, text)
+        yield from json_records(file, text)
 
 
 def why_no_table(file: Path, header_names: Set[str]) -> str | None:
@@ -38,10 +45,10 @@ def why_no_table(file: Path, header_names: Set[str]) -> str | None:
     return f"{file} has no column of images. Name it with --image-column." if header_names.isdisjoint(cells) else None
 
 
-def _json_records(file: Path, text: str) -> Iterator[tuple[str, Mapping[str, object]]]:
+def json_records(file: Path, text: str) -> Rows:
     """One object a line. Indented objects, one list of them, and comments between them are read too."""
     text = re.sub(r"(?m),(?= *+\}[ ,]*+$)", "", text)  # a last comma: no JSON string can reach the end of a line
-    decoder = json.JSONDecoder()
+    decoder = json.JSONDecoder(object_pairs_hook=_as_dict)
     position = 0
     line = 1
     while True:
@@ -53,15 +60,33 @@ def _json_records(file: Path, text: str) -> Iterator[tuple[str, Mapping[str, obj
         line += text.count("\n", position, start)
         try:
             value, position = decoder.raw_decode(text, start)
+            records = [_under_column_keys(record) for record in _listed(value)]
+        except _RepeatedKey as key:
+            raise ValueError(f"{file}, line {line} has two values for {key}. Keep one.") from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{file}, line {line} is not valid JSON ({error}). Correct it.") from None
-        records = _listed(value)
         for number, record in enumerate(records, 1):
             origin = f"{file}, line {line}" if len(records) == 1 else f"{file}, entry {number}"
             if not isinstance(record, dict):
                 raise ValueError(f"{origin} holds {shown(record)}. Give a JSON object on each line.")
-            yield origin, {column_key(key): cell for key, cell in record.items()}
+            yield origin, record
         line += text.count("\n", start, position)
+
+
+def _as_dict(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+    """`dict` would drop the first of two values without a word."""
+    values: dict[str, object] = {}
+    for key, value in pairs:
+        if key in values and values[key] != value:
+            raise _RepeatedKey(shown(key))
+        values[key] = value
+    return values
+
+
+def _under_column_keys(record: object) -> object:
+    if not isinstance(record, dict):
+        return record
+    return _as_dict((column_key(key), cell) for key, cell in record.items())
 
 
 def _listed(value: object) -> list[object]:
@@ -80,10 +105,13 @@ def _listed(value: object) -> list[object]:
     return records
 
 
-def _csv_records(file: Path, text: str, header_names: Set[str]) -> Iterator[tuple[str, Mapping[str, object]]]:
+def csv_records(file: Path, text: str, header_names: Set[str], how_to_add_header: str) -> Rows:
     """The header is the first line that names a known column, so a title or a `sep=` line may come before it."""
     lines = text.split("\n")
-    start, separator, header = _find_header(file, lines, header_names)
+    found = _find_header(file, lines, header_names)
+    if found is None:
+        raise ValueError(f"{file} has no header line with a known column. {how_to_add_header}")
+    start, separator, header = found
     reader = csv.reader(io.StringIO("\n".join(lines[start + 1 :])), delimiter=separator, skipinitialspace=True)
     try:
         for cells in reader:
@@ -102,17 +130,18 @@ def _csv_records(file: Path, text: str, header_names: Set[str]) -> Iterator[tupl
         raise ValueError(f"{file} has a quotation mark that is never closed. Close it, or write it twice.")
 
 
-def _find_header(file: Path, lines: list[str], header_names: Set[str]) -> tuple[int, str, list[str]]:
+def _find_header(file: Path, lines: list[str], header_names: Set[str]) -> tuple[int, str, list[str]] | None:
     for index, line in enumerate(lines[:20]):
-        for separator in _SEPARATORS:
-            header = [column_key(cell.strip().strip("\"'")) for cell in line.split(separator)]
+        for separator in SEPARATORS:
+            header = header_keys(line, separator)
             if not header_names.isdisjoint(header):
                 while header and not header[-1]:
                     header.pop()
                 if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
                     raise ValueError(f"{file} has the column {shown(repeated[0])} twice. Keep one.")
                 return index, separator, header
-    raise ValueError(
-        f"{file} has no header line with 'file_name' or 'answer'. Start it with file_name,text or name its column of "
-        "images with --image-column."
-    )
+    return None
+
+
+def header_keys(line: str, separator: str) -> list[str]:
+    return [column_key(cell.strip().strip("\"'")) for cell in line.split(separator)]
