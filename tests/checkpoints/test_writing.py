@@ -287,6 +287,16 @@ def test_a_path_is_checked_without_a_trace(tmp_path):
     assert os.listdir(tmp_path) == ["file"]
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs a named pipe")
+def test_a_pipe_is_not_replaced_by_a_file(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(FileExistsError, match="device or a pipe"):
+        check_writable(pipe)
+    with pytest.raises(FileExistsError, match="device or a pipe"):
+        write_card("Text", pipe)
+    assert pipe.is_fifo()
+
+
 @pytest.mark.parametrize("way", ["save", "convert"])
 def test_saving_over_a_folder_of_the_first_release_keeps_the_users_files(way, tmp_path):
     source = make(tiny.copy(SOURCE.name, tmp_path / "source"), {"LICENSE": b"The publisher's."})

@@ -1,6 +1,7 @@
 import io
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from builtin_model.checker import read_scene
 from builtin_model.scenes import Scene, Shape, picture
 from diffusers_unified import UnifiedPipeline
 from diffusers_unified.checkpoints.header import StoredTensor
-from diffusers_unified.cli import options
+from diffusers_unified.cli import generate, options
 from diffusers_unified.cli.printing import Printer
 from tests import cases, tiny
 from tests.marks import no_official_prompt, small_images
@@ -181,3 +182,13 @@ def test_running_out_of_memory_is_one_line(run, monkeypatch):
     status, _, error = run("generate", "a red circle")
     assert (status, error.count("\n")) == (2, 1)
     assert "--max-memory" in error
+
+
+def test_two_commands_without_an_output_keep_both_images(run, monkeypatch):
+    def load_while_another_saves(*arguments, load=generate._load):
+        Path("out.png").write_bytes(b"another command's")
+        return load(*arguments)
+
+    monkeypatch.setattr(generate, "_load", load_while_another_saves)
+    assert run("generate", "a red circle", "--steps", 1)[:2] == (0, "out-2.png\n")
+    assert Path("out.png").read_bytes() == b"another command's"

@@ -35,6 +35,7 @@ _LARGEST_COMPARED = 2**20
 @contextmanager
 def staged_file(target: Path) -> Iterator[Path]:
     """A path of the same name to write to. That file takes the place of `target` if all goes well."""
+    _check_replaceable(target)
     with _workspace(_workspace_of_file(target), target) as new:
         staging = new / target.name
         yield staging
@@ -70,8 +71,7 @@ def finish_interrupted(folder: Path) -> None:
 
 def check_writable(file: Path) -> None:
     """Fail now where `staged_file` would fail later. Nothing is left behind."""
-    if os.path.isdir(file):
-        raise IsADirectoryError(f"{file} is a folder, where a file is to be written. Choose another path.")
+    _check_replaceable(file)
     with _workspace(_workspace_of_file(file), file) as new, _explained(file):
         (new / file.name).touch()
 
@@ -109,6 +109,13 @@ def check_disk_space(folder: Path, needed: int, purpose: str) -> None:
             f"{purpose} needs {needed / 1e9:.1f} GB, but only {free / 1e9:.1f} GB are free at {existing}. "
             "Free some space, or choose another disk."
         )
+
+
+def _check_replaceable(file: Path) -> None:
+    if os.path.isdir(file):
+        raise IsADirectoryError(f"{file} is a folder, where a file is to be written. Choose another path.")
+    if os.path.exists(file) and not file.is_file():  # the rename would put a file in the place of /dev/null
+        raise FileExistsError(f"{file} is a device or a pipe, which cannot be written to. Give the path of a file.")
 
 
 def _workspace_of_file(file: Path) -> Path:

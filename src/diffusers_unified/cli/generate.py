@@ -78,6 +78,8 @@ def _generate_one(arguments: argparse.Namespace) -> None:
     result = pipeline(**call_arguments(pipeline, arguments), generator=generator, streamer=streamer)
     if output is None:
         return
+    if arguments.output is None:  # another command may have taken the name meanwhile
+        output = choose_output(None)
     save_with_record(result.images[0], output, pipeline, arguments)
     print(f"seed {arguments.seed}", file=sys.stderr)
     print(output)
