@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from PIL import Image, ImageFile
 
 from diffusers_unified.engine import admission
 from diffusers_unified.engine.job import run_step
@@ -71,6 +72,14 @@ def test_a_batch_or_a_size_beyond_memory_is_refused_with_what_would_fit(any_pipe
         job_for(any_pipe, 8192)
     side = int(re.search(r"about (\d+) x", str(refusal.value))[1])
     assert 2**27 < job_for(any_pipe, side).activation_bytes() <= 2**29
+
+
+def test_input_images_beyond_memory_are_refused_before_one_is_decoded(sensenova, memory, tmp_path, monkeypatch):
+    Image.new("1", (4096, 2048)).save(file := tmp_path / "photo.png")
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("an image was decoded"))
+    memory(2**29)
+    with pytest.raises(ValueError, match=r"40 input images take .* About 8 would fit"):
+        job_for(sensenova, 32, prompt=["make it blue"] * 40, image=[[file]] * 40)
 
 
 def test_too_many_texts_are_refused(sensenova, memory):

@@ -8,11 +8,15 @@ from peft import LoraConfig, get_peft_model
 from PIL import Image
 
 from diffusers_unified import QuantizationConfig, load_streamed, streaming_stats, training_loss
+from diffusers_unified.layers.forward_batch import Stage
 from diffusers_unified.memory.streaming import stores_of
 from diffusers_unified.memory.units import Kind
 from diffusers_unified.pipelines.registry import family_of
 from diffusers_unified.training import loss as loss_module
+from diffusers_unified.training.footprint import least_step_bytes
 from diffusers_unified.training.loss import objective_of
+from diffusers_unified.training.settings import TrainingSettings
+from diffusers_unified.training.targets import add_trainable_adapter, choose_targets
 from tests import tiny
 from tests.marks import small_images, thumbnail_vae
 from tests.models.test_causal_lm import IDS, save
@@ -206,6 +210,18 @@ def test_checkpointing_saves_memory_and_a_long_answer_is_cut_into_slices(senseno
     monkeypatch.setattr(loss_module, "_LOGIT_ROWS", 16)
     assert peak_bytes(lambda: loss_of(sensenova, examples).backward()) < 0.8 * whole
     assert_equal_to_rounding(torch.cat([own.grad.flatten() for own in weights if own.grad is not None]), expected)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_step_needs_no_less_memory_than_train_would_refuse_it_for(pipe, checkpointing):
+    settings = TrainingSettings(resolution=128, gradient_checkpointing=checkpointing)
+    least = least_step_bytes(pipe, settings)
+    targets = choose_targets(pipe.transformer, settings.modules, {Stage.DENOISING})
+    add_trainable_adapter(pipe.transformer, targets, settings, torch.device("cpu"))
+    if checkpointing:
+        pipe.transformer.gradient_checkpointing_enable()
+    example = {"prompt": "a", "target_image": tiny.photo(128, 128)}
+    assert 0 < least <= peak_bytes(lambda: training_loss(pipe, example, system_prompt="").backward())
 
 
 def test_no_tensor_is_made_on_the_default_device(pipe):

@@ -121,6 +121,12 @@ def test_a_signal_saves_the_last_step_and_each_optimizer_resumes_exactly(
     assert signal.getsignal(signal.SIGTERM) == handler
 
 
+def test_a_signal_during_the_final_samples_says_how_to_go_on(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(run, "make_samples", lambda *_: signal.raise_signal(signal.SIGINT))
+    assert main(command(data, tmp_path, "--steps", 1, "--modules", "o_proj_mot_gen")) == 130
+    assert re.search("Step 1 of 1 is saved in .*--resume", capsys.readouterr().err)
+
+
 def test_the_last_checkpoints_are_kept_and_each_resumes(data, tmp_path, sensenova):
     output, options = tmp_path / "out", ["--save-every", 1, "--keep-checkpoints", 2, "--resume"]
     assert main(command(data, output, *options, "--steps", 8, "--save-every", 8)) == 0
@@ -225,6 +231,7 @@ def test_nan_and_a_full_disk_stop_the_run_and_lose_nothing(data, tmp_path, monke
         (["--sample-prompt", "a " * 270_000], "longer than the model's limit"),
         (["--sample-steps", 10_001], "--sample-steps"),
         (["--device", "gpu"], "not a device"),
+        (["--batch-size", 10**9, "--resolution", 1024], "--resolution 1024 would fit"),
         (["--question", "what?", "--modules", "q_proj_mot_gen"], "nothing would be learnt"),
         (["--split", "test"], "no folder for the split"),
         (["--caption-column", "text"], "no column 'text'"),

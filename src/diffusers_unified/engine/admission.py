@@ -1,16 +1,14 @@
 """Refuse a call that cannot fit in memory before it starts. A host that runs out kills the process without a word."""
 
-import sys
 from bisect import bisect
 from collections.abc import Callable
 from typing import NamedTuple
 
-import psutil
 import torch
 from torch import nn
 
 from ..lora.access import access_to
-from ..memory.available import free_bytes, shares_host_memory
+from ..memory.available import free_bytes, shares_host_memory, swap_bytes
 from ..memory.budget import format_bytes
 from ..parallel.ranks import ranks_of
 from .arguments import warn
@@ -62,8 +60,7 @@ def admit(model: nn.Module, device: torch.device, estimate: Estimate, count: int
 def _spill_room(model: nn.Module, device: torch.device) -> int:
     """Memory that the call could use besides: swap space, or that of the other GPUs with layers of the model."""
     if shares_host_memory(device):
-        # macOS makes swap space as it needs it.
-        return psutil.virtual_memory().total if sys.platform == "darwin" else psutil.swap_memory().free
+        return swap_bytes()
     others = {weight.device for weight in model.parameters() if weight.device.type == device.type} - {device}
     return sum(map(free_bytes, others))
 

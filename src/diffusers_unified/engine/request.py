@@ -10,6 +10,7 @@ from PIL import Image
 from .arguments import one_of, warn
 from .conversation import Conversation, ImageRef, check_text, parse_prompts, split_batch
 from .image_input import as_image_list, load_image
+from .input_room import admit_inputs
 from .masks import load_masks
 from .params import GenerationParams, Task, Think
 from .repainting import StartImage
@@ -99,6 +100,7 @@ def read_request(
     system = check_text(system, "`system_prompt`")
     conversations, negative_prompt = _read_negative_prompts(params.negative_prompt, conversations)
 
+    admit_inputs(sources)
     images = [load_image(source, rules.composites_transparency) for source in sources]
     starts = _read_starts(params, conversations, images) if params.starts_from_image else []
     if not shows_images:

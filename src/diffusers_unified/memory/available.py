@@ -1,5 +1,6 @@
 """How much memory is free."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,6 +34,11 @@ def free_bytes(device: torch.device) -> int:
         return _free_on_host() + reusable
     free, _ = torch.accelerator.get_memory_info(device)
     return free + reusable
+
+
+def swap_bytes() -> int:
+    """What the host can hold beyond its free memory. macOS makes swap space as it needs it."""
+    return psutil.virtual_memory().total if sys.platform == "darwin" else psutil.swap_memory().free
 
 
 def _free_on_host() -> int:

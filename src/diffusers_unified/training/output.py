@@ -1,7 +1,8 @@
 """The output folder of a run: whether it can be used, its saves, and the checkpoints that are kept."""
 
 import sys
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from diffusers import DiffusionPipeline
@@ -27,7 +28,17 @@ class Saver:
         with self.trainer.signals.deferred():
             self._write()
 
-    def save_after_stop(self) -> None:
+    @contextmanager
+    def saving_on_stop(self) -> Iterator[None]:
+        with self.trainer.signals.installed():
+            try:
+                yield
+            except KeyboardInterrupt:
+                if self.trainer.accelerator.is_main_process:
+                    self._save_after_stop()
+                raise
+
+    def _save_after_stop(self) -> None:
         step = self.trainer.step
         if step == 0:
             print("Stopped before the first step had finished, so there is nothing to save.", file=sys.stderr)

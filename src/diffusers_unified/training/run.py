@@ -31,7 +31,7 @@ from ..pipelines.single_file import model_repository
 from .batches import ExampleStream, check_records
 from .cache import ImageCache
 from .card import sample_file, training_card
-from .footprint import step_bytes
+from .footprint import admit_step, step_bytes
 from .images import byte_count
 from .loop import Trainer
 from .loss import objective_of
@@ -121,7 +121,8 @@ def _train(
     stages = {Stage.DENOISING if record.answer is None else Stage.TEXT for record in records}
     sample_records = _sample_records(records, reporting)
     _warn_of_idle_options(settings, records, stages)
-    needed = _check_model(base, [*records, *sample_records], settings, stages, output, progress is not None)
+    device = _chosen_device(base, accelerator)
+    needed = _check_model(base, [*records, *sample_records], settings, stages, output, progress is not None, device)
     repository = _create_repository(reporting) if main and reporting.repository else None
     accelerator.wait_for_everyone()  # every process has looked at the output folder
     accelerator.init_trackers("diffusers-unified", {name: str(value) for name, value in vars(settings).items()})
@@ -159,17 +160,14 @@ def _train(
                 make_samples(stream, sample_records, reporting.sample_steps), output, f"step-{trainer.step}"
             )
 
-    with trainer.signals.installed():
-        try:
-            trainer.run(after_step)
-        except KeyboardInterrupt:
-            if main:
-                saver.save_after_stop()
-            raise
+    with saver.saving_on_stop():
+        trainer.run(after_step)
     accelerator.end_training()
+    if not main:
+        return
 
     # 4. Sample from the saved file, as its users will.
-    if main:
+    with saver.saving_on_stop():
         pipeline.save_lora_weights(output)
         pipeline.unload_lora_weights()
         pipeline.load_lora_weights(output)
@@ -273,6 +271,7 @@ def _check_model(
     stages: set[Stage],
     output: Path,
     is_resumed: bool,
+    device: torch.device | None,
 ) -> int:
     """Returns the memory that a step needs."""
     empty = loading.open_pipeline(base.repository(), LoadOptions.parse(base.dtype))
@@ -283,6 +282,7 @@ def _check_model(
     if Stage.DENOISING in stages and objective.is_distilled:
         warn("This checkpoint is distilled, and training undoes that. Train on Instruct, and try the adapter here.")
     images = max(len(record.sources) + (record.image is not None) for record in records)
+    admit_step(pipeline, settings, stages, images, Budget.free(0, device).main)
     needed, values = step_bytes(pipeline, settings, stages, images)
     state_bytes = 4 * values * (1 + STATE_VALUES[settings.optimizer])
     save_bytes = state_bytes + 4 * values
@@ -297,14 +297,16 @@ def _check_model(
     return needed
 
 
+def _chosen_device(base: Base, accelerator: Accelerator) -> torch.device | None:
+    """None leaves the choice to the loader."""
+    if accelerator.num_processes > 1:
+        return parse_device(accelerator.device)
+    return None if base.device == "auto" else parse_device(base.device)
+
+
 def _load(base: Base, accelerator: Accelerator, needed: int) -> DiffusionPipeline:
     """Each process has the whole base on its own device, streamed if need be."""
-    if accelerator.num_processes > 1:
-        device = parse_device(accelerator.device)
-    elif base.device == "auto":
-        device = None
-    else:
-        device = parse_device(base.device)
+    device = _chosen_device(base, accelerator)
     budget = _weight_budget(base, Budget.free(needed, device), accelerator.num_processes)
     options = LoadOptions.parse(base.dtype, device or "auto", budget, base.quantize)
     pipeline = loading.load_pipeline(base.repository(), options)
