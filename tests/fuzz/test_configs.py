@@ -101,3 +101,11 @@ def test_a_flux_config_that_would_fail_in_a_call_is_named_in_one_line(name, flux
             file.write_text(json.dumps(good | {key: value}), encoding="utf-8")
             with pytest.raises(ValueError, match=rf"\A{re.escape(str(file))}.*{key}.*\Z"):
                 tiny.load(tmp_path / "flux")
+
+
+@pytest.mark.parametrize("component", ["scheduler", "tokenizer_2"])
+def test_a_flux_index_that_lacks_a_component_is_named_by_the_call(component, flux, tmp_path):
+    index = shutil.copytree(flux, tmp_path / "flux") / "model_index.json"
+    tiny.edit_json(index, lambda values: values.pop(component))
+    with pytest.raises(ValueError, match=f"no {component}: {re.escape(str(index))}"):
+        tiny.load(index.parent)("a fox")

@@ -3,6 +3,7 @@
 import inspect
 import math
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -19,6 +20,7 @@ from ...engine.limits import check_characters, check_pixels
 from ...engine.output import not_finite
 from ...engine.params import StepCallback
 from ...engine.sizes import Size
+from ...loading.source import INDEX_FILE
 from ...lora.access import Use
 from ...lora.scaling import strengths_kept
 from ...parallel.ranks import ranks_of
@@ -31,6 +33,7 @@ LIVE_IN_BLOCKS, _LEAST_IN_BLOCKS = 24, 12
 LIVE_IN_DECODER, _LEAST_IN_DECODER = 12, 3
 _CALL = inspect.signature(diffusers.FluxPipeline.__call__)
 _PROMPTS = ("prompt", "prompt_2", "negative_prompt", "negative_prompt_2")
+_TEXT_COMPONENTS = ("text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2")
 _SAME_ON_EVERY_RANK = (
     *_PROMPTS,
     "true_cfg_scale",
@@ -72,12 +75,25 @@ class FluxJob(Job[FluxPipelineOutput]):
         self.adapted_models = list(dict.fromkeys([pipeline.transformer, *models_of(pipeline).values()]))
         given = _bind(arguments, options)
         self.arguments: dict[str, Any] = {**call_defaults(pipeline.transformer), **given}
+        self._check_components()
         self._check_limits()
         self._admit()
         if "negative_prompt" in given and given.get("true_cfg_scale", 1) <= 1:
             warn("In FLUX.1, negative_prompt has no effect unless true_cfg_scale is above 1.")
         if given.get("guidance_scale") and not pipeline.transformer.config.guidance_embeds:
             warn("This FLUX.1 takes no guidance, so guidance_scale has no effect.")
+
+    def _check_components(self) -> None:
+        """A pipeline without text encoders is of use, but only with `prompt_embeds`."""
+        needed = ["scheduler", *_TEXT_COMPONENTS] if "prompt" in self.arguments else ["scheduler"]
+        missing = [name for name in needed if getattr(self.pipeline, name) is None]
+        if missing:
+            index = (state_of(self.pipeline).folder or Path()) / INDEX_FILE
+            alternative = ", or give `prompt_embeds`" if missing[0] in _TEXT_COMPONENTS else ""
+            raise ValueError(
+                f"The pipeline has no {missing[0]}: {index} names none, or it was set to None. "
+                f"Load the whole folder of a FLUX.1 release{alternative}."
+            )
 
     def _check_limits(self) -> None:
         for name in ("height", "width", "num_inference_steps", "num_images_per_prompt"):
