@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import ExifTags, Image, ImageCms
 
 from diffusers_unified.engine import image_input
 from diffusers_unified.engine.image_input import load_image
@@ -122,6 +122,14 @@ def test_srgb_and_masks_keep_their_exact_values():
 def test_a_profile_that_cannot_be_used_gets_a_warning(profile):
     with pytest.warns(UserWarning, match="colour profile of an input image is not used"):
         np.testing.assert_array_equal(load_image(tagged(tiny.photo(), profile)), tiny.photo())
+
+
+def test_a_cameras_adobe_rgb_without_a_profile_gets_a_warning(tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.IFD.Exif] = {ExifTags.IFD.Interop: {ExifTags.Interop.InteropIndex: "R03"}}
+    tiny.photo().save(tmp_path / "_DSC0001.JPG", exif=exif)
+    with pytest.warns(UserWarning, match="_DSC0001.JPG is in Adobe RGB"):
+        load_image(tmp_path / "_DSC0001.JPG")
 
 
 @pytest.fixture

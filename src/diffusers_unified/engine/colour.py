@@ -1,14 +1,16 @@
 """Convert an image from its colour profile to sRGB, in which the models were trained and their results are shown."""
 
 import io
+from contextlib import suppress
 
 import numpy as np
-from PIL import Image, ImageCms
+from PIL import ExifTags, Image, ImageCms
 
 from .arguments import warn
 
 _MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}  # by a profile's colour space
 _SRGB_PRIMARIES = (1, 2)  # in a HEIC file without a profile: BT.709, and unspecified
+_ADOBE_RGB_INDEX = "R03"  # in EXIF
 _LEVELS = (0, 32, 96, 160, 224, 255)
 
 
@@ -61,3 +63,13 @@ def _warn_of_other_primaries(image: Image.Image, name: str) -> None:
     coding = image.info.get("nclx_profile")
     if coding and coding.get("color_primaries", 1) not in _SRGB_PRIMARIES:
         warn(f"{name} has wide-gamut or HDR colours but no profile, so its colours may be off. Save it as sRGB.")
+    elif _is_marked_as_adobe_rgb(image):
+        warn(f"{name} is in Adobe RGB but has no profile, so its colours will be dull. Save it as sRGB.")
+
+
+def _is_marked_as_adobe_rgb(image: Image.Image) -> bool:
+    """A camera embeds no profile for it."""
+    with suppress(Exception):  # PIL raises all kinds for EXIF data that is absent or damaged
+        interoperability = image.getexif().get_ifd(ExifTags.IFD.Interop)
+        return bool(interoperability.get(ExifTags.Interop.InteropIndex) == _ADOBE_RGB_INDEX)
+    return False
