@@ -68,6 +68,7 @@ COMMANDS = {
         Command("benchmarks.rehearsal_cli {releases}/SenseNova-U1.5-8B-MoT --wheel {omni_wheel}", "--layers 2", ""),
         Command("benchmarks.rehearsal_cli {releases}/HunyuanImage-3.0-Instruct-Distil --wheel {omni_wheel}", small=""),
         Command("benchmarks.precision"),
+        Command("benchmarks.endurance"),
     ],
     "gpu": [Command("benchmarks.gpu -o {folder}/gpu-report.md", small="--small --device {device}")],
     "memory": [Command("benchmarks.full_size_plans {releases}")],
