@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 
 from diffusers_unified.checkpoints import header, settings, text
 from diffusers_unified.checkpoints.folder import list_tensors
-from diffusers_unified.cli.webui import jobs, studio
+from diffusers_unified.cli import batch
+from diffusers_unified.cli.webui import forms, jobs, studio
 from diffusers_unified.engine import limits
 from diffusers_unified.engine.image_input import load_image
 from diffusers_unified.engine.text_codec import TextCodec
@@ -32,7 +33,7 @@ def sparse(file, size, opening=b""):
 
 def test_the_page_states_the_limits_in_force():
     stated = (tiny.ROOT / "docs" / "limits.md").read_text(encoding="utf-8")
-    modules = (limits, header, text, config, folders, jobs, studio)
+    modules = (limits, header, text, config, folders, batch, forms, jobs, studio)
     values = [value for module in modules for name, value in vars(module).items() if name.startswith("MAX_")]
     numbers = [settings.MAX_JSON_BYTES, *limits.MAX_COUNTS.values(), *(own for own in values if type(own) is int)]
     assert [number for number in numbers if f" {number:,} " not in stated] == []
