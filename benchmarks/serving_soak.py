@@ -74,6 +74,7 @@ def mixed_cases(pipe: UnifiedPipeline, count: int) -> list[Case]:
             cases.append(Case(CHAT, fields, pipe.generate_text(question, image, max_new_tokens=12).texts[0]))
         elif seed % 4 == 2:
             prompt = f"make it {choose(_COLOURS)}"
+            settings |= {"height": 64, "width": 64}
             edited = pipe(prompt, image, generator=generator, **settings).images[0]
             cases.append(Case(EDITS, {"prompt": prompt, "seed": seed, **settings}, edited, file.getvalue()))
         else:

@@ -122,8 +122,10 @@ def test_the_summary_names_what_ran_what_failed_and_what_was_skipped(small, monk
     printed = capsys.readouterr().out
     assert [(arguments[0], "--small" in arguments) for arguments in calls] == [
         ("benchmarks.quantized_toy", small),
+        ("benchmarks.native_matmul", small),
         ("benchmarks.quantized_decoding", small),
+        ("benchmarks.wide_decoding", small),
     ]
-    assert printed.count("skipped, as it needs --book") == 2
+    assert printed.count("skipped, as it needs --book") == 3
     assert "FAILED: benchmarks.quantized_toy" in printed and "without --llama-cpp" in printed
     assert (LABEL in printed) == small

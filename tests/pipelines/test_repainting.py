@@ -181,6 +181,7 @@ def test_likely_mistakes_get_a_warning(pipe):
         draw(pipe, ["a", "b"], image=[IMAGE, IMAGE], strength=0.5)
 
 
+@pytest.mark.filterwarnings("ignore:This toy model generates only square images")
 def test_the_command_records_what_repeats_the_image(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     photo(70, 60).save("in.png")

@@ -7,6 +7,8 @@ from torch import nn
 
 from ..native.formats import NativeFormat
 
+BASE_LAYER = "base_layer"  # the child of an adapter's layer
+
 
 class NativeExperts(NamedTuple):
     formats: list[NativeFormat]  # of each projection
@@ -16,7 +18,8 @@ class NativeExperts(NamedTuple):
 def describe_experts(experts: Sequence[nn.Module]) -> NativeExperts | None:
     """None unless they are SwiGLU networks of the same formats, whose modules need not be called.
 
-    An expert says so with `gate_is_first`, and a projection with `native_format`. An adapter's layer has neither.
+    An expert says so with `gate_is_first`, and a projection with `native_format`. An adapter's layer has neither,
+    so it counts only while it is switched off.
     """
     gate_is_first = getattr(experts[0], "gate_is_first", None) if experts else None
     if gate_is_first is None:
@@ -32,11 +35,20 @@ def _formats(expert: nn.Module) -> list[NativeFormat] | None:
         return None
     formats = []
     for projection in expert._modules.values():
-        format = getattr(projection, "native_format", None)
-        if format is None or projection is None or is_intercepted(projection):
+        format = _format(projection)
+        if format is None:
             return None
         formats.append(format)
     return formats
+
+
+def _format(projection: nn.Module | None) -> NativeFormat | None:
+    if projection is None or is_intercepted(projection):
+        return None
+    if BASE_LAYER not in projection._modules:
+        return getattr(projection, "native_format", None)
+    is_off = projection.disable_adapters or not projection.active_adapters
+    return _format(projection._modules[BASE_LAYER]) if is_off and not projection.merged else None
 
 
 def is_intercepted(module: nn.Module) -> bool:
