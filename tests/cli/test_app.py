@@ -102,7 +102,8 @@ def test_each_family_chats_as_its_pipeline_does_and_computes_only_new_tokens(bac
     computed = sum(rows)
 
     pipe.disable_prefix_cache()
-    turns = [("user", "what is it? " * 20), ("assistant", first.strip()), ("user", "where?")]
+    said = "".join(part for is_thought, part in split_reply([first]) if not is_thought)  # random weights write tags
+    turns = [("user", "what is it? " * 20), ("assistant", said), ("user", "where?")]
     messages = [{"role": role, "content": text} for role, text in turns]
     expected = generate_text(messages, tiny.photo(), generator=tiny.seeded()).token_ids[0]
     assert second == pipe.tokenizer.decode(expected).rstrip("\ufffd")

@@ -6,10 +6,13 @@ import os
 import re
 import shutil
 import signal
+import socket
 import tempfile
 import threading
 import urllib.error
+import urllib.parse
 import urllib.request
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -195,7 +198,14 @@ def expect_shown(images, count):
         expect(image).to_have_js_property("naturalWidth", 64)
 
 
-def test_the_history_has_each_image_to_download_edit_or_make_again(page):
+def cut_connections(url):
+    for entry in psutil.Process().net_connections():
+        if entry.raddr and entry.laddr.port == urllib.parse.urlsplit(url).port:
+            with suppress(OSError), socket.socket(fileno=os.dup(entry.fd)) as connection:  # it may have just closed
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+def test_the_history_has_each_image_to_download_edit_or_make_again(page, tmp_path):
     prompts = ["a red circle above a yellow square on a black background", "a green cross", "a blue diamond"]
     first, _, _ = [generate(page, prompt, seed) for seed, prompt in enumerate(prompts)]
     assert shapes(first) == [("red", "circle"), ("yellow", "square")]
@@ -206,8 +216,9 @@ def test_the_history_has_each_image_to_download_edit_or_make_again(page):
     with page.expect_download() as download:
         page.get_by_role("link", name="Download").click()
     assert download.value.suggested_filename == "seed-0.png"
-    with Image.open(download.value.path()) as saved:
-        assert (saved.tobytes(), json.loads(saved.info["diffusers-unified"])["prompt"]) == (first.tobytes(), prompts[0])
+    assert main(["generate", "--from", str(download.value.path()), "-o", str(tmp_path / "again.png")]) == 0
+    with Image.open(download.value.path()) as saved, Image.open(tmp_path / "again.png") as again:
+        assert saved.tobytes() == again.tobytes() == first.tobytes()
 
     page.get_by_role("button", name="Use settings").click()
     expect(field(page, "Seed")).to_have_value("0")
@@ -226,8 +237,13 @@ def test_the_history_has_each_image_to_download_edit_or_make_again(page):
     expect(cards(page)).to_have_count(6)
     expect(cards(page).first).to_have_text(re.compile(r"make the circle cyanSeed (?!3$)"))
 
+    page.once("dialog", lambda question: question.accept())
+    button(page, "Delete").click()
+    expect(cards(page).first).to_have_text("make the circle cyanSeed 3")
 
-def test_a_reload_or_a_lost_connection_loses_nothing(page, hold):
+
+@pytest.mark.skipif(os.name != "posix", reason="needs the sockets' file descriptors")
+def test_a_reload_or_a_lost_connection_loses_nothing(page, app, hold):
     generate(page, "a red circle", 1)
     button(page, "Ask about it").click()
     expect_shown(page.locator("#chat-inputs img"), 1)
@@ -244,8 +260,9 @@ def test_a_reload_or_a_lost_connection_loses_nothing(page, hold):
     expect(field(page, "Prompt")).to_have_value("a green cross")
 
     page.context.set_offline(True)
+    cut_connections(app.url)  # going offline leaves the open ones alone
+    expect(page.get_by_text("Connection to the server was lost").first).to_be_visible()
     step.set()
-    expect(page.get_by_text("Connection Lost")).to_be_visible()
     with page.expect_navigation():
         page.context.set_offline(False)
     expect(cards(page)).to_have_text(["a green crossSeed 2", "a red circleSeed 1"])
@@ -254,14 +271,13 @@ def test_a_reload_or_a_lost_connection_loses_nothing(page, hold):
     expect_shown(page.locator("#transcript img"), 1)
 
 
-def test_the_result_stays_after_a_request_that_fails_or_is_stopped(page, hold):
+def test_the_result_stays_after_a_request_that_fails_or_is_stopped(page, app, hold):
     earlier = generate(page, "a red circle", 1)
-    field(page, "Size").fill("9000x9000")
-    start(page, "a green cross")
-    expect(statuses(page)).to_have_text([re.compile("Error: .*limit")])
+    with mock.patch.object(app.backend.caller.previewer, "render", side_effect=MemoryError):  # after the first step
+        start(page, "a green cross")
+        expect(statuses(page)).to_have_text([re.compile("Error: Out of memory")])
     assert result(page).tobytes() == earlier.tobytes()
 
-    field(page, "Size").fill("")
     field(page, "Think first").check()
     step = hold("Step 2 of 8")
     button(page, "Generate").click()

@@ -1,10 +1,12 @@
 """The model's side of the page: turn a queued job into a call of the pipeline, and report how it goes."""
 
+import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from ...engine.params import Task, Think
 from ...engine.prefix_cache import PrefixCache
 from ...engine.previews import LatentPreviewer, extrapolate_clean
 from ...engine.schedule import Schedule
+from ...lora.builtin_version import builtin_version
 from ...pipelines.registry import family_of
 from ...pipelines.state import set_state, state_of
 from ..image_files import recorded_seed, save_image
@@ -66,6 +69,9 @@ class Caller:
         self._setup = {"version": __version__, "model": model, "dtype": dtype}
         if quantize:
             self._setup["quantize"] = quantize
+        folder = state_of(pipeline).folder
+        if model and folder and not os.path.exists(os.path.expanduser(model)):
+            self._setup["revision"] = Path(folder).name  # the Hub's cache names a folder after its commit
         pipeline.set_progress_bar_config(disable=True)
 
     def generate(self, job: QueuedJob) -> None:
@@ -93,6 +99,8 @@ class Caller:
 
         lora = [(label, self.choices[label].scale * job.settings.strength) for label in job.form.adapters]
         record = {**self._setup, "lora": lora, "seed": seed, "image": [file.name for file in job.inputs.files], **call}
+        if record["model"] is None:
+            record["revision"] = builtin_version(self.pipeline.transformer)  # an adapter can change it
         if mask:
             record["mask_image"] = "brush"
         save = partial(save_image, image, record=record, system_prompt=self.family.used_system_prompt(think))

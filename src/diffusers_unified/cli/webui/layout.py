@@ -31,6 +31,8 @@ THEME = gr.themes.Default(primary_hue="indigo", font=[gr.themes.LocalFont("IBM P
     body_text_color_subdued="*neutral_500",
     button_large_text_weight="400",
     button_medium_text_weight="400",
+    checkbox_border_color="*neutral_400",
+    checkbox_border_color_dark="*neutral_400",
 )
 _SCRIPT = files(__package__).joinpath("page.js").read_text(encoding="utf-8")
 
@@ -165,9 +167,9 @@ class _Page:
         fields: Fields = {}
         thinks = bool(self.family.defaults.get("think"))
         fields["think"] = gr.Checkbox(thinks, label="Think first", visible=self.backend.caller.is_unified)
-        with gr.Row():
+        with gr.Row(elem_id="numbers"):
             for name, hint in {"size": "WxH", "steps": "auto", "guidance": "auto", "seed": "new"}.items():
-                fields[name] = gr.Textbox(label=name.title(), placeholder=hint, max_lines=1, min_width=110)
+                fields[name] = gr.Textbox(label=name.title(), placeholder=hint, max_lines=1, min_width=0)
         choices = self.backend.choices
         with gr.Group(visible=bool(choices)):
             ticked = [label for label, choice in choices.items() if choice.preloaded]
@@ -226,7 +228,7 @@ class _Page:
         match event.action:
             case "select":
                 backend.select(secret, event.id)
-            case "remove":
+            case "remove" | "delete":
                 backend.remove(secret, event.id)
             case "again":
                 backend.generate_again(secret, event.id, float(event.pressed))

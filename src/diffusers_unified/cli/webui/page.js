@@ -12,6 +12,7 @@ document.addEventListener("click", (event) => {
   if (event.detail > 1 && button.dataset.action !== "undo") return event.stopPropagation();
   if (button.matches(".paste")) pasteFromClipboard();
   if (!button.dataset.action) return;
+  if (button.dataset.action === "delete" && !confirm("Delete this image?")) return;
   trigger("click", { ...button.dataset, pressed: Date.now() });
   // On a phone, what the button changes is far from it.
   const changed = { select: "#result", again: "#prompt", restore: "#prompt", "use-as-input": "#prompt" };

@@ -62,7 +62,7 @@ def result(visitor: Visitor, input_tabs: Sequence[Tab]) -> str:
         *(_button(_INPUT_LABELS[tab], "use-as-input", tab, image.id) for tab in input_tabs),
         _button("Generate again", "again", Tab.IMAGE, job.id, label="Generate again with a new seed"),
         _button("Use settings", "restore", Tab.IMAGE, job.id, label="Use settings: fill in its prompt and seed"),
-        _button("Delete", "remove", Tab.IMAGE, job.id),
+        _button("Delete", "delete", Tab.IMAGE, job.id),
     ]
     return (
         f'<a class="frame" href="{_url(image)}" target="_blank"><img alt="Result" src="{_url(image)}">'
@@ -78,11 +78,12 @@ def history(visitor: Visitor) -> str:
     for job in reversed(visitor.panels[Tab.IMAGE].history):
         cards += (
             f'<button class="card" data-action="select" data-tab="{Tab.IMAGE.value}" data-id="{job.id}"'
-            f' aria-current="{str(job is shown).lower()}">'
+            f' aria-current="{str(job is shown).lower()}" title="{_caption(job)}">'
             f'{_thumbnail(job.progress.images[0])}<span class="caption">{_caption(job)}</span>'
             f'<span class="hint">Seed {job.settings.seed}</span></button>'
         )
-    return cards and f'<h3>History</h3><div class="cards">{cards}</div>'
+    hint = '<p class="hint">It lasts until the app ends, so download what you want to keep.</p>'
+    return cards and f'<h3>History</h3>{hint}<div class="cards">{cards}</div>'
 
 
 def transcript(panel: Panel, queue: JobQueue) -> str:
