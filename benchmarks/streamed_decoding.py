@@ -49,7 +49,7 @@ def decode(model: torch.nn.Module, ids: torch.Tensor, tokens: int, cold: list[Pa
 
     options = {
         "max_new_tokens": tokens,
-        "min_new_tokens": tokens,
+        "eos_token_id": model.config.vocab_size,  # no token has it. `min_new_tokens` would add work to each step.
         "do_sample": False,
         "stopping_criteria": [after_token],
     }

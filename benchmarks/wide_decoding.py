@@ -47,7 +47,15 @@ def build(folder: Path, template: str, config: dict) -> UnifiedPipeline:
         else:
             value = random_weight(name, like.shape).to(like.dtype)
         setattr(model.get_submodule(owner), leaf, nn.Parameter(value, requires_grad=False))
+    for component in pipeline.components.values():
+        if isinstance(component, nn.Module) and component is not model:
+            component.to_empty(device="cpu")
     return pipeline
+
+
+def with_layers(config: dict, layers: int) -> dict:
+    by_layer = {name: values[:1] * layers for name, values in config.items() if isinstance(values, list)}
+    return {**config, **by_layer, "num_hidden_layers": layers}
 
 
 def random_part(like: torch.Tensor) -> torch.Tensor:
@@ -75,14 +83,16 @@ def token_seconds(pipeline: UnifiedPipeline, tokens: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--layers", type=int, default=4, help="each takes about 1.5 GB")
     parser.add_argument("--tokens", type=int, default=16)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=11)
     parser.add_argument("--megabytes", type=int, default=600, help="to read for the memory's rate")
     args = parse_arguments(parser, tokens=2, repeats=1, megabytes=1)
     sizes = (SMALL if args.small else FULL).models[-1]
+    config = sizes.config if args.small else with_layers(sizes.config, args.layers)
     memory = torch.rand(args.megabytes * 256, 1024)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        pipeline = build(Path(folder), sizes.template, sizes.config)
+        pipeline = build(Path(folder), sizes.template, config)
         seconds, *reads = in_turns(
             [partial(token_seconds, pipeline, args.tokens), *memory_timers(memory)], args.repeats
         )

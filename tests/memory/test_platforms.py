@@ -12,7 +12,7 @@ import torch
 from diffusers_unified.checkpoints.header import StoredTensor
 from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.loading.options import LoadOptions
-from diffusers_unified.memory import available, budget, copy_streams, reading
+from diffusers_unified.memory import available, budget, copy_streams, host_memory, reading
 from diffusers_unified.memory.budget import CPU, Budget
 from diffusers_unified.memory.forecast import weight_bytes_at_peak
 from diffusers_unified.memory.plan import minimum_bytes, plan_from_budget, total_bytes
@@ -101,9 +101,9 @@ def test_a_mac_reads_around_the_page_cache(direct, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("platform", "expected"), [("win32", mmap.ACCESS_DEFAULT), ("linux", mmap.ACCESS_COPY)])
 def test_windows_gets_no_copy_on_write_buffer(platform, expected, monkeypatch):
     asked, real = [], mmap.mmap
-    monkeypatch.setattr(reading, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(host_memory, "sys", SimpleNamespace(platform=platform))
     monkeypatch.setattr(mmap, "mmap", lambda *arguments, access: asked.append(access) or real(*arguments))
-    assert len(reading.host_bytes(4096)) == 4096
+    assert len(host_memory.host_bytes(4096)) == 4096
     assert asked == [expected]
 
 
@@ -131,5 +131,5 @@ def test_memory_is_locked_and_unlocked_on_the_links_gpu(monkeypatch):
     monkeypatch.setattr(torch, "Stream", lambda _: None)
     monkeypatch.setattr(torch.cuda, "device", switch_to)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-    copy_streams.copy_stream_to(SECOND_GPU).pin(reading.host_bytes(4096))
+    copy_streams.copy_stream_to(SECOND_GPU).pin(host_memory.host_bytes(4096))
     assert calls == [("lock", SECOND_GPU), ("unlock", SECOND_GPU)]

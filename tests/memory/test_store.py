@@ -15,9 +15,10 @@ from diffusers_unified.layers.forward_batch import Stage
 from diffusers_unified.memory import reading
 from diffusers_unified.memory.budget import CPU, Budget
 from diffusers_unified.memory.copy_streams import CopyStream
+from diffusers_unified.memory.host_memory import host_bytes
 from diffusers_unified.memory.plan import plan_around
 from diffusers_unified.memory.pool import Buffer
-from diffusers_unified.memory.reading import BufferLayout, Reader, host_bytes
+from diffusers_unified.memory.reading import BufferLayout, Reader
 from diffusers_unified.memory.store import WeightStore
 from diffusers_unified.memory.units import Kind, Unit, Weight
 

@@ -16,7 +16,7 @@ from diffusers_unified.checkpoints.hub import Repository
 from diffusers_unified.layers.experts import Experts
 from diffusers_unified.loading.options import LoadOptions
 from diffusers_unified.memory import budget as budget_module
-from diffusers_unified.memory import store as store_module
+from diffusers_unified.memory import host_memory
 from diffusers_unified.memory.buffers import DIRECT_VARIABLE
 from diffusers_unified.memory.expert_feed import ExpertFeed
 from diffusers_unified.memory.reading import Reader
@@ -391,8 +391,8 @@ def test_control_c_leaves_no_piece_of_a_weight_behind():
 
 
 def test_weights_of_many_sizes_pass_through_the_same_buffers(monkeypatch):
-    pipe, made, make = streamed("sensenova-u1-dense", 300_000), [], store_module.host_bytes
-    monkeypatch.setattr(store_module, "host_bytes", lambda size: made.append(size) or make(size))
+    pipe, made, make = streamed("sensenova-u1-dense", 300_000), [], host_memory.host_bytes
+    monkeypatch.setattr(host_memory, "host_bytes", lambda size: made.append(size) or make(size))
     ask(pipe, "a cold bird at night")
     made.clear()
     ask(pipe, "a cold bird at night")

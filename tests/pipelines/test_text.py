@@ -172,7 +172,7 @@ def test_interleaving_stops_at_the_picture_limit(sensenova, dictate):
 
 
 def test_hunyuan_refuses_to_interleave(hunyuan):
-    with pytest.raises(NotImplementedError, match="cannot mix text and images.*a call for each"):
+    with pytest.raises(NotImplementedError, match=r"cannot mix text and images.*a call for each"):
         hunyuan.generate_interleaved("x")
 
 

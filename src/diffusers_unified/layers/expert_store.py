@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .matmul import Linear
-from .native_experts import BASE_LAYER
+from .native_experts import tensors_of
 
 _GROUPED_ALIGNMENT = 16  # bytes a row, as torch's grouped matmul demands
 
@@ -71,13 +71,10 @@ class ResidentStore:
 
 
 def _tensors_of(expert: nn.Module) -> list[Tensor]:
-    """Those of its projections. `parameters()` would take longer than a small expert's matmuls."""
-    tensors: list[Tensor] = []
+    tensors = []
     for projection in expert._modules.values():
-        while projection is not None and BASE_LAYER in projection._modules:
-            projection = projection._modules[BASE_LAYER]
         if projection is not None:
-            tensors += [tensor for tensor in projection._parameters.values() if tensor is not None]
+            tensors += tensors_of(projection)
     return tensors
 
 

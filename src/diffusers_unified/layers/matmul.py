@@ -17,6 +17,7 @@ from ..native import library, operations
 from ..native.formats import NativeFormat, dense_format
 
 _NATIVE_ROWS = 8  # with more, the arithmetic bounds a matmul, and torch's is the faster
+_PLAIN_TYPES = (Tensor, nn.Parameter)  # a subclass may have no memory of its own
 _INSTRUCTION_FLAGS = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "amx_fp16")}
 _FEW_ROWS = 3  # up to here a matmul is bound by reading the weights, and torch's vector code is the faster
 _BLOCK_VALUES = 2**21
@@ -58,7 +59,7 @@ def matmul_dtype(inputs: Tensor) -> torch.dtype:
 
 def _native_format(inputs: Tensor, weight: Tensor) -> NativeFormat | None:
     """None where torch should multiply them."""
-    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.dtype is inputs.dtype and weight.is_contiguous()
+    is_plain = type(weight) in _PLAIN_TYPES and weight.dtype is inputs.dtype and weight.is_contiguous()
     if not is_plain or not library.takes(inputs) or torch.is_autocast_enabled("cpu"):
         return None
     format = dense_format(weight.shape, weight.dtype)
@@ -159,7 +160,9 @@ class Linear(nn.Linear):
     @property
     def native_format(self) -> NativeFormat | None:
         """If one native matmul with its weight is all that the layer does."""
-        return dense_format(self.weight.shape, self.weight.dtype) if self.bias is None else None
+        weight = self.weight
+        is_plain = type(weight) in _PLAIN_TYPES and self.bias is None
+        return dense_format(weight.shape, weight.dtype) if is_plain else None
 
     def forward(self, inputs: Tensor) -> Tensor:
         return linear(inputs, self.weight, self.bias)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..native.formats import NativeFormat
 
@@ -35,20 +35,28 @@ def _formats(expert: nn.Module) -> list[NativeFormat] | None:
         return None
     formats = []
     for projection in expert._modules.values():
-        format = _format(projection)
+        format = plain_format(projection)
         if format is None:
             return None
         formats.append(format)
     return formats
 
 
-def _format(projection: nn.Module | None) -> NativeFormat | None:
+def plain_format(projection: nn.Module | None) -> NativeFormat | None:
+    """If one native matmul with `tensors_of(projection)` can stand for a call of the module."""
     if projection is None or is_intercepted(projection):
         return None
     if BASE_LAYER not in projection._modules:
         return getattr(projection, "native_format", None)
     is_off = projection.disable_adapters or not projection.active_adapters
-    return _format(projection._modules[BASE_LAYER]) if is_off and not projection.merged else None
+    return plain_format(projection._modules[BASE_LAYER]) if is_off and not projection.merged else None
+
+
+def tensors_of(projection: nn.Module) -> list[Tensor]:
+    """Without an adapter's. `parameters()` would take longer than a small matmul."""
+    if (base_layer := projection._modules.get(BASE_LAYER)) is not None:
+        return tensors_of(base_layer)
+    return [tensor for tensor in projection._parameters.values() if tensor is not None]
 
 
 def is_intercepted(module: nn.Module) -> bool:

@@ -2,7 +2,6 @@
 
 import errno
 import logging
-import mmap
 import os
 import sys
 import threading
@@ -19,35 +18,15 @@ from torch import Tensor
 from ..checkpoints.derived import DerivedTensor
 from ..checkpoints.excerpt import IndirectTensor
 from ..checkpoints.header import CheckpointError, StoredTensor
+from .host_memory import host_bytes
 from .pool import Buffer, Region
 from .units import Unit, Weight
 
 logger = logging.getLogger(__name__)
 
 PAGE = 4096  # direct reads must start, end and land on multiples of it
-_HUGE_PAGE = 2 * 2**20
 _TENSOR_ALIGNMENT = 256
 _SAMPLES = 32
-
-
-def host_bytes(size: int) -> Tensor:
-    """Page-aligned, and given back to the system when dropped, which malloc does not promise."""
-    # A private mapping is not shared with a forked child. Windows has no fork, and would commit it twice.
-    access = mmap.ACCESS_DEFAULT if sys.platform == "win32" else mmap.ACCESS_COPY
-    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return _as_tensor(mmap.mmap(-1, size, access=access), 0, size)
-    # A direct read must lock each page that it fills, which costs half as much with huge ones. They must be aligned.
-    memory = mmap.mmap(-1, size + _HUGE_PAGE, access=access)
-    start = -_as_tensor(memory, 0, size).data_ptr() % _HUGE_PAGE
-    with suppress(OSError):  # from a kernel without huge pages
-        memory.madvise(mmap.MADV_NOHUGEPAGE)  # so that the margins take no memory
-        memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-    return _as_tensor(memory, start, size)
-
-
-def _as_tensor(memory: mmap.mmap, start: int, size: int) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=start)
 
 
 def _open_for_reading(file: Path, direct: bool) -> FileIO:

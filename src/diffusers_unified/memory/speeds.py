@@ -14,8 +14,9 @@ from ..layers.kernel_choice import best_seconds
 from ..layers.matmul import linear
 from .budget import CPU
 from .copy_streams import copy_stream_to
+from .host_memory import host_bytes
 from .pool import Buffer
-from .reading import BufferLayout, Reader, host_bytes
+from .reading import BufferLayout, Reader
 from .units import Kind, Unit, Weight
 
 SAMPLE_BYTES = 128 * 2**20

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from ..forking import ForkSafeLock
 from .copy_streams import CopyStream
+from .host_memory import HostArena
 from .plan import PlacementPlan
 from .pool import Buffer, Pool
 from .ranking import Ranking
-from .reading import Reader, host_bytes
+from .reading import Reader
 from .stats import StreamingStats
 from .streamed_tensor import StreamedTensor
 from .tier import Loaded, Tier
@@ -70,6 +71,7 @@ class WeightStore:
         self.computes_beside_device = False  # the CPU is multiplying experts, though there is a device
         self._stats = StreamingStats()
         self._ranked_epoch: int = self.ranking.epoch
+        self._arena = HostArena()
         self._host_pool = Pool(plan.host_cache + plan.buffers.lane_bytes, self._new_host_buffer)
         self._device_pool = Pool(plan.device_cache + plan.buffers.lane_bytes, self._new_device_buffer, rotation=2)
         self._init_bookkeeping()
@@ -409,7 +411,7 @@ class WeightStore:
                 self._device_pool.give_back(lane.copying.pop(unit).buffer)
 
     def _new_host_buffer(self, size: int) -> Buffer:
-        data = host_bytes(size)
+        data = self._arena.take(size)
         self.copy_stream.pin(data)
         return Buffer(data)
 

@@ -26,7 +26,7 @@ def linear(inputs: Tensor, format: NativeFormat, parts: Iterable[Tensor]) -> Ten
     inputs = inputs.contiguous()
     outputs = inputs.new_empty((*leading, format.outputs))
     copies: list[Tensor] = []
-    matrix = format.addresses(parts, copies)
+    matrix = format.addresses(iter(parts), copies)
     rows = inputs.numel() // width
     library.extension.linear(_machine(dtype), format.fields, matrix, inputs.data_ptr(), rows, outputs.data_ptr())
     return outputs
@@ -39,7 +39,7 @@ def unpack(format: NativeFormat, parts: Iterable[Tensor], rows: slice, dtype: to
     wanted = range(format.outputs)[rows]
     values = torch.empty(len(wanted), format.inputs, dtype=dtype, device="cpu")
     copies: list[Tensor] = []
-    matrix = format.addresses(parts, copies)
+    matrix = format.addresses(iter(parts), copies)
     stop = wanted.start + len(wanted)
     library.extension.unpack(_machine(dtype), format.fields, matrix, wanted.start, stop, values.data_ptr())
     return values

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..layers.native_experts import plain_format, tensors_of
 from ..native import library, operations
 
 # Their arithmetic is that of `_decode`. A test compares each with transformers.
@@ -44,9 +45,9 @@ def _is_plain_decoding(layer: Any, hidden: Tensor, options: dict[str, Any]) -> b
 def _decode(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Any) -> Tensor:
     modules = layer._modules
     by_head = (1, -1, 1, layer.head_dim)
-    queries = modules["q_proj"](hidden)
-    keys = modules["k_proj"](hidden).view(by_head)
-    values = modules["v_proj"](hidden).view(by_head)
+    queries = _project(modules["q_proj"], hidden)
+    keys = _project(modules["k_proj"], hidden).view(by_head)
+    values = _project(modules["v_proj"], hidden).view(by_head)
     if "q_norm" in modules:
         queries = modules["q_norm"](queries.view(by_head)).view(1, 1, -1)
         keys = modules["k_norm"](keys)
@@ -54,7 +55,15 @@ def _decode(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Any) ->
     operations.rotary_(keys, cos, sin)
     keys, values = cache.update(keys, values, layer.layer_idx)
     if operations.can_attend(queries, keys, values):
-        return modules["o_proj"](operations.attend(queries, keys, values, layer.scaling))
+        return _project(modules["o_proj"], operations.attend(queries, keys, values, layer.scaling))
     attend = nn.functional.scaled_dot_product_attention
     attended = attend(queries.view(by_head), keys, values, scale=layer.scaling, enable_gqa=True)
     return modules["o_proj"](attended.reshape(1, 1, -1))
+
+
+def _project(projection: nn.Module, hidden: Tensor) -> Tensor:
+    """Calling the module takes about as long as its matmul."""
+    format = plain_format(projection)
+    if format is None:
+        return projection(hidden)
+    return operations.linear(hidden, format, tensors_of(projection))

@@ -23,6 +23,8 @@ class QuantizedLinear(nn.Linear):
         self.part_names = tuple(layout)
         self.streamed_parts = [name for name in layout if name not in format.resident_parts]
         self.set_parts(layout)
+        native = format.native
+        self._native = native if native is not None and len(native.parts) == len(layout) else None
         if format.stored_names:
             self.register_state_dict_post_hook(_use_stored_names)
 
@@ -37,10 +39,7 @@ class QuantizedLinear(nn.Linear):
     @property
     def native_format(self) -> NativeFormat | None:
         """If one native matmul with its parameters is all that the layer does."""
-        native = self.format.native
-        if native is None or len(native.parts) != len(self.part_names) or self._parameters["bias"] is not None:
-            return None
-        return native
+        return self._native if self._parameters["bias"] is None else None
 
     def forward(self, inputs: Tensor) -> Tensor:
         if not inputs.is_floating_point():

@@ -19,8 +19,23 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 /* A file's tensors need not be aligned, so every load is a copy. */
 #define LOAD(Type, address) ({ Type loaded; memcpy(&loaded, (address), sizeof loaded); loaded; })
 
-/* Into the second cache, which can wait for more lines at a time than the first. Any address is safe. */
-INLINE void prefetch(const uint8_t *address) { __builtin_prefetch(address, 0, 2); }
+/* AMD's processors read fastest into the first cache. Others can wait for more lines at a time in the second. */
+INLINE bool prefetches_into_first_cache(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
+/* Any address is safe. */
+INLINE void prefetch(const uint8_t *address) {
+    if (prefetches_into_first_cache()) {
+        __builtin_prefetch(address, 0, 3);
+    } else {
+        __builtin_prefetch(address, 0, 2);
+    }
+}
 
 INLINE Floats broadcast(float value) { return value - (Floats){0}; }
 
