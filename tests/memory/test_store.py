@@ -1,6 +1,7 @@
 """The store alone: what it keeps, and the order of its copies."""
 
 import errno
+import mmap
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from safetensors.torch import save_file
 
 from diffusers_unified.checkpoints.header import read_header
 from diffusers_unified.layers.forward_batch import Stage
-from diffusers_unified.memory import reading
+from diffusers_unified.memory import host_memory, reading
 from diffusers_unified.memory.budget import CPU, Budget
 from diffusers_unified.memory.copy_streams import CopyStream
 from diffusers_unified.memory.host_memory import host_bytes
@@ -112,7 +113,7 @@ def test_experts_together_are_each_given_once_within_the_budget(experts, link, s
 def test_buffers_are_reused(experts, monkeypatch):
     store = store_of(experts, host=8)
     misses(store, experts)
-    monkeypatch.delattr(reading.mmap, "mmap")
+    monkeypatch.delattr(mmap, "mmap")
     assert misses(store, experts) == 56
 
 
@@ -191,7 +192,7 @@ def test_reads_at_any_offset_length_and_dtype(tmp_path, seed, direct):
         assert torch.equal(view, values.to(dtype))
 
 
-@pytest.mark.skipif(not hasattr(reading.mmap, "MADV_HUGEPAGE"), reason="needs huge pages")
+@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="needs huge pages")
 def test_a_large_buffer_starts_on_a_huge_page():
     buffer = host_bytes(3 * 2**20 + 8192)
     assert (len(buffer), buffer.data_ptr() % 2**21, int(buffer.fill_(1).sum())) == (3 * 2**20 + 8192, 0, len(buffer))
@@ -208,7 +209,8 @@ def test_reads_where_direct_ones_are_not_to_be_had(experts, hindrance, monkeypat
     monkeypatch.setattr(reading, "FileIO", Awkward)
     if hindrance == "unknown":
         monkeypatch.delattr(reading.os, "O_DIRECT", raising=False)
-        monkeypatch.delattr(reading.mmap, "MADV_HUGEPAGE", raising=False)
+        monkeypatch.setattr(host_memory, "_HAS_HUGE_PAGES", False)
+        monkeypatch.delattr(mmap, "MADV_HUGEPAGE", raising=False)
     layout = BufferLayout(direct=hindrance != "short")
     reader = Reader([experts[7].weights[0].stored.file], layout, 4096)
     assert reader.fill(experts[7], Buffer(host_bytes(layout.size(experts[7]))))[0].unique().tolist() == [7]
