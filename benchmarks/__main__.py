@@ -50,7 +50,7 @@ _RANKS = "torch.distributed.run --nproc-per-node 2 -m benchmarks.parallel"
 _DISTIL = "benchmarks.rehearsal {releases}/HunyuanImage-3.0-Instruct-Distil"
 _DENSE = "benchmarks.rehearsal {releases}/SenseNova-U1-8B-MoT"
 _BRIEF_REHEARSAL = "--layers 1 --side 32"
-_ONE_THREAD = ("benchmarks.long_speed", "benchmarks.rehearsal")
+_ONE_THREAD = ("benchmarks.rehearsal",)
 # By the page that has the figures.
 COMMANDS = {
     "benchmarks": [
@@ -59,7 +59,7 @@ COMMANDS = {
         Command("benchmarks.overhead"),
         Command("benchmarks.release {last_release}"),
         Command("benchmarks.streamed_decoding", "--tokens 32"),
-        Command("benchmarks.disk", "--tokens 10 --sample 192"),
+        Command("benchmarks.disk"),
         Command("benchmarks.streamed_step", "--sides 128 256"),
         Command(_DISTIL, "--budget 10GiB", f"--budget 500MB {_BRIEF_REHEARSAL}"),
         Command(f"{_DISTIL} --int4", "--budget 6GiB", f"--budget 500MB {_BRIEF_REHEARSAL}"),

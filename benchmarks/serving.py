@@ -104,7 +104,7 @@ def compare_chats(client: Client, args: argparse.Namespace) -> None:
 
 def compare_alone(client: Client, checkpoint: Path, args: argparse.Namespace) -> None:
     pipe = UnifiedPipeline.from_pretrained(
-        checkpoint, dtype=args.dtype, max_memory={"cpu": budget(checkpoint, args.small)}
+        checkpoint, dtype=args.dtype, max_memory={"cpu": budget(checkpoint, args.small)}, local_files_only=True
     )
     pipe.set_progress_bar_config(disable=True)
     answer = partial(pipe.generate_text, _SUBJECTS[0], max_new_tokens=args.tokens)
@@ -158,10 +158,11 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=128, help="of the images")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=15)
     args = parse_arguments(parser, side=32, steps=2, tokens=4, repeats=1)
     warnings.filterwarnings("ignore", ".*far from the area")
     os.environ[DIRECT_VARIABLE] = "0" if args.page_cache else "1"
+    os.environ["HF_HUB_OFFLINE"] = "1"  # for the server, which would fetch the official system prompts
     print(describe_machine(), flush=True)
     if "images" in args.parts:
         compare_images(args)
