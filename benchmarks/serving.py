@@ -9,6 +9,7 @@ The server is a process of its own. A unified model is streamed with a quarter o
 import argparse
 import os
 import re
+import statistics
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -116,8 +117,10 @@ def compare_alone(client: Client, checkpoint: Path, args: argparse.Namespace) ->
     }
     print("| One request | Pipeline | Server | Ratio |")
     for name, pair in pairs.items():
-        direct, through_server = in_turns([partial(seconds, work) for work in pair], args.repeats)
-        print(f"| {name} | {direct:.3f} s | {through_server:.3f} s | {through_server / direct:.3f} |", flush=True)
+        _, *rounds = [[seconds(work) for work in pair] for _ in range(args.repeats + 1)]
+        direct, through_server = map(statistics.median, zip(*rounds, strict=True))
+        ratio = statistics.median(ours / peer for peer, ours in rounds)  # of each round, as the disk's rate drifts
+        print(f"| {name} | {direct:.3f} s | {through_server:.3f} s | {ratio:.3f} |", flush=True)
 
 
 def chat_with_granite(args: argparse.Namespace) -> None:

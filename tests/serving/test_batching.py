@@ -1,6 +1,8 @@
 """Requests that run together."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import httpx
 import pytest
@@ -261,3 +263,28 @@ def test_the_twentieth_turn_computes_only_its_new_tokens():
     empty_thought = len(pipe.tokenizer.encode("<think>\n\n</think>\n\n"))
     new_tokens = usage["prompt_tokens"] - earlier["usage"]["prompt_tokens"] + empty_thought
     assert len(passes[0]) == computed <= new_tokens < usage["prompt_tokens"] / 10
+
+
+def test_quick_tokens_wake_the_http_thread_seldom_and_all_arrive_in_order(monkeypatch):
+    monkeypatch.setattr(updates, "_GATHERING_SECONDS", 600)
+
+    async def stream():
+        loop = mock.Mock(wraps=asyncio.get_running_loop())
+        queue = updates.Updates(loop, is_live=True)
+        reader = aiter(queue)
+        first = asyncio.ensure_future(anext(reader))
+        await asyncio.sleep(0)
+        queue.report(0)
+        received = [await first]
+        second = asyncio.ensure_future(anext(reader))
+        for token in range(1, 50):
+            await asyncio.sleep(0)
+            queue.report(token)
+        queue.report(updates.Finished([], []))
+        received += [await second, *[update async for update in reader]]
+        return received, loop.call_soon_threadsafe.call_count
+
+    with ThreadPoolExecutor(1) as thread:  # the browser's tests leave a loop running in this one
+        received, wakings = thread.submit(asyncio.run, stream()).result()
+    assert received == [*range(50), updates.Finished([], [])]
+    assert wakings == 2
