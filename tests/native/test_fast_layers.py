@@ -1,10 +1,11 @@
 """A quantised model of transformers decodes with our layers as it does with its own."""
 
 import copy
+import random
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.mamba2.modeling_mamba2 import MambaRMSNormGated
@@ -76,6 +77,47 @@ def test_each_known_model_decodes_natively_to_the_same_logits(name, kernel, nati
 def test_windows_padding_batches_caches_and_wide_routers(model_type, changes, options, kernel):
     model, fast = with_fast_layers(build(model_type, **changes))
     torch.testing.assert_close(decoded_logits(fast, **options), decoded_logits(model, **options), atol=2e-3, rtol=0)
+
+
+@pytest.fixture
+def whole_layers(monkeypatch):
+    calls, run = [], operations.attention_layer
+    monkeypatch.setattr(operations, "attention_layer", lambda *arguments: calls.append(1) or run(*arguments))
+    return calls
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral", "granitemoe"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_layer_in_one_call_has_the_bits_of_its_modules(model_type, dtype, kernel, whole_layers):
+    _, fast = with_fast_layers(build(model_type, hidden_size=512, num_attention_heads=16).to(dtype))
+    in_one_call = decoded_logits(fast)
+    assert len(whole_layers) == 2 * 4
+    for layer in fast.model.layers:
+        layer.self_attn.k_proj.register_forward_hook(lambda *_: None)
+    assert torch.equal(decoded_logits(fast), in_one_call)
+    assert len(whole_layers) == 2 * 4
+
+
+@torch.no_grad()
+def test_caches_that_are_copied_cropped_or_outgrow_their_buffers_stay_apart(kernel, whole_layers):
+    model, fast = with_fast_layers(build("llama", hidden_size=512, num_attention_heads=16))
+    rng, branches = random.Random(0), [([], DynamicCache())]
+    for step in range(130):
+        tokens, cache = rng.choice(branches) if step > 70 else branches[0]
+        if step > 70 and rng.random() < 0.3:
+            duplicate = copy.copy(cache)
+            duplicate.layers = [rng.choice([copy.copy, copy.deepcopy])(layer) for layer in cache.layers]
+            branches.append((list(tokens), duplicate))
+        if step > 70 and rng.random() < 0.2:
+            cache.crop(-2)
+            del tokens[-2:]
+        tokens.append(rng.randrange(200))
+        fast(torch.tensor([tokens[-1:]]), past_key_values=cache)
+    assert len(whole_layers) == 2 * 129
+    for tokens, cache in branches:
+        expected = model(torch.tensor([tokens])).past_key_values
+        for found, layer in zip(cache.layers, expected.layers, strict=True):
+            torch.testing.assert_close((found.keys, found.values), (layer.keys, layer.values), atol=1e-3, rtol=0)
 
 
 def test_a_model_that_is_not_quantised_keeps_its_layers():

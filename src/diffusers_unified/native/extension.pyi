@@ -23,3 +23,14 @@ def rms_norm(
 ) -> None: ...
 def rotary(machine: Machine, heads: int, count: int, width: int, cos: int, sin: int, /) -> None: ...
 def attention(machine: Machine, queries: int, group: int, past: Past, scale: float, outputs: int, /) -> None: ...
+def attention_layer(
+    machine: Machine,
+    matrices: list[tuple[Format, Addresses]],
+    hidden: int,
+    cos: int,
+    sin: int,
+    past: Past,
+    scale: float,
+    outputs: int,
+    /,
+) -> None: ...

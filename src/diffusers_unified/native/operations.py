@@ -74,28 +74,82 @@ def rotary_(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def can_attend(queries: Tensor, keys: Tensor, values: Tensor) -> bool:
     """For one token's queries, and (..., heads, tokens, head size) keys and values of one sequence."""
+    *_, heads, _, width = keys.shape
+    return queries.dtype is keys.dtype and _is_native_past(keys, values) and queries.numel() % (heads * width) == 0
+
+
+def _is_native_past(keys: Tensor, values: Tensor) -> bool:
     *_, heads, tokens, width = keys.shape
     return (
-        queries.dtype is keys.dtype is values.dtype
-        and queries.dtype in FLOAT_ENCODINGS
+        keys.dtype is values.dtype
+        and keys.dtype in FLOAT_ENCODINGS
         and keys.is_cpu
         and values.is_cpu
         and keys.shape == values.shape
         and keys.numel() == heads * tokens * width > 0
-        and width % _TILE == queries.numel() % (heads * width) == 0
+        and width % _TILE == 0
         and keys.stride()[-2:] == values.stride()[-2:] == (width, 1)
     )
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """Where `can_attend` holds. The result has the shape of the queries."""
-    *_, heads, tokens, width = keys.shape
+    *_, heads, _, width = keys.shape
     queries = queries.contiguous()
     outputs = torch.empty_like(queries)
     group = queries.numel() // (heads * width)
-    strides = keys.stride(-3) * keys.itemsize, values.stride(-3) * keys.itemsize
-    past = heads, tokens, width, keys.data_ptr(), values.data_ptr(), *strides
+    past = _past(keys, values)
     library.extension.attention(_machine(queries.dtype), queries.data_ptr(), group, past, scale, outputs.data_ptr())
+    return outputs
+
+
+def _past(keys: Tensor, values: Tensor) -> tuple[int, int, int, int, int, int, int]:
+    *_, heads, tokens, width = keys.shape
+    strides = keys.stride(-3) * keys.itemsize, values.stride(-3) * keys.itemsize
+    return heads, tokens, width, keys.data_ptr(), values.data_ptr(), *strides
+
+
+def fits_attention_layer(hidden: Tensor, formats: Sequence[NativeFormat], cos: Tensor, keys: Tensor) -> bool:
+    """For one token, the formats of its four projections, and the (1, heads, tokens, head size) keys before it."""
+    query, key, value, output = formats
+    if keys.ndim != 4 or not keys.is_cpu or not hidden.dtype is cos.dtype is keys.dtype:
+        return False
+    batch, heads, _, width = keys.shape
+    return (
+        batch == 1
+        and width % _TILE == 0
+        and hidden.dtype in FLOAT_ENCODINGS
+        and hidden.numel() == query.inputs == key.inputs == value.inputs
+        and key.outputs == value.outputs == heads * width
+        and query.outputs == output.inputs
+        and query.outputs % key.outputs == 0
+    )
+
+
+def attention_layer(
+    hidden: Tensor,
+    projections: Sequence[tuple[NativeFormat, Iterable[Tensor]]],
+    rotation: tuple[Tensor, Tensor],
+    past: tuple[Tensor, Tensor],
+    scale: float,
+) -> Tensor:
+    """One token through Llama's attention layer, where `fits_attention_layer` holds. The projections are q, k, v and o.
+
+    `rotation` is the cosines and the sines. `past` is the keys and the values, whose last token this writes.
+    """
+    keys, values = past
+    width = keys.shape[-1]
+    if not _is_native_past(keys, values) or rotation[1].dtype is not hidden.dtype:
+        raise RuntimeError("A cache or a rotary embedding does not fit its attention layer.")
+    hidden = hidden.contiguous()
+    cos, sin = map(Tensor.contiguous, rotation)
+    copies: list[Tensor] = []
+    matrices = [(format.fields, format.addresses(iter(parts), copies)) for format, parts in projections]
+    outputs = hidden.new_empty((1, 1, projections[-1][0].outputs))
+    inputs = hidden.data_ptr(), address_of(cos, width), address_of(sin, width)
+    library.extension.attention_layer(
+        _machine(hidden.dtype), matrices, *inputs, _past(keys, values), scale, outputs.data_ptr()
+    )
     return outputs
 
 

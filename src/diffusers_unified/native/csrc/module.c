@@ -57,6 +57,12 @@ static int to_matrix(PyObject *list, void *result) {
     return 1;
 }
 
+static int to_past(PyObject *tuple, void *result) {
+    Past *past = result;
+    return PyArg_ParseTuple(tuple, "iiiO&O&nn", &past->heads, &past->tokens, &past->width, to_address, &past->keys,
+                            to_address, &past->values, &past->key_stride, &past->value_stride);
+}
+
 static PyObject *finish(bool had_memory) { return had_memory ? Py_NewRef(Py_None) : PyErr_NoMemory(); }
 
 static PyObject *linear(PyObject *module, PyObject *arguments) {
@@ -166,13 +172,38 @@ static PyObject *attention(PyObject *module, PyObject *arguments) {
     void *queries, *outputs;
     int group;
     float scale;
-    if (!PyArg_ParseTuple(arguments, "O&O&i(iiiO&O&nn)fO&", to_machine, &machine, to_address, &queries, &group,
-                          &past.heads, &past.tokens, &past.width, to_address, &past.keys, to_address, &past.values,
-                          &past.key_stride, &past.value_stride, &scale, to_address, &outputs)) {
+    if (!PyArg_ParseTuple(arguments, "O&O&iO&fO&", to_machine, &machine, to_address, &queries, &group, to_past, &past,
+                          &scale, to_address, &outputs)) {
         return NULL;
     }
     PyThreadState *thread = PyEval_SaveThread();
     bool had_memory = run_attention(&machine, queries, group, &past, scale, outputs);
+    PyEval_RestoreThread(thread);
+    return finish(had_memory);
+}
+
+/* Each entry of the list is a matrix's format and its addresses. */
+static PyObject *attention_layer(PyObject *module, PyObject *arguments) {
+    Machine machine;
+    Past past;
+    Format formats[4];
+    Matrix matrices[4];
+    PyObject *list;
+    void *hidden, *cos, *sin, *outputs;
+    float scale;
+    if (!PyArg_ParseTuple(arguments, "O&O!O&O&O&O&fO&", to_machine, &machine, &PyList_Type, &list, to_address, &hidden,
+                          to_address, &cos, to_address, &sin, to_past, &past, &scale, to_address, &outputs)) {
+        return NULL;
+    }
+    for (int place = 0; place < 4; place++) {
+        PyObject *entry = PyList_GetItem(list, place);
+        matrices[place].format = &formats[place];
+        if (!entry || !PyArg_ParseTuple(entry, "O&O&", to_format, &formats[place], to_matrix, &matrices[place])) {
+            return NULL;
+        }
+    }
+    PyThreadState *thread = PyEval_SaveThread();
+    bool had_memory = run_attention_layer(&machine, matrices, hidden, cos, sin, &past, scale, outputs);
     PyEval_RestoreThread(thread);
     return finish(had_memory);
 }
@@ -195,6 +226,7 @@ static PyMethodDef METHODS[] = {
     {"rms_norm", rms_norm, METH_VARARGS, NULL},
     {"rotary", rotary, METH_VARARGS, NULL},
     {"attention", attention, METH_VARARGS, NULL},
+    {"attention_layer", attention_layer, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"has_threads", has_threads, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

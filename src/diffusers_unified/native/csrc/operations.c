@@ -359,3 +359,31 @@ bool run_attention(const Machine *machine, const void *source, int group, const 
     machine->kernels->store(totals, heads * past->width, machine->dtype, outputs);
     return release(&scratch);
 }
+
+static void write_last_token(const Past *past, size_t item, const uint8_t *keys, const uint8_t *values) {
+    size_t size = past->width * item, last = (past->tokens - 1) * size;
+    for (ptrdiff_t head = 0; head < past->heads; head++) {
+        memcpy(past->keys + head * past->key_stride + last, keys + head * size, size);
+        memcpy(past->values + head * past->value_stride + last, values + head * size, size);
+    }
+}
+
+bool run_attention_layer(const Machine *machine, const Matrix matrices[4], const void *hidden, const void *cos,
+                         const void *sin, const Past *past, float scale, void *outputs) {
+    int heads = matrices[0].format->outputs / past->width;
+    size_t item = item_size(machine->dtype), head_size = past->width * item;
+    Scratch scratch = {0};
+    uint8_t *queries = take(&scratch, heads + 2 * past->heads, head_size);
+    uint8_t *attended = take(&scratch, heads, head_size);
+    if (scratch.failed) return release(&scratch);
+
+    uint8_t *keys = queries + heads * head_size, *values = keys + past->heads * head_size;
+    bool had_memory = run_linear(machine, &matrices[0], hidden, 1, queries) &&
+                      run_linear(machine, &matrices[1], hidden, 1, keys) &&
+                      run_linear(machine, &matrices[2], hidden, 1, values) &&
+                      run_rotary(machine, queries, heads + past->heads, past->width, cos, sin);
+    write_last_token(past, item, keys, values);
+    had_memory = had_memory && run_attention(machine, queries, heads / past->heads, past, scale, attended) &&
+                 run_linear(machine, &matrices[3], attended, 1, outputs);
+    return release(&scratch) && had_memory;
+}

@@ -32,8 +32,8 @@ typedef struct {
     int heads;
     int tokens;
     int width;
-    const uint8_t *keys;
-    const uint8_t *values;
+    uint8_t *keys;
+    uint8_t *values;
     ptrdiff_t key_stride; /* in bytes, from one head to the next */
     ptrdiff_t value_stride;
 } Past;
@@ -55,3 +55,8 @@ bool run_rotary(const Machine *machine, void *heads, int count, int width, const
 /* One token's attention. Each `group` consecutive heads of queries share a head of the past. */
 bool run_attention(const Machine *machine, const void *queries, int group, const Past *past, float scale,
                    void *outputs);
+
+/* One token through Llama's attention layer. The matrices give queries, keys, values and the output, in that order.
+ * The token's key and value are written to the last place of the past. */
+bool run_attention_layer(const Machine *machine, const Matrix matrices[4], const void *hidden, const void *cos,
+                         const void *sin, const Past *past, float scale, void *outputs);
