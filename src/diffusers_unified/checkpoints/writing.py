@@ -194,7 +194,7 @@ def _remove_lock_file(workspace: Path) -> None:
 
 def _commit(new: Path, target: Path, marker: str, replaces: Iterable[str]) -> None:
     names = _files_in(new)
-    earlier = set()
+    earlier: set[str] = set()
     for pattern in replaces:
         earlier.update(file.relative_to(target).as_posix() for file in target.glob(pattern))
     outdated = sorted(earlier.difference(names))

@@ -26,7 +26,7 @@ _CONFIG_FILES = ("config.json", "model_index.json", "adapter_config.json")
 
 
 def _adapters(value: object) -> list[tuple[str, float]]:
-    pairs = value if isinstance(value, list) else [value]
+    pairs: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(pair, list) and len(pair) == 2 and is_number(pair[1]) for pair in pairs):
         raise argparse.ArgumentTypeError(f"{shown(value)} is not a list of adapters with their strengths")
     return [(text(name), float(strength)) for name, strength in pairs]

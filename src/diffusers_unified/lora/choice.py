@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -18,7 +19,7 @@ from torch import nn
 from ..forking import notify_after_fork
 from .modules import base_model
 
-Layer = BaseTunerLayer | ModulesToSaveWrapper
+Layer: TypeAlias = BaseTunerLayer | ModulesToSaveWrapper
 
 
 @dataclass(frozen=True)

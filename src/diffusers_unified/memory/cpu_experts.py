@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +58,8 @@ def measure_cpu_experts(models: Mapping[str, nn.Module], plan: PlacementPlan) ->
     root = models.get("") or nn.ModuleDict(models)
     layer = root.get_submodule(unit.module.rpartition(".")[0])
     count = min(_MOST_SAMPLES, SAMPLE_BYTES // unit.nbytes + 1)  # enough not to stay in the CPU's cache
-    dtype = models[unit.module.partition(".")[0] if "" not in models else ""].dtype
+    component = "" if "" in models else unit.module.partition(".")[0]
+    dtype = cast(torch.dtype, models[component].dtype)
     make_sample = partial(_module_sample, layer[0], dtype) if isinstance(layer, Experts) else partial(_stacked, unit)
     samples = [make_sample() for _ in range(count)]
     with torch.no_grad():

@@ -349,7 +349,7 @@ class WeightStore:
     def _await_reads(self, lane: _Lane, units: Sequence[Unit]) -> dict[Unit, list[Tensor]]:
         """The weights of those that have arrived, once the first has."""
         started = time.perf_counter()
-        arrived = {}
+        arrived: dict[Unit, list[Tensor]] = {}
         for unit in units:
             if unit in lane.reading:
                 _, future = lane.reading[unit]
@@ -381,7 +381,8 @@ class WeightStore:
         if unit in self._device.kept:
             on_device = self._device.kept[unit]
         else:
-            on_device = lane.copying.pop(unit, None) or self._start_copy(unit, use.on_host or self._host.kept[unit])
+            copied_ahead = lane.copying.pop(unit, None)
+            on_device = copied_ahead or self._start_copy(unit, use.on_host or self._host.kept[unit])
             use.on_device = on_device
             self.copy_stream.compute_after(on_device.buffer.busy)
         self._copy_ahead(lane, wanted[1:])

@@ -182,10 +182,11 @@ def swiglu_experts(
     fields = tuple(format.fields for format in formats)
     for group in groups:
         copies: list[Tensor] = []
-        experts = []
+        experts: list[tuple[int, *tuple[list[int], ...]]] = []
         for index, tensors in group:
             remaining = iter(tensors)
-            experts.append((index, *[format.addresses(remaining, copies) for format in formats]))
+            matrices = [format.addresses(remaining, copies) for format in formats]
+            experts.append((index, *tuple(matrices)))
         library.extension.experts(machine, fields, gate_is_first, experts, routing, hidden.data_ptr(), mixed.data_ptr())
     return mixed
 

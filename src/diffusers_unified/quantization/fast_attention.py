@@ -75,7 +75,7 @@ def _decode_in_one_call(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor, ca
     modules = layer._modules
     if "q_norm" in modules or type(cache) is not DynamicCache or cache.offloading:
         return None
-    past = cache.layers[layer.layer_idx] if layer.layer_idx < len(cache.layers) else None
+    past: Any = cache.layers[layer.layer_idx] if layer.layer_idx < len(cache.layers) else None
     if type(past) is not DynamicLayer or past.keys is None or past.values is None:
         return None
     projections = []

@@ -138,8 +138,8 @@ class CallFields(ImageSettings):
             if name in _CONTAINERS and isinstance(value, dict):
                 entries += value.items()
             elif name not in _IGNORED:
-                name = _SYNONYMS.get(name, name)
-                flat[name] = agreed(name, flat.get(name), value)
+                own_name = _SYNONYMS.get(name) or name
+                flat[own_name] = agreed(own_name, flat.get(own_name), value)
         return {name: value for name, value in flat.items() if value is not None}
 
     @model_validator(mode="after")

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
+from typing import cast
 
 from diffusers import DiffusionPipeline
+from PIL import Image
 
 from ..engine.arguments import warn
 from ..engine.foreign_arguments import refuse_foreign_arguments
@@ -90,4 +92,5 @@ def _without_chat(params: GenerationParams) -> GenerationParams:
     *earlier, last = texts_of(params)
     if earlier:
         warn("This model reads no conversation, so only the last message is used.")
-    return replace(params, prompt=last, image=params.image or images_in_messages(params))
+    images = params.image or cast(list[Image.Image], images_in_messages(params))
+    return replace(params, prompt=last, image=images)

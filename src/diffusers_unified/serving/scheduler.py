@@ -3,6 +3,9 @@
 import logging
 import threading
 from time import perf_counter
+from typing import cast
+
+from PIL import Image
 
 from ..engine import events
 from ..engine.arguments import collected_warnings
@@ -154,5 +157,5 @@ def _pass_on(ticket: Ticket, event: events.Event) -> None:
     elif isinstance(event, events.ImagesDecoded):
         ticket.is_denoising = False
         if ticket.params.task is Task.INTERLEAVED and event.pixels.isfinite().all():  # else the job fails at its end
-            for image in convert_images(list(event.pixels), "pil"):
+            for image in cast(list[Image.Image], convert_images(list(event.pixels), "pil")):
                 ticket.report(InlineImage(image))

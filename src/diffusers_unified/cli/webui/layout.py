@@ -277,7 +277,8 @@ def _then_refresh(event: Dependency) -> None:
 
 def _read_form(values: Mapping[str, Any]) -> Form:
     given = {name: value for name, value in values.items() if value is not None}
-    return Form(**{"text": ""} | given)
+    given.setdefault("text", "")
+    return Form(**given)
 
 
 def _secret(request: gr.Request) -> str:
