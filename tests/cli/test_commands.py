@@ -128,7 +128,8 @@ def test_chat_with_each_family(run, name):
         (["--steps", "0"], "positive"),
         (["--seed", "-1"], "--seed"),
         (["--guidance", "nan"], "guidance"),
-        (["--colour"], "unrecognized"),
+        (["--colour"], "unrecognized arguments: --colour (see diffusers-unified generate --help)"),
+        (["on", "black"], "on black. Put quotes around"),
         (["-i", "none.png"], "none.png"),
         (["-m", "./none"], "none"),
         (["-m", "nobody/nothing"], "nobody/nothing"),
@@ -145,6 +146,13 @@ def test_a_mistake_is_one_line_and_status_2(run, tmp_path, arguments, message):
     assert (status, output, error.count("\n")) == (2, "", 1)
     assert message in error
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("arguments", [("plan", "-m", "a/b"), ("convert", "--model", "a/b", "out")])
+def test_a_command_without_the_model_flag_says_where_the_model_goes(run, arguments):
+    status, _, error = run(*arguments)
+    assert status == 2
+    assert f"`{arguments[0]}` takes the model as its first argument" in error
 
 
 @pytest.mark.parametrize(

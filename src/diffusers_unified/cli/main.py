@@ -45,7 +45,22 @@ def build_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(build_parser().parse_args(argv))
+    parser = build_parser()
+    arguments, left_over = parser.parse_known_args(argv)
+    if left_over:
+        parser.exit(2, f"{_PROGRAM}: error: {printable(_describe_left_over(arguments.command, left_over))}\n")
+    return run_command(arguments)
+
+
+def _describe_left_over(command: str, left_over: list[str]) -> str:
+    """argparse would point to the program's help, which lists no command's options."""
+    message = f"unrecognized arguments: {' '.join(left_over)}"
+    flags = {word.partition("=")[0] for word in left_over if word.startswith("-")}
+    if flags & {"-m", "--model"}:
+        message += f". `{command}` takes the model as its first argument, without -m"
+    elif not flags:
+        message += ". Put quotes around a text or a path that has spaces"
+    return f"{message} (see {_PROGRAM} {command} --help)"
 
 
 def run_command(arguments: argparse.Namespace) -> int:
