@@ -82,21 +82,32 @@ def max_memory(arguments: argparse.Namespace) -> "dict[torch.device, int] | None
     """A bare size is for the device that computes. The host then keeps the budget that its free memory allows."""
     if arguments.max_memory is None:
         return None
-    from ..memory.budget import CPU, Budget, parse_bytes, parse_device
+    from ..memory.budget import CPU, Budget, parse_device
 
     if "=" in arguments.max_memory:
         sizes = {}
         for entry in arguments.max_memory.split(","):
             name, _, amount = entry.partition("=")
             parsed = parse_device(name.strip())
-            sizes[parsed] = parse_bytes(amount)
+            sizes[parsed] = _budget_bytes(amount)
         return sizes
     device = getattr(arguments, "device", "auto")
     free = Budget.free(0, None if device == "auto" else parse_device(device))
-    sizes = {free.main: parse_bytes(arguments.max_memory)}
+    sizes = {free.main: _budget_bytes(arguments.max_memory)}
     if free.host:
         sizes[CPU] = free.host
     return sizes
+
+
+def _budget_bytes(text: str) -> int:
+    """No weights fit in under a KiB, so a bare number that small has lost its unit."""
+    from ..memory.budget import parse_bytes
+
+    amount = text.strip()
+    count = parse_bytes(amount)
+    if amount[-1].isdigit() and 0 < count < 1024:
+        raise ValueError(f"--max-memory reads {amount} as a number of bytes. Add a unit, as in {amount}GiB.")
+    return count
 
 
 def positive(text: str) -> int:
