@@ -62,6 +62,8 @@ def edit(served, files=None, **fields):
         ({"prompt": None}, "`prompt`: Field required"),
         ({"colour": "red"}, "no use for `colour`"),
         ({"extra_params": {"colour": "red"}}, "no use for `colour`"),
+        ({"steps": 4}, "Send it as `num_inference_steps`"),
+        ({"guidance": 2}, "Send it as `guidance_scale`"),
         ({"size": "large"}, "`size`: String should match"),
         ({"size": "128x64"}, "--max-pixels"),
         ({"height": 32}, "both `height` and `width`"),
@@ -132,6 +134,13 @@ def test_a_bad_chat_request_is_refused_with_its_cause(served, fields, message):
 )
 def test_a_bad_edit_is_refused_with_its_cause(served, files, message):
     assert message in error_of(edit(served, files))["message"]
+
+
+@pytest.mark.parametrize("path", ["/", "/v1", "/images/generations", "/v1/responses"])
+def test_an_unknown_route_names_the_known_ones(served, path):
+    message = error_of(served.http.get(path), 404)["message"]
+    assert "ends in /v1" in message
+    assert "/v1/chat/completions" in message
 
 
 def test_every_error_has_openais_shape(served):

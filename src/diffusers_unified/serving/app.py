@@ -108,4 +108,9 @@ def _as_api_error(request: Request, error: Exception, body_bytes: int) -> ApiErr
     if error.status_code == 413:
         return too_large(body_bytes)
     message = f"{request.method} {request.url.path:.200}: {error.detail.removesuffix('.')}."
+    if error.status_code == 404:
+        message += (
+            " Give an OpenAI client the base URL that ends in /v1. It can call /v1/chat/completions,"
+            " /v1/images/generations, /v1/images/edits and /v1/models. For a web page, run `diffusers-unified app`."
+        )
     return ApiError(message, error.status_code, headers=error.headers)

@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 # OpenAI's client tries twice more after a 429 or a 5xx, unless it is told not to.
 _NO_RETRY = {"x-should-retry": "false"}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_FIELD_BY_FLAG = {"steps": "num_inference_steps", "guidance": "guidance_scale"}  # the command line's names
 
 
 class ApiError(Exception):
@@ -82,7 +83,8 @@ def _invalid_field(error: ValidationError) -> ApiError:
     problem = error.errors(include_input=False)[0]
     param = ".".join(map(str, problem["loc"]))[:200]
     if problem["type"] == "extra_forbidden":
-        return ApiError(f"This server has no use for `{param}`. Remove it.", param=param, code="unknown_parameter")
+        advice = f"Send it as `{_FIELD_BY_FLAG[param]}`." if param in _FIELD_BY_FLAG else "Remove it."
+        return ApiError(f"This server has no use for `{param}`. {advice}", param=param, code="unknown_parameter")
     reason = problem["msg"].removeprefix("Value error, ").removesuffix(".")
     return ApiError(f"`{param}`: {reason}." if param else f"{reason}.", param=param or None)
 
