@@ -2,6 +2,7 @@ import io
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ from builtin_model.checker import read_scene
 from builtin_model.scenes import Scene, Shape, picture
 from diffusers_unified import UnifiedPipeline
 from diffusers_unified.checkpoints.header import StoredTensor
-from diffusers_unified.cli import generate, options
+from diffusers_unified.cli import generate, language_model, options
+from diffusers_unified.cli.main import build_parser
 from diffusers_unified.cli.printing import Printer
 from tests import cases, tiny
 from tests.marks import no_official_prompt, small_images
@@ -111,6 +113,16 @@ def test_an_answer_is_printed_as_it_was_decoded():
         printer.put(torch.tensor(tokens))
     printer.end()
     assert stream.getvalue() == "git add .\n"
+
+
+def test_a_language_models_answer_joins_the_conversation_as_it_was_decoded(monkeypatch):
+    words = Tokenizer(WordLevel({"git": 0, "add": 1, ".": 2, "?": 3}, unk_token="?"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, clean_up_tokenization_spaces=True, chat_template="?")
+    monkeypatch.setattr(language_model, "check_language_model", mock.Mock(return_value=tokenizer))
+    monkeypatch.setattr(language_model, "load_language_model", mock.Mock(return_value=mock.Mock(device="cpu")))
+    monkeypatch.setattr(language_model, "generate_reusing", mock.Mock(return_value=torch.tensor([[3, 0, 1, 2]])))
+    answer = language_model.start_chat(None, build_parser().parse_args(["chat", "?"]))
+    assert answer([{"role": "user", "content": "?"}]) == "git add ."
 
 
 def test_chat_with_each_family(run, name):

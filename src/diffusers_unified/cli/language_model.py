@@ -36,7 +36,8 @@ def start_chat(repository: Repository, arguments: argparse.Namespace) -> Callabl
         inputs = chat_inputs(tokenizer, [*system, *messages], arguments.think).to(model.device)
         printer = Printer(tokenizer, sys.stdout, keep_special=False)
         tokens = generate_reusing(model, cache, inputs, max_new_tokens=limit, streamer=printer)
-        return str(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+        new_tokens = tokens[0, inputs["input_ids"].shape[1] :]
+        return str(tokenizer.decode(new_tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     return answer
 
