@@ -408,6 +408,23 @@ def test_the_brush_changes_only_what_it_paints(page):
     np.testing.assert_array_equal(np.array(after)[:, :32], np.array(before)[:, :32])
 
 
+def test_the_brushs_controls_are_in_sight_on_a_laptop(visit, app):
+    page = visit(app.url, {"width": 1280, "height": 720})
+    generate(page, "a red circle", 1)
+    button(page, "Edit").click()
+    button(page, "Brush").click()
+    expect(button(page, "Undo")).to_be_visible()
+    page.evaluate("scrollTo(0, 0)")
+    expect(button(page, "Undo")).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_a_placeholder_is_as_readable_as_a_hint(visit, app, scheme):
+    page = visit(app.url, color_scheme=scheme)
+    placeholder = field(page, "Steps").evaluate("box => getComputedStyle(box, '::placeholder').color")
+    expect(page.locator("#header p")).to_have_css("color", placeholder)
+
+
 def test_answers_have_images_and_text_stays_text(page):
     open_chat(page)
     field(page, "Answer with text and images").check()

@@ -33,6 +33,8 @@ THEME = gr.themes.Default(primary_hue="indigo", font=[gr.themes.LocalFont("IBM P
     button_medium_text_weight="400",
     checkbox_border_color="*neutral_400",
     checkbox_border_color_dark="*neutral_400",
+    input_placeholder_color="*neutral_500",
+    input_placeholder_color_dark="*neutral_400",
 )
 _SCRIPT = files(__package__).joinpath("page.js").read_text(encoding="utf-8")
 

@@ -133,11 +133,12 @@ def _brush(given: Inputs) -> str:
         lines += f'<polyline class="kept" stroke-width="{stroke.width:.1f}" points="{points}"/>'
     return (
         '<p class="hint">Paint over the part to change. The rest of the first image stays as it is.</p>'
-        f'<svg class="canvas" viewBox="0 0 {image.width} {image.height}" aria-label="Mask">'
-        f'<image href="{_url(image, "thumbnail")}" width="{image.width}" height="{image.height}"/>'
-        f'<g class="strokes">{lines}</g></svg><div class="actions">'
+        '<div class="actions">'
         '<label>Width <input class="brush-width" type="range" min="1" max="40" value="15"></label>'
         f"{_button('Undo', 'undo', Tab.IMAGE)}{_button('Remove mask', 'brush', Tab.IMAGE)}</div>"
+        f'<svg class="canvas" viewBox="0 0 {image.width} {image.height}" aria-label="Mask">'
+        f'<image href="{_url(image, "thumbnail")}" width="{image.width}" height="{image.height}"/>'
+        f'<g class="strokes">{lines}</g></svg>'
     )
 
 
