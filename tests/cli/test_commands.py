@@ -2,6 +2,7 @@ import io
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ from builtin_model.checker import read_scene
 from builtin_model.scenes import Scene, Shape, picture
 from diffusers_unified import UnifiedPipeline
 from diffusers_unified.checkpoints.header import StoredTensor
-from diffusers_unified.cli import generate, options
+from diffusers_unified.cli import generate, language_model, options
+from diffusers_unified.cli.main import build_parser
 from diffusers_unified.cli.printing import Printer
 from tests import cases, tiny
 from tests.marks import no_official_prompt, small_images
@@ -113,6 +115,16 @@ def test_an_answer_is_printed_as_it_was_decoded():
     assert stream.getvalue() == "git add .\n"
 
 
+def test_a_language_models_answer_joins_the_conversation_as_it_was_decoded(monkeypatch):
+    words = Tokenizer(WordLevel({"git": 0, "add": 1, ".": 2, "?": 3}, unk_token="?"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, clean_up_tokenization_spaces=True, chat_template="?")
+    monkeypatch.setattr(language_model, "check_language_model", mock.Mock(return_value=tokenizer))
+    monkeypatch.setattr(language_model, "load_language_model", mock.Mock(return_value=mock.Mock(device="cpu")))
+    monkeypatch.setattr(language_model, "generate_reusing", mock.Mock(return_value=torch.tensor([[3, 0, 1, 2]])))
+    answer = language_model.start_chat(None, build_parser().parse_args(["chat", "?"]))
+    assert answer([{"role": "user", "content": "?"}]) == "git add ."
+
+
 def test_chat_with_each_family(run, name):
     flags = ["--dtype", "float32", "--max-new-tokens", 6, "--system-prompt", "Answer."]
     pipe = tiny.load(name)
@@ -128,7 +140,10 @@ def test_chat_with_each_family(run, name):
         (["--steps", "0"], "positive"),
         (["--seed", "-1"], "--seed"),
         (["--guidance", "nan"], "guidance"),
-        (["--colour"], "unrecognized"),
+        (["--colour"], "unrecognized arguments: --colour (see diffusers-unified generate --help)"),
+        (["on", "black"], "on black. Put quotes around"),
+        (["--max-memory", "8"], "as in 8GiB"),
+        (["--max-memory", "cpu=1.5"], "as in 1.5GiB"),
         (["-i", "none.png"], "none.png"),
         (["-m", "./none"], "none"),
         (["-m", "nobody/nothing"], "nobody/nothing"),
@@ -145,6 +160,13 @@ def test_a_mistake_is_one_line_and_status_2(run, tmp_path, arguments, message):
     assert (status, output, error.count("\n")) == (2, "", 1)
     assert message in error
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("arguments", [("plan", "-m", "a/b"), ("convert", "--model", "a/b", "out")])
+def test_a_command_without_the_model_flag_says_where_the_model_goes(run, arguments):
+    status, _, error = run(*arguments)
+    assert status == 2
+    assert f"`{arguments[0]}` takes the model as its first argument" in error
 
 
 @pytest.mark.parametrize(
