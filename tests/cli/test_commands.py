@@ -143,7 +143,7 @@ def test_chat_with_each_family(run, name):
         (["--colour"], "unrecognized arguments: --colour (see diffusers-unified generate --help)"),
         (["on", "black"], "on black. Put quotes around"),
         (["--max-memory", "8"], "as in 8GiB"),
-        (["--max-memory", "cpu=1.5"], "as in 1.5GiB"),
+        (["--max-memory", "1.5"], "as in 1.5GiB"),
         (["-i", "none.png"], "none.png"),
         (["-m", "./none"], "none"),
         (["-m", "nobody/nothing"], "nobody/nothing"),

@@ -82,14 +82,14 @@ def max_memory(arguments: argparse.Namespace) -> "dict[torch.device, int] | None
     """A bare size is for the device that computes. The host then keeps the budget that its free memory allows."""
     if arguments.max_memory is None:
         return None
-    from ..memory.budget import CPU, Budget, parse_device
+    from ..memory.budget import CPU, Budget, parse_bytes, parse_device
 
     if "=" in arguments.max_memory:
         sizes = {}
         for entry in arguments.max_memory.split(","):
             name, _, amount = entry.partition("=")
             parsed = parse_device(name.strip())
-            sizes[parsed] = _budget_bytes(amount)
+            sizes[parsed] = parse_bytes(amount)
         return sizes
     device = getattr(arguments, "device", "auto")
     free = Budget.free(0, None if device == "auto" else parse_device(device))

@@ -64,7 +64,7 @@ class LanguageModelCheckup(Checkup):
         if any(logits.isnan().any() for logits in output.logits):
             raise ValueError(f"The logits for {QUESTION!r} hold NaN.")
         tokens = output.sequences[0, inputs["input_ids"].shape[1] :].tolist()
-        text = str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+        text = str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
         if not text.strip():
             raise ValueError(f"The answer to {QUESTION!r} is empty. Its tokens are {tokens}.")
         return f"{QUESTION!r} gets {text!r} ({len(tokens)} tokens)"

@@ -184,7 +184,8 @@ class _ProgressStreamer:
         self.job.raise_if_stopped()
         texts = self.job.progress.texts
         if tokens.ndim == 2:  # the prompt, which may have opened a thought
-            if self.tokenizer.decode(tokens[0, -2:].tolist()).rstrip().endswith(_THOUGHT_OPENERS):
+            ending = self.tokenizer.decode(tokens[0, -2:].tolist(), clean_up_tokenization_spaces=False)
+            if ending.rstrip().endswith(_THOUGHT_OPENERS):
                 self._opening = _THOUGHT_OPENERS[0]
         elif tokens.tolist() == [self.image_token]:
             self._opening = ""
