@@ -11,6 +11,7 @@ from torch import Tensor
 from .header import DTYPES, StoredTensor
 
 _ALIGNMENT = 64  # of the data, for vector code that works in a read buffer
+_LARGE_BYTES = 2**15
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _FIVE_DIGITS = "[0-9]" * 5
 
@@ -32,7 +33,7 @@ def lay_out_shards(
     split = split_torch_state_dict_into_shards(dict(shapes), filename_pattern=pattern, max_shard_size=max_shard_size)
     places = {}
     for file, names in split.filename_to_tensors.items():
-        names = sorted(names, key=lambda name: -shapes[name].itemsize)  # keeps every tensor aligned
+        names = sorted(names, key=lambda name: _place_in_file(shapes[name]))
         (folder / file).touch()
         with (folder / file).open("r+b") as stream:
             end = stream.write(encode_header({name: shapes[name] for name in names}))
@@ -44,6 +45,15 @@ def lay_out_shards(
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
     return places
+
+
+def _place_in_file(tensor: Tensor) -> int:
+    """Large tensors come first, in the model's order, so that one read brings an expert's codes and their scales.
+
+    The others follow from the widest dtype down, which keeps every tensor aligned.
+    """
+    is_large = tensor.nbytes >= _LARGE_BYTES and tensor.nbytes % _ALIGNMENT == 0
+    return -_ALIGNMENT if is_large else -tensor.itemsize
 
 
 def write_tensor(place: StoredTensor, tensor: Tensor) -> None:
