@@ -101,7 +101,7 @@ COMMANDS = {
     "serving": [Command("benchmarks.serving"), Command("benchmarks.serving_soak")],
     "step-cache": [Command("benchmarks.step_cache"), Command("benchmarks.step_cache_flux", peer="cache_dit")],
     "long-context": [
-        Command("benchmarks.long_quality {book} {folder}/long-16k", peer="kvpress"),
+        Command("benchmarks.long_quality {book} {folder}/long-16k --facts tuning", peer="kvpress"),
         Command("benchmarks.long_speed {book} {folder}/long-16k --repeats 1"),
         Command(
             "benchmarks.long_speed {book} {folder}/long-64k --repeats 1 --memory",
