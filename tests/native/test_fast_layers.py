@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -99,25 +100,43 @@ def test_a_layer_in_one_call_has_the_bits_of_its_modules(model_type, dtype, kern
 
 
 @torch.no_grad()
-def test_caches_that_are_copied_cropped_or_outgrow_their_buffers_stay_apart(kernel, whole_layers):
+def test_caches_that_are_copied_or_cropped_stay_apart_and_contiguous(kernel, whole_layers):
     model, fast = with_fast_layers(build("llama", hidden_size=512, num_attention_heads=16))
     rng, branches = random.Random(0), [([], DynamicCache())]
-    for step in range(130):
-        tokens, cache = rng.choice(branches) if step > 70 else branches[0]
-        if step > 70 and rng.random() < 0.3:
+    for step in range(60):
+        tokens, cache = rng.choice(branches) if step > 20 else branches[0]
+        if step > 20 and rng.random() < 0.3:
             duplicate = copy.copy(cache)
             duplicate.layers = [rng.choice([copy.copy, copy.deepcopy])(layer) for layer in cache.layers]
             branches.append((list(tokens), duplicate))
-        if step > 70 and rng.random() < 0.2:
+        if step > 20 and rng.random() < 0.2:
             cache.crop(-2)
             del tokens[-2:]
         tokens.append(rng.randrange(200))
         fast(torch.tensor([tokens[-1:]]), past_key_values=cache)
-    assert len(whole_layers) == 2 * 129
+        assert cache.layers[0].keys.is_contiguous()
+    assert len(whole_layers) == 2 * 59
     for tokens, cache in branches:
         expected = model(torch.tensor([tokens])).past_key_values
         for found, layer in zip(cache.layers, expected.layers, strict=True):
             torch.testing.assert_close((found.keys, found.values), (layer.keys, layer.values), atol=1e-3, rtol=0)
+
+
+def save_a_copy(model):
+    model.add_adapter(LoraConfig(target_modules=["down_proj"], modules_to_save=["o_proj"]))
+
+
+def parametrise(model):
+    for layer in model.model.layers:
+        torch.nn.utils.parametrizations.weight_norm(layer.self_attn.o_proj)
+
+
+@pytest.mark.parametrize("change", [save_a_copy, parametrise])
+def test_a_projection_that_only_passes_a_weight_on_is_called_as_a_module(change, kernel, whole_layers):
+    model, fast = with_fast_layers(build("llama", hidden_size=512, num_attention_heads=16))
+    change(fast)
+    torch.testing.assert_close(decoded_logits(fast.eval()), decoded_logits(model), atol=2e-3, rtol=0)
+    assert not whole_layers
 
 
 def test_a_model_that_is_not_quantised_keeps_its_layers():

@@ -47,7 +47,8 @@ def plain_format(projection: nn.Module | None) -> NativeFormat | None:
     if projection is None or is_intercepted(projection):
         return None
     if BASE_LAYER not in projection._modules:
-        return getattr(projection, "native_format", None)
+        has_own_weight = "weight" in projection._parameters  # a wrapper or a parametrisation only passes one on
+        return getattr(projection, "native_format", None) if has_own_weight else None
     is_off = projection.disable_adapters or not projection.active_adapters
     return plain_format(projection._modules[BASE_LAYER]) if is_off and not projection.merged else None
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 _HUGE_PAGE = 2 * 2**20
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
-_SHARING_SIZES = range(_HUGE_PAGE // 4, 16 * _HUGE_PAGE)  # smaller ones are not worth a huge page of slack
-_ARENA_BYTES = 128 * _HUGE_PAGE
+_SHARING_SIZES = range(_HUGE_PAGE // 4, 8 * _HUGE_PAGE)  # smaller ones are not worth a huge page of slack
+_ARENA_BYTES = 32 * _HUGE_PAGE
 
 
 def host_bytes(size: int) -> Tensor:
@@ -29,7 +29,8 @@ def host_bytes(size: int) -> Tensor:
 class HostArena:
     """Lays buffers end to end, so that those of about a huge page's size, such as small experts, share huge pages.
 
-    No address is used twice. Beyond its live buffers it holds only the rest of the last huge page.
+    No address is used twice, and a mapping lasts until its last buffer is dropped. The kernel takes back a part of a
+    huge page when it needs memory.
     """
 
     def __init__(self) -> None:

@@ -14,8 +14,6 @@ from ..native import library, operations
 LLAMA_LIKE = ("Llama", "Mistral", "Mixtral", "Granite", "GraniteMoe", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe")
 _CLASS_NAMES = {f"{model}Attention" for model in LLAMA_LIKE}
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
-_SPARE_TOKENS = 64
-_MAY_GROW = "diffusers_unified_may_grow"
 
 
 def use_native_decoding(module: nn.Module) -> None:
@@ -28,10 +26,10 @@ def use_native_decoding(module: nn.Module) -> None:
 
 def _forward(layer: Any, *arguments: object, **options: Any) -> tuple[Tensor, Tensor | None]:
     hidden = options.get("hidden_states")
-    if hidden is None or not library.takes(hidden) or not _is_plain_decoding(layer, hidden, options):
+    cache = options.get("cache", options.get("past_key_values"))  # its newer name, and its older
+    if hidden is None or type(cache) is not DynamicCache or not _is_plain_decoding(layer, hidden, options):
         return type(layer).forward(layer, *arguments, **options)
     cos, sin = options["position_embeddings"]
-    cache = options["past_key_values"]
     output = _decode_in_one_call(layer, hidden, cos, sin, cache)
     if output is None:
         output = _decode(layer, hidden, cos, sin, cache)
@@ -41,9 +39,9 @@ def _forward(layer: Any, *arguments: object, **options: Any) -> tuple[Tensor, Te
 def _is_plain_decoding(layer: Any, hidden: Tensor, options: dict[str, Any]) -> bool:
     return (
         hidden.shape[:2] == (1, 1)
+        and library.takes(hidden)
         and hidden.dtype is not torch.float16
         and options.get("attention_mask") is None
-        and options.get("past_key_values") is not None
         and not options.get("output_attentions")
         and layer.config._attn_implementation == "sdpa"
         and not layer.training
@@ -71,9 +69,9 @@ def _decode(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Any) ->
 
 
 def _decode_in_one_call(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Any) -> Tensor | None:
-    """None unless the projections are plain matmuls, and the cache is transformers' ordinary one."""
+    """None unless the projections are plain matmuls, and the layer's cache keeps every token."""
     modules = layer._modules
-    if "q_norm" in modules or type(cache) is not DynamicCache or cache.offloading:
+    if "q_norm" in modules or cache.offloading:
         return None
     past: Any = cache.layers[layer.layer_idx] if layer.layer_idx < len(cache.layers) else None
     if type(past) is not DynamicLayer or past.keys is None or past.values is None:
@@ -86,22 +84,7 @@ def _decode_in_one_call(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor, ca
         projections.append((format, tensors_of(modules[name])))
     if not operations.fits_attention_layer(hidden, [format for format, _ in projections], cos, past.keys):
         return None
-    longer = _one_token_longer(past.keys), _one_token_longer(past.values)
-    output = operations.attention_layer(hidden, projections, (cos, sin), longer, layer.scaling)
-    past.keys, past.values = longer
-    return output
-
-
-def _one_token_longer(states: Tensor) -> Tensor:
-    """The same keys or values, and a place for one more. They lie in a larger buffer, so they are seldom copied.
-
-    Only the latest view of a buffer has the mark that lets it grow. So a cropped or copied cache overwrites no other.
-    """
-    batch, heads, tokens, width = states.shape
-    if vars(states).pop(_MAY_GROW, False) and states.stride(1) > tokens * width:
-        longer = states.as_strided((batch, heads, tokens + 1, width), states.stride())
-    else:
-        longer = states.new_empty(batch, heads, tokens + _SPARE_TOKENS, width)[:, :, : tokens + 1]
-        longer[:, :, :tokens] = states
-    vars(longer)[_MAY_GROW] = True
-    return longer
+    _, heads, _, width = past.keys.shape
+    blank = hidden.new_empty(1, heads, 1, width)  # the kernel writes the token's key and value over it
+    keys_and_values = cache.update(blank, blank, layer.layer_idx)
+    return operations.attention_layer(hidden, projections, (cos, sin), keys_and_values, layer.scaling)
