@@ -9,7 +9,7 @@ from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
-from transformers.models.mamba2.modeling_mamba2 import MambaRMSNormGated
+from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
 
 from diffusers_unified.native import operations
 from diffusers_unified.quantization.fast_attention import LLAMA_LIKE
@@ -151,7 +151,7 @@ def test_only_a_plain_norm_is_adopted_and_mixed_dtypes_stay_its_own():
         def forward(self, hidden):
             return super().forward(hidden) + 0.01
 
-    norms = [LlamaRMSNorm(8), Gemma2RMSNorm(8), MambaRMSNormGated(8), WithOffset(8)]
+    norms = [LlamaRMSNorm(8), Gemma2RMSNorm(8), Qwen3NextRMSNormGated(8), WithOffset(8)]
     use_fast_layers(torch.nn.ModuleList([*norms, QuantizedLinear(Int8(8, 8))]))
     assert [isinstance(norm, AdoptedRMSNorm) for norm in norms] == [True, False, False, False]
     hidden = torch.randn(2, 8).bfloat16()
