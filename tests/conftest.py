@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import tempfile
 from unittest import mock
 
@@ -17,6 +18,7 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # `datasets` counts them on anoth
 os.environ["no_proxy"] = "127.0.0.1"
 for name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_ASSETS_CACHE", "HF_TOKEN"):
     os.environ.pop(name, None)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 
 from tests import tiny  # noqa: E402
 

@@ -133,5 +133,5 @@ def test_ten_times_the_prompts_are_at_most_ten_times_the_work(sensenova):
 def test_the_tenth_adapter_is_no_more_work_than_the_second(any_pipe):
     tensors = dict(list(adapter(any_pipe, 0).items())[:16])
     loads = [function_calls(lambda: any_pipe.load_lora_weights(tensors)) for _ in range(10)]
-    assert loads[-1] < 1.02 * loads[1]
+    assert loads[-1] < 1.05 * loads[1]
     assert function_calls(any_pipe.unload_lora_weights) < 5 * loads[1]

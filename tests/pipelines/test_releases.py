@@ -43,10 +43,11 @@ class Started(Exception):
         (tiny.SENSENOVA, 4096, 4096, True),
     ],
 )
-def test_each_release_has_its_range_of_sizes(checkpoint, height, width, warns):
+def test_each_release_has_its_range_of_sizes(checkpoint, height, width, warns, monkeypatch):
     def stop(*_):
         raise Started
 
+    monkeypatch.setattr("diffusers_unified.engine.admission.ALWAYS_FITS", 2**60)  # whatever this machine has free
     pipe = tiny.load(checkpoint)
     pipe.transformer.get_input_embeddings().register_forward_pre_hook(stop)
     with warnings.catch_warnings(record=True) as caught, pytest.raises(Started):

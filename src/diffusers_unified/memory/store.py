@@ -206,6 +206,7 @@ class WeightStore:
 
     def release(self, kind: Kind) -> None:
         if self._process != os.getpid():  # a forked child has none of the threads
+            torch.set_num_threads(torch.get_num_threads())  # renews torch's pool, which new threads would race to do
             self._threads = _reading_threads(self.plan)
             self._process = os.getpid()
             for lane in self._lanes.values():
