@@ -7,7 +7,7 @@ from diffusers_unified import QuantizationConfig
 from tests import tiny
 from tests.gpu.checks import TIERS, placement
 from tests.lora.test_adapters import keyed, merged, random_pairs
-from tests.marks import small_images
+from tests.marks import no_official_prompt, small_images
 
 pytestmark = [pytest.mark.gpu, small_images]
 
@@ -35,6 +35,7 @@ def test_stack_fuse_unfuse_and_unload(name, tier, device):
     assert_generates(pipe, plain)
 
 
+@no_official_prompt
 def test_an_adapter_on_a_quantised_base(name, device, tmp_path):
     pairs = keyed(random_pairs(tiny.load(name)))
     original = tiny.load(name, quantization_config=QuantizationConfig(modules="all"))

@@ -9,7 +9,7 @@ from diffusers_unified.quantization.layers import QuantizedLinear
 from diffusers_unified.quantization.svdquant import SvdQuant
 from tests import tiny
 from tests.gpu.checks import TIERS, TOLERANCES, assert_rows_close, placement
-from tests.marks import small_images
+from tests.marks import no_official_prompt, small_images
 from tests.quantization import integer_check
 
 pytestmark = [pytest.mark.gpu, small_images]
@@ -75,6 +75,7 @@ def test_packing_on_the_device_is_as_good_as_on_the_cpu(format, device):
 
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("format", ["int8", "int4"])
+@no_official_prompt
 def test_a_saved_quantised_pipeline_equals_the_cpus(name, format, tier, device, tmp_path):
     original = tiny.load(name, quantization_config=QuantizationConfig(format, modules="all"))
     original.save_pretrained(tmp_path)

@@ -11,6 +11,7 @@ from tests import tiny
 from tests.gpu.checks import TOLERANCES, assert_rows_close
 from tests.long_context import reference
 from tests.long_context.language_models import build, generate, tokens
+from tests.marks import small_images
 
 pytestmark = pytest.mark.gpu
 
@@ -91,6 +92,7 @@ def test_a_bounded_cache_equals_the_cpus(kind, options, device):
     assert_rows_close(logits(device), logits("cpu"), 2e-3)
 
 
+@small_images
 def test_a_pipeline_equals_the_cpus(name, device):
     images = []
     for place in ("cpu", str(device)):
