@@ -93,21 +93,14 @@ def max_memory(arguments: argparse.Namespace) -> "dict[torch.device, int] | None
         return sizes
     device = getattr(arguments, "device", "auto")
     free = Budget.free(0, None if device == "auto" else parse_device(device))
-    sizes = {free.main: _budget_bytes(arguments.max_memory)}
+    amount = arguments.max_memory.strip()
+    size = parse_bytes(amount)
+    if amount[-1].isdigit() and 0 < size < 1024:  # no weights fit in that, so the number has lost its unit
+        raise ValueError(f"--max-memory reads {amount} as a number of bytes. Add a unit, as in {amount}GiB.")
+    sizes = {free.main: size}
     if free.host:
         sizes[CPU] = free.host
     return sizes
-
-
-def _budget_bytes(text: str) -> int:
-    """No weights fit in under a KiB, so a bare number that small has lost its unit."""
-    from ..memory.budget import parse_bytes
-
-    amount = text.strip()
-    count = parse_bytes(amount)
-    if amount[-1].isdigit() and 0 < count < 1024:
-        raise ValueError(f"--max-memory reads {amount} as a number of bytes. Add a unit, as in {amount}GiB.")
-    return count
 
 
 def positive(text: str) -> int:

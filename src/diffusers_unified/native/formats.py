@@ -70,15 +70,10 @@ class NativeFormat:
     def fields(self) -> tuple[int, int, int, int, int, int, float]:
         return self.encoding, self.outputs, self.inputs, self.group, self.rotation, self.scaling, self.factor
 
-    @cached_property
-    def _expected(self) -> list[tuple[int, torch.dtype, int]]:
-        """As plain tuples and integers, which Python reads faster. A token goes through thousands of them."""
-        return [(int(part.role), part.dtype, part.size) for part in self.parts]
-
     def addresses(self, tensors: Iterator[Tensor], copies: list[Tensor]) -> list[int]:
         """By role. It takes one tensor for each part, and adds to `copies` those that it had to convert."""
         addresses = [0] * 5
-        for role, dtype, size in self._expected:
+        for _, role, dtype, size in self.parts:
             tensor = next(tensors)
             if tensor.dtype is not dtype or not tensor.is_contiguous():  # a cast of the model changes the scales
                 tensor = tensor.to(dtype).contiguous()
